@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.installed
+PROGRAMS := .tools/programs/.installed
+
+.PHONY: help install demo test lint format chaos lock
+
+help: ## List the targets
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
+
+install: $(VENV) ## Install genk8s and its development tools in .venv
+
+# The lock is given as constraints, so that pip adds the CUDA libraries only beside a torch build that needs them.
+$(VENV): pyproject.toml requirements.lock
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+$(PROGRAMS): scripts/install-programs.sh
+	scripts/install-programs.sh .tools
+	touch $@
+
+demo: $(VENV) ## Train RandAR on handwritten digits and draw samples
+	$(BIN)/genk8s run randar --out runs/demo
+	$(BIN)/genk8s sample runs/demo --count 100 --out samples/demo
+
+test: $(VENV) $(PROGRAMS) ## Run the tests that need no cluster
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faults
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not cluster' tests/faults
+
+lint: $(VENV) ## Check style, types and import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: $(VENV) ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+lock: ## Pin what .venv holds now in requirements.lock
+	{ echo '# Written by `make lock`.'; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements.lock

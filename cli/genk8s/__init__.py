@@ -1,0 +1,1 @@
+"""What runs at the desk: the command, the TorchX component and scheduler, and the cluster client."""

@@ -1,0 +1,3 @@
+from genk8s.main import main
+
+main()

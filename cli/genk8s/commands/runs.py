@@ -1,0 +1,5 @@
+"""Commands that work on a stored run."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,35 @@
+"""The `genk8s` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from genk8s.commands import runs, training
+from genk8s_trainers import __version__
+from genk8s_trainers.errors import Genk8sError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for group in (training.app, runs.app):
+    app.add_typer(group)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """Train generative models here or on Kubernetes: kill any pod, resize the job, get the same model."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="genk8s")
+    except Genk8sError as error:
+        print(f"genk8s: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,60 @@
+"""Finding and starting the real programs that tests talk to."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def program(name):
+    """The path of a program that `make test` installed."""
+    for folder in (Path(sys.executable).parent, ROOT / ".tools/programs/bin"):
+        if (folder / name).exists():
+            return str(folder / name)
+    raise FileNotFoundError(f"{name} is not installed; `make test` installs it.")
+
+
+def free_port(host="127.0.0.1"):
+    with socket.create_server((host, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=120, pause=0.05):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Gave up waiting for {what} after {seconds} s.")
+        time.sleep(pause)
+    return value
+
+
+@contextlib.contextmanager
+def running(command, log, **options):
+    """Keep a server running for the length of a `with` block."""
+    with Path(log).open("ab") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def genk8s(*arguments, check=True, **options):
+    """Run the command as a user would."""
+    result = subprocess.run([program("genk8s"), *map(str, arguments)], capture_output=True, text=True, **options)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def assert_refused(result, *words):
+    """A user's mistake ends with exit code 2 and one or two lines that hold these words."""
+    assert result.returncode == 2, result.stdout + result.stderr
+    assert 1 <= len(result.stderr.strip().splitlines()) <= 2, result.stderr
+    for word in words:
+        assert word in result.stderr

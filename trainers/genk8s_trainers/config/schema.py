@@ -1,0 +1,147 @@
+"""The settings that every family has. A family subclasses `Config` to add its own sections."""
+
+from dataclasses import dataclass, field
+
+from genk8s_trainers.config.settings import setting
+from genk8s_trainers.errors import UserError
+
+SCHEDULES = ("constant", "constant_with_warmup", "cosine", "cosine_with_restarts", "linear", "polynomial")
+
+
+@dataclass
+class TrainConfig:
+    steps: int | None = setting(1000, "Updates in the whole run. Setting it clears `train.epochs`.", minimum=1)
+    epochs: int | None = setting(None, "Passes over the data. Setting it clears `train.steps`.", minimum=1)
+    stop_at: int | None = setting(None, "Save and stop after this step, without changing the schedule.", minimum=1)
+    global_batch: int = setting(64, "Samples in one update, over all processes.", minimum=1)
+    micro_batch: int = setting(64, "Most samples in one forward pass; the rest is accumulated.", minimum=1)
+    seed: int = setting(0, "Decides the first weights, the order of the data and all noise.", minimum=0)
+    exact: bool = setting(False, "Get the same weights, bit for bit, from any sequence of world sizes.")
+    device: str = setting(
+        "auto", "Where to compute; `auto` takes a GPU if there is one.", choices=("auto", "cpu", "cuda")
+    )
+    precision: str = setting("fp32", "Autocast type. `fp16` also scales the loss.", choices=("fp32", "bf16", "fp16"))
+    tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
+    compile: bool = setting(False, "Run the model through `torch.compile`.")
+
+
+@dataclass
+class OptimConfig:
+    name: str = setting("adamw", "The optimiser.", choices=("adamw", "adam", "radam", "sgd"), fixed=True)
+    lr: float = setting(1e-3, "Peak learning rate.", minimum=0)
+    beta1: float = setting(0.9, "Decay of the first moment; SGD's momentum.", minimum=0, maximum=0.999999)
+    beta2: float = setting(0.999, "Decay of the second moment.", minimum=0, maximum=0.999999)
+    eps: float = setting(1e-8, "Added to the root of the second moment.", minimum=0)
+    weight_decay: float = setting(0.0, "Decay of the tensors that the family selects, by default matrices.", minimum=0)
+    clip_norm: float | None = setting(1.0, "Scale gradients down to this global L2 norm; 0 is off.", minimum=0)
+    spike_norm: float | None = setting(
+        None, "Skip an update whose norm before clipping reaches this; 0 is off.", minimum=0
+    )
+    spike_after: int = setting(100, "Updates at the start that the spike guard lets through.", minimum=0)
+
+
+@dataclass
+class ScheduleConfig:
+    name: str = setting("constant_with_warmup", "Shape of the learning rate.", choices=SCHEDULES)
+    warmup_steps: int = setting(0, "Updates over which the rate rises from 0; `constant` ignores it.", minimum=0)
+    min_ratio: float = setting(0.0, "Where `cosine` ends, as a share of the peak.", minimum=0, maximum=1)
+    cycles: float = setting(0.5, "Periods of `cosine`, or restarts of `cosine_with_restarts`.", minimum=0)
+
+
+@dataclass
+class EmaConfig:
+    decay: float | None = setting(
+        None, "Keep a moving average of the weights and sample from it.", minimum=0, maximum=1
+    )
+    warmup: bool = setting(True, "Cap the decay of update n at (1 + n) / (10 + n).")
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int | None = setting(None, "Save at multiples of this step; 0 is off.", minimum=0)
+    every_seconds: float | None = setting(600.0, "Save when the last save is this old; 0 is off.", minimum=0)
+    keep_last: int = setting(3, "Newest checkpoints to keep.", minimum=1)
+    keep_every: int | None = setting(None, "Also save multiples of this step, and keep them for good.", minimum=0)
+    keep_steps: list[int] = setting([], "Also save these steps, and keep them for good.", minimum=1)
+    retry_seconds: float = setting(60.0, "How long a request to the store is retried before it fails.", minimum=0)
+
+
+@dataclass
+class RecoveryConfig:
+    max_failures: int = setting(3, "Failed attempts in a row without a newer checkpoint that fail the run.", minimum=1)
+    hang_seconds: float = setting(120.0, "A rank that spends this long on one part of a step has hung.", minimum=1)
+    long_hang_seconds: float = setting(3600.0, "The same for start-up, a preview or a save.", minimum=1)
+
+
+@dataclass
+class DataConfig:
+    path: str | None = setting(None, "The training data: a path or an s3:// URL.")
+    name: str | None = setting(None, "The data set; on a cluster, `data.path` defaults to <bucket>/data/<name>.")
+    workers: int = setting(0, "Processes per rank that load batches ahead; 0 loads them in the rank.", minimum=0)
+
+
+@dataclass
+class LogConfig:
+    every_steps: int = setting(20, "Log, and record the mean of each scalar, at multiples of this step.", minimum=1)
+
+
+@dataclass
+class PreviewConfig:
+    every_steps: int | None = setting(
+        None, "Store previews at multiples of this step and at the end; 0 is off.", minimum=0
+    )
+    count: int = setting(16, "Samples in a preview.", minimum=1)
+
+
+@dataclass
+class MetricsConfig:
+    port: int | None = setting(
+        9400, "Port of /metrics, one per node; 0 takes any free one and null is off.", minimum=0, maximum=65535
+    )
+
+
+@dataclass
+class SampleConfig:
+    seed: int = setting(0, "Decides what `sample` and the previews draw.", minimum=0)
+    batch: int = setting(64, "Samples drawn at once.", minimum=1)
+    ema: bool = setting(True, "Use the averaged weights if the run has them.")
+
+
+@dataclass
+class Config:
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    ema: EmaConfig = field(default_factory=EmaConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    preview: PreviewConfig = field(default_factory=PreviewConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
+    sample: SampleConfig = field(default_factory=SampleConfig)
+
+    def check(self) -> None:
+        """Raise `UserError` if settings contradict each other. Families extend this."""
+        if (self.train.steps is None) == (self.train.epochs is None):
+            raise UserError("Set exactly one of train.steps and train.epochs.")
+
+    def inputs(self) -> dict[str, str | None]:
+        """The paths or URLs that training reads, by key; None for one that is needed but not set."""
+        needed = self.data.path is not None or self.data.name is not None
+        return {"data.path": self.data.path} if needed else {}
+
+    def check_world_size(self, ranks: int) -> None:
+        """Raise `UserError` if a step cannot be shared by this many processes."""
+        train = self.train
+        slices = -(-train.global_batch // train.micro_batch)
+        if train.exact and ranks > slices:
+            raise UserError(
+                f"Exact mode cuts train.global_batch={train.global_batch} into {slices} slices, too few for {ranks} "
+                "processes. Lower train.micro_batch or use fewer processes."
+            )
+        if ranks > train.global_batch:
+            raise UserError(
+                f"train.global_batch={train.global_batch} leaves some of {ranks} processes without a sample. "
+                "Raise it or use fewer processes."
+            )

@@ -1,0 +1,66 @@
+"""What a family gives the engine: data, a model that returns its loss, and a sampler.
+
+A task never sees a rank, a store or a cluster. Before each call the engine seeds torch's global generators, so a task
+simply uses `torch.rand` and dropout, and gets the same numbers however the run was interrupted or resized.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from genk8s_trainers.config import Config
+
+C = TypeVar("C", bound=Config)
+
+Batch = dict[str, Tensor]
+File = tuple[str, bytes]
+"""A file name, whose extension tells its kind, and the file's content."""
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        """These samples, on the CPU. It may run in a loader process, so augmentation draws only from `rng`."""
+        ...
+
+
+class Task(ABC, Generic[C]):
+    def __init__(self, config: C, derived: Mapping[str, Tensor]) -> None:
+        """Must be quick and read no data: sampling builds a task far from the training set."""
+        self.config = config
+        self.derived = derived
+
+    @classmethod
+    def derive(cls, config: C) -> dict[str, Tensor]:
+        """State computed from the data when a run begins, such as a codebook. Every checkpoint carries it."""
+        return {}
+
+    @abstractmethod
+    def load_data(self) -> Dataset:
+        """Open the training set. `genk8s_trainers.inputs.fetch` turns a path or URL from the config into a path."""
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A module that is called as `model(**batch)` and returns the mean loss over the batch.
+
+        It may instead return a dictionary of scalar means that includes `loss`; the others are logged. Every trainable
+        parameter must get a gradient. Parameters with `requires_grad=False` stay out of checkpoints, so they must be
+        loaded here. Persistent buffers are saved, and must not differ between processes.
+        """
+
+    def decays(self, name: str, parameter: nn.Parameter) -> bool:
+        """Whether weight decay applies to this parameter."""
+        return parameter.ndim >= 2
+
+    @abstractmethod
+    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        """Draw `count` samples, as the files that a user wants. `model` is in eval mode and gradients are off."""
+
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        """A few files that show how training goes. `batch` is always the same `preview.count` training samples."""
+        return self.sample(model, self.config.preview.count)

@@ -1,0 +1,24 @@
+"""The two kinds of failure that are reported as a message, not a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Genk8sError(Exception):
+    """A failure that is fully described by its message. Trying again may help."""
+
+    exit_code = 1
+
+
+class UserError(Genk8sError):
+    """A mistake that no retry can mend. The message gives the cause and the fix, in one or two lines."""
+
+    exit_code = 2
+
+
+def unknown(kind: str, name: str, known: Iterable[str], hint: str | None = None) -> UserError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name[:200], names, n=1)
+    suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UserError(f"Unknown {kind} {name[:200]!r}.{suggestion} {hint or 'Choose from: ' + ', '.join(names) + '.'}")

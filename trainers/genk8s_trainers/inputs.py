@@ -1,0 +1,96 @@
+"""Inputs such as data and weights, given as a path or an s3:// URL: checking that they exist, and fetching them."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from filelock import FileLock
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
+
+if TYPE_CHECKING:
+    from genk8s_trainers.store.s3 import S3Store
+
+log = logging.getLogger(__name__)
+
+CACHE_VARIABLE = "GENK8S_CACHE"
+_RETRY_SECONDS = 60.0
+
+
+def default_data_path(config: Config, bucket: str | None) -> None:
+    """Point a preset that names its data set at that set's usual place in the platform's bucket."""
+    if config.data.path is None and config.data.name is not None and bucket:
+        config.data.path = f"{bucket.rstrip('/')}/data/{config.data.name}"
+
+
+def check_inputs(config: Config) -> None:
+    """Raise `UserError` unless everything that training reads is there."""
+    for key, location in config.inputs().items():
+        if location is None:
+            raise UserError(f"This preset needs {key}. Add {key}=PATH, with a path or an s3:// URL.")
+        if not exists(location):
+            raise UserError(f"There is nothing at {location}. Put the files there, or correct {key}.")
+
+
+def exists(location: str) -> bool:
+    if not is_remote(location):
+        return Path(open_store(location).url).exists()
+    store, name = _split(location)
+    return name in store.children() if name else bool(store.children())
+
+
+def fetch(location: str) -> Path:
+    """The local file or folder for an input. What is in S3 is downloaded once a node, however many ranks ask."""
+    if not is_remote(location):
+        if not exists(location):
+            raise _nothing_at(location)
+        return Path(location).expanduser()
+    store, name = _split(location, _RETRY_SECONDS)
+    versions = store.versions(name)
+    if not versions:
+        raise _nothing_at(location)
+    cache = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache" / "genk8s")
+    # Named after what the store holds now, so that a changed input is fetched again.
+    folder = cache / hashlib.sha256(json.dumps([store.url, versions]).encode()).hexdigest()[:32]
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            log.info("Fetching %s", location)
+            _download(store, list(versions), folder)
+    return folder / name
+
+
+def _download(store: "S3Store", keys: list[str], folder: Path) -> None:
+    for leftover in folder.parent.glob(f"{folder.name}.partial*"):
+        shutil.rmtree(leftover)
+    staged = Path(tempfile.mkdtemp(prefix=f"{folder.name}.partial", dir=folder.parent)).resolve()
+
+    def download(key: str) -> None:
+        path = (staged / key).resolve()
+        if not path.is_relative_to(staged):
+            raise UserError(f"The key {store.url}/{key} points outside its folder. Rename or remove it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        store.download(key, path)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(download, keys))
+    staged.rename(folder)
+
+
+def _split(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> tuple["S3Store", str]:
+    """The store around a URL, and the name in it of the object or folder; empty for a whole bucket."""
+    url = open_store(url).url
+    parent, _, name = url.rpartition("/") if url.count("/") > 2 else (url, "", "")
+    return cast("S3Store", open_store(parent, retry_seconds)), name
+
+
+def _nothing_at(location: str) -> UserError:
+    return UserError(f"There is nothing at {location}. Put the files there, or correct the path.")

@@ -1,0 +1,29 @@
+"""Object storage: a folder or an S3 prefix behind one interface."""
+
+from pathlib import Path
+
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.store.base import DamagedError, MissingKeyError, Store, StoreAccessError, StoreError
+from genk8s_trainers.store.folder import FolderStore
+
+__all__ = ["DamagedError", "MissingKeyError", "Store", "StoreAccessError", "StoreError", "is_remote", "open_store"]
+
+DESK_RETRY_SECONDS = 5.0
+
+
+def is_remote(url: str) -> bool:
+    return url.lower().startswith("s3://")
+
+
+def open_store(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> Store:
+    """Open a folder or an `s3://bucket/prefix`, without touching it. Failed requests are retried for a while."""
+    if is_remote(url):
+        # boto3 takes a fifth of a second to import, which commands on folders need not pay.
+        from genk8s_trainers.store.s3 import S3Store
+
+        return S3Store(url, retry_seconds)
+    if "://" in url:
+        raise UserError(f"{url.split('://')[0]}:// URLs are not supported. Use a folder or s3://bucket/prefix.")
+    if not url:
+        raise UserError("The location is empty. Use a folder or s3://bucket/prefix.")
+    return FolderStore(Path(url).expanduser())

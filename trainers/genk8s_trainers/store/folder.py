@@ -1,0 +1,114 @@
+"""A store in a folder, on a local disk or a shared file system."""
+
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from genk8s_trainers.store.base import MissingKeyError, Store, StoreAccessError, StoreError
+
+_PARTIAL = ".partial"
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+
+
+class FolderStore(Store):
+    def __init__(self, root: Path) -> None:
+        self.url = str(root)
+        self._root = root.absolute()
+
+    def read(self, key: str) -> bytes:
+        with self._explained("read", key):
+            return (self._root / key).read_bytes()
+
+    def write(self, key: str, content: bytes | memoryview) -> None:
+        with self._explained("write", key), self._staged(key, content) as staged:
+            staged.replace(self._root / key)
+
+    def create(self, key: str, content: bytes) -> bool:
+        with self._explained("write", key), self._staged(key, content) as staged:
+            try:
+                # Unlike a rename, a link fails if the name is taken, on NFS too.
+                (self._root / key).hardlink_to(staged)
+            except FileExistsError:
+                return self.read(key) == content
+        return True
+
+    def sizes(self, prefix: str = "") -> dict[str, int]:
+        found = {}
+        with self._explained("list", prefix):
+            for path in self._files(self._root / prefix):
+                if path.suffix != _PARTIAL:
+                    with contextlib.suppress(FileNotFoundError):
+                        found[path.relative_to(self._root).as_posix()] = path.stat().st_size
+        return dict(sorted(found.items()))
+
+    def children(self, prefix: str = "") -> list[str]:
+        with self._explained("list", prefix):
+            return sorted(path.name for path in _entries(self._root / prefix) if path.suffix != _PARTIAL)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            with self._explained("delete", key):
+                _remove(self._root / key)
+
+    def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
+        with self._explained("list", prefix):
+            for path in self._files(self._root / prefix):
+                if path.suffix == _PARTIAL and not (keep and keep in path.relative_to(self._root).as_posix()):
+                    _remove(path)
+
+    def _files(self, folder: Path) -> Iterator[Path]:
+        # Path.rglob would pass over a folder that cannot be read, as if it were empty.
+        for path in _entries(folder):
+            if path.is_dir():
+                yield from self._files(path)
+            else:
+                yield path
+
+    @contextlib.contextmanager
+    def _staged(self, key: str, content: bytes | memoryview) -> Iterator[Path]:
+        """Put `content` on disk beside its final place, so that one atomic step can publish it."""
+        folder = (self._root / key).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        staged = folder / f".{uuid.uuid4().hex}{_PARTIAL}"
+        try:
+            with staged.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            path = Path(self.url) / key
+            if action == "read" and error.errno == errno.ENOENT:
+                raise MissingKeyError(f"{path} does not exist.") from None
+            message = f"Cannot {action} {path}: {error.strerror}."
+            if error.errno in _REFUSALS:
+                raise StoreAccessError(f"{message} Check that {self.url} is a folder that you may use.") from None
+            raise StoreError(f"{message} Check the disk and its free space.") from None
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        path.parent.rmdir()
