@@ -221,7 +221,7 @@ class S3Store(Store):
             return StoreAccessError(f"There is no bucket {self._bucket!r}. Create it, or check AWS_ENDPOINT_URL.")
         if isinstance(error, _NO_CREDENTIALS):
             return StoreAccessError(
-                f"{failed}: no S3 credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+                f"{failed}: no S3 credentials found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
             )
         if code in _EXPIRED | _REFUSED:
             return StoreAccessError(
