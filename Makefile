@@ -42,3 +42,5 @@ format: $(VENV) ## Format the code
 
 lock: ## Pin what .venv holds now in requirements.lock
 	{ echo '# Written by `make lock`.'; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements.lock
+
+include k8s/cluster.mk

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from genk8s_trainers.config.data import DataConfig, EvalConfig
 from genk8s_trainers.config.settings import setting
+from genk8s_trainers.config.tracking import TrackConfig
 from genk8s_trainers.errors import UserError
 
 SCHEDULES = ("constant", "constant_with_warmup", "cosine", "cosine_with_restarts", "linear", "polynomial")
@@ -74,13 +76,6 @@ class RecoveryConfig:
 
 
 @dataclass
-class DataConfig:
-    path: str | None = setting(None, "The training data: a path or an s3:// URL.")
-    name: str | None = setting(None, "The data set; on a cluster, `data.path` defaults to <bucket>/data/<name>.")
-    workers: int = setting(0, "Processes per rank that load batches ahead; 0 loads them in the rank.", minimum=0)
-
-
-@dataclass
 class LogConfig:
     every_steps: int = setting(20, "Log, and record the mean of each scalar, at multiples of this step.", minimum=1)
 
@@ -118,6 +113,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     log: LogConfig = field(default_factory=LogConfig)
     preview: PreviewConfig = field(default_factory=PreviewConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    track: TrackConfig = field(default_factory=TrackConfig)
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
 

@@ -1,0 +1,5 @@
+"""Commands that operate jobs on a cluster."""
+
+import typer
+
+app = typer.Typer()

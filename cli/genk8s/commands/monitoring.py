@@ -1,0 +1,5 @@
+"""Commands that show how runs went."""
+
+import typer
+
+app = typer.Typer()

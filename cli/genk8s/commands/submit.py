@@ -1,0 +1,5 @@
+"""The command that sends work to a cluster."""
+
+import typer
+
+app = typer.Typer()
