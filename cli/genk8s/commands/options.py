@@ -2,20 +2,40 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from genk8s.cluster.lookup import find_run, job_names
 from genk8s_trainers.family import family_names
+
+if TYPE_CHECKING:
+    from genk8s_trainers.runs import Run
 
 FamilyName = Annotated[
     str, typer.Argument(metavar="FAMILY", help="A model family; see `genk8s families`.", autocompletion=family_names)
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML or JSON file of settings.")]
-RunLocation = Annotated[str, typer.Argument(metavar="RUN", help="A run: a folder or an s3:// URL.")]
+RunLocation = Annotated[str, typer.Argument(metavar="RUN", help="A run: a folder, an s3:// URL or a job's name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="By default the kubeconfig's.")]
+KubeContext = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
+
+
+def _complete_job(ctx: typer.Context) -> list[str]:
+    return job_names(ctx.params.get("namespace"), ctx.params.get("context"))
+
+
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A job; see `genk8s list`.", autocompletion=_complete_job)]
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def open_run(location: str, namespace: str | None = None, context: str | None = None) -> "Run":
+    """The run at a folder or URL, or the one that the job of this name trains."""
+    from genk8s_trainers.runs import Run
+
+    return Run(find_run(location, namespace, context))
