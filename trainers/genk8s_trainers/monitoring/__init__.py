@@ -1,0 +1,1 @@
+"""Measuring a run, and showing it to Prometheus and to experiment trackers."""
