@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from filelock import FileLock
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CACHE_VARIABLE = "GENK8S_CACHE"
 _RETRY_SECONDS = 60.0
 
 
@@ -29,6 +28,8 @@ def default_data_path(config: Config, bucket: str | None) -> None:
     """Point a preset that names its data set at that set's usual place in the platform's bucket."""
     if config.data.path is None and config.data.name is not None and bucket:
         config.data.path = f"{bucket.rstrip('/')}/data/{config.data.name}"
+    if config.data.prepare_in is None and bucket:
+        config.data.prepare_in = f"{bucket.rstrip('/')}/data/prepared"
 
 
 def check_inputs(config: Config) -> None:
@@ -43,7 +44,7 @@ def check_inputs(config: Config) -> None:
 def exists(location: str) -> bool:
     if not is_remote(location):
         return Path(open_store(location).url).exists()
-    store, name = _split(location)
+    store, name = split_url(location)
     return name in store.children() if name else bool(store.children())
 
 
@@ -51,13 +52,13 @@ def fetch(location: str) -> Path:
     """The local file or folder for an input. What is in S3 is downloaded once a node, however many ranks ask."""
     if not is_remote(location):
         if not exists(location):
-            raise _nothing_at(location)
+            raise nothing_at(location)
         return Path(location).expanduser()
-    store, name = _split(location, _RETRY_SECONDS)
+    store, name = split_url(location, _RETRY_SECONDS)
     versions = store.versions(name)
     if not versions:
-        raise _nothing_at(location)
-    cache = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache" / "genk8s")
+        raise nothing_at(location)
+    cache = cache_folder("inputs")
     # Named after what the store holds now, so that a changed input is fetched again.
     folder = cache / hashlib.sha256(json.dumps([store.url, versions]).encode()).hexdigest()[:32]
     cache.mkdir(parents=True, exist_ok=True)
@@ -85,12 +86,12 @@ def _download(store: "S3Store", keys: list[str], folder: Path) -> None:
     staged.rename(folder)
 
 
-def _split(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> tuple["S3Store", str]:
+def split_url(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> tuple["S3Store", str]:
     """The store around a URL, and the name in it of the object or folder; empty for a whole bucket."""
     url = open_store(url).url
     parent, _, name = url.rpartition("/") if url.count("/") > 2 else (url, "", "")
     return cast("S3Store", open_store(parent, retry_seconds)), name
 
 
-def _nothing_at(location: str) -> UserError:
+def nothing_at(location: str) -> UserError:
     return UserError(f"There is nothing at {location}. Put the files there, or correct the path.")

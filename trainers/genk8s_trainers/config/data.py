@@ -11,8 +11,27 @@ class DataConfig:
     name: str | None = setting(None, "The data set; on a cluster, `data.path` defaults to <bucket>/data/<name>.")
     workers: int = setting(0, "Processes per rank that load batches ahead; 0 loads them in the rank.", minimum=0)
     allow_change: bool = setting(False, "Resume although the data differ from what the run has trained on.")
+    cache_gib: float = setting(20.0, "Most disk space on a node for shards read from S3; 0 is off.", minimum=0)
+    prepare_in: str | None = setting(
+        None, "Where raw data at `data.path` are prepared: by default the cache, on a cluster <bucket>/data/prepared."
+    )
+    held_out: float = setting(
+        0.05,
+        "Share of samples that preparing keeps from training, unless the source has a split.",
+        minimum=0,
+        maximum=0.9,
+    )
+    max_broken: float = setting(
+        0.05, "Share of broken files at which preparing stops; one is always let through.", minimum=0, maximum=1
+    )
 
 
 @dataclass
 class EvalConfig:
     every_steps: int | None = setting(None, "Evaluate at multiples of this step and at the end; 0 is off.", minimum=0)
+    count: int = setting(1024, "Pictures drawn for FD-DINOv2, precision and recall; 0 is off.", minimum=0)
+    held_out_count: int = setting(4096, "Most held-out samples that are measured.", minimum=0)
+    batch: int = setting(32, "Samples in one forward pass of an evaluation.", minimum=1)
+    guidance: list[float] = setting([], "Guidance scales to score, each with the same noise; empty takes the config's.")
+    encoder: str = setting("facebook/dinov2-small", "The DINOv2 model: a hub name, a folder or an s3:// URL.")
+    resolution: int = setting(224, "Side to which pictures are resized for the encoder.", minimum=14, maximum=1024)
