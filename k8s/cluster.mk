@@ -1,1 +1,27 @@
 # Images and the local test cluster.
+
+REGISTRY ?= localhost
+TAG ?= $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' trainers/genk8s_trainers/__init__.py)
+FAMILIES ?= $(filter-out torch common,$(basename $(notdir $(wildcard images/requirements/*.txt))))
+# Docker where its engine answers, and buildah elsewhere.
+BUILDER ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo buildah)
+
+.PHONY: images push image-requirements test-cluster
+
+images: ## Build each family's image (REGISTRY, TAG, FAMILIES, BASE_IMAGE, BUILDER)
+	@command -v $(firstword $(BUILDER)) >/dev/null || { echo "Building images needs a running Docker engine or buildah." >&2; exit 2; }
+	for family in $(FAMILIES); do \
+	  BUILDAH_LAYERS=true $(BUILDER) build $(BUILD_FLAGS) $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) \
+	    --build-arg FAMILY=$$family --tag $(REGISTRY)/genk8s-$$family:$(TAG) . || exit; \
+	done
+
+push: ## Build the images and push them to REGISTRY
+	@test "$(REGISTRY)" != localhost || { echo "Say where to: make push REGISTRY=registry.example.com/team" >&2; exit 2; }
+	$(MAKE) images
+	for family in $(FAMILIES); do $(BUILDER) push $(PUSH_FLAGS) $(REGISTRY)/genk8s-$$family:$(TAG) || exit; done
+
+image-requirements: ## Pin the images' requirements from pyproject.toml and the lock
+	$(BIN)/python images/pin.py
+
+test-cluster: $(VENV) $(PROGRAMS) ## Train in real pods, on a throwaway local Kubernetes (needs root)
+	k8s/test-cluster/run.sh $(BIN)/pytest -m cluster tests/cluster $(PYTEST_FLAGS)

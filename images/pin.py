@@ -1,0 +1,54 @@
+"""Write images/requirements/ from pyproject.toml and requirements.lock. Run it in the project's environment."""
+
+import tomllib
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+FOLDER = ROOT / "images/requirements"
+HEADER = "# Written by `make image-requirements`.\n"
+
+
+def requirement_files() -> dict[str, str]:
+    """The text of each file. Each is a layer of the image, and lists only what the layers below it lack."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "requirements.lock").read_text().splitlines()
+    pins = {canonicalize_name(Requirement(line).name): line for line in lines if line and not line.startswith("#")}
+
+    def declared(name: str, extra: str) -> Iterable[str]:
+        if name != project["name"]:
+            return metadata.requires(name) or []
+        return project["optional-dependencies"][extra] if extra else project["dependencies"]
+
+    def needed_by(root: str) -> set[str]:
+        seen: set[tuple[str, str]] = set()
+        waiting = [Requirement(root)]
+        while waiting:
+            requirement = waiting.pop()
+            name = canonicalize_name(requirement.name)
+            # What the lock lacks is left to pip: the CUDA libraries of a torch build that needs them.
+            if name not in pins and name != project["name"]:
+                continue
+            for extra in {"", *requirement.extras}:
+                if (name, extra) not in seen:
+                    seen.add((name, extra))
+                    children = map(Requirement, declared(name, extra))
+                    waiting += [c for c in children if c.marker is None or c.marker.evaluate({"extra": extra})]
+        return {name for name, _ in seen} & pins.keys()
+
+    torch, common = needed_by("torch"), needed_by("genk8s[train]")
+    layers = {"torch": torch, "common": common - torch}
+    # The image `base` is for families that arrive with `submit --code`.
+    for family in ("base", *project["entry-points"]["genk8s.families"]):
+        extra = family if family in project["optional-dependencies"] else "train"
+        layers[family] = needed_by(f"genk8s[{extra}]") - common
+    return {f"{layer}.txt": HEADER + "".join(f"{pins[n]}\n" for n in sorted(names)) for layer, names in layers.items()}
+
+
+if __name__ == "__main__":
+    for file_name, text in requirement_files().items():
+        (FOLDER / file_name).write_text(text)

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Build the project's Dockerfile on a small Debian base made here, with no registry, into STATE_DIR/image.tar.
+#
+#   build-image.sh STATE_DIR IMAGE
+#
+# The base and the layers stay in STATE_DIR, so after a change of source only the last layer is built again.
+set -euo pipefail
+
+state=$(realpath -m "${1:?usage: build-image.sh STATE_DIR IMAGE}") image=${2:?}
+root=$(realpath "$(dirname "$0")/../..")
+base=localhost/genk8s-test-base:bookworm
+buildah=(buildah --root "$state/buildah" --runroot "$state/buildah-run" --storage-driver overlay)
+mkdir -p "$state"
+
+if ! "${buildah[@]}" inspect --type image $base >/dev/null 2>&1; then
+  echo "Making the base image"
+  mmdebstrap --quiet --variant apt --include python3,ca-certificates --dpkgopt force-unsafe-io \
+    --dpkgopt 'path-exclude=/usr/share/doc/*' --dpkgopt 'path-exclude=/usr/share/locale/*' bookworm "$state/base.tar"
+  container=$("${buildah[@]}" from scratch)
+  "${buildah[@]}" add --quiet "$container" "$state/base.tar" /
+  "${buildah[@]}" config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
+  "${buildah[@]}" commit --quiet --rm "$container" $base >/dev/null
+  rm "$state/base.tar"
+fi >&2
+
+# pip in the build is set up like pip here, and sees the files and folders that those settings name.
+echo "[global]" >"$state/pip.conf"
+volumes=(--volume "$state/pip.conf:/etc/pip.conf:ro")
+for key in cert index-url extra-index-url find-links; do
+  value=$(python3 -m pip config list | sed -nE "s/^(global|install|:env:)\.$key='(.*)'$/\2/p" | head -n 1)
+  [[ $value ]] || continue
+  echo "$key = ${value//\\n/ }" >>"$state/pip.conf"
+  for location in ${value//\\n/ }; do
+    path=${location#file://}
+    # A local index links to files that lie beside it.
+    [[ $key == *index-url ]] && path=$(dirname "$path")
+    [[ $path == /?* && -e $path ]] && volumes+=(--volume "$path:$path:ro")
+  done
+done
+
+echo "Building $image (log: $state/build.log)"
+"${buildah[@]}" build --layers --pull-never --isolation chroot --network host "${volumes[@]}" \
+  --build-arg BASE_IMAGE=$base --build-arg FAMILY=randar --iidfile "$state/image.id" --tag "$image" "$root" \
+  >"$state/build.log" 2>&1 || { tail -n 30 "$state/build.log" >&2 && exit 1; }
+
+if [[ ! -e $state/image.tar || $(cat "$state/image.tar.id" 2>/dev/null) != "$image $(cat "$state/image.id")" ]]; then
+  rm -f "$state/image.tar" "$state/image.tar.id"
+  "${buildah[@]}" push --quiet "$image" "docker-archive:$state/image.tar:$image"
+  echo "$image $(cat "$state/image.id")" >"$state/image.tar.id"
+fi
