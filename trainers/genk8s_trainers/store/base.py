@@ -34,6 +34,10 @@ class Store(ABC):
         """The whole object. Raises `MissingKeyError` only if the store says that it does not exist."""
 
     @abstractmethod
+    def read_range(self, key: str, start: int, length: int) -> bytes:
+        """`length` bytes of an object from offset `start`, or fewer if it ends before."""
+
+    @abstractmethod
     def write(self, key: str, content: bytes | memoryview) -> None:
         """Store an object from memory. Readers see all of it or none."""
 

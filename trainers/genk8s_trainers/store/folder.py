@@ -22,6 +22,11 @@ class FolderStore(Store):
         with self._explained("read", key):
             return (self._root / key).read_bytes()
 
+    def read_range(self, key: str, start: int, length: int) -> bytes:
+        with self._explained("read", key), (self._root / key).open("rb") as file:
+            file.seek(start)
+            return file.read(length)
+
     def write(self, key: str, content: bytes | memoryview) -> None:
         with self._explained("write", key), self._staged(key, content) as staged:
             staged.replace(self._root / key)

@@ -55,6 +55,17 @@ class S3Store(Store):
     def read(self, key: str) -> bytes:
         return self._retry("read", key, lambda s3: s3.get_object(**self._address(key))["Body"].read())
 
+    def read_range(self, key: str, start: int, length: int) -> bytes:
+        def get(s3: "S3Client") -> bytes:
+            try:
+                return s3.get_object(**self._address(key), Range=f"bytes={start}-{start + length - 1}")["Body"].read()
+            except boto_errors.ClientError as error:
+                if _code(error) != "InvalidRange":
+                    raise
+                return b""
+
+        return self._retry("read", key, get) if length > 0 else b""
+
     def write(self, key: str, content: bytes | memoryview) -> None:
         view = memoryview(content)
         if len(view) <= PART_BYTES:

@@ -1,0 +1,28 @@
+"""Learning-rate schedules, as pure functions of the step."""
+
+import math
+
+from genk8s_trainers.config.schema import ScheduleConfig
+
+_POLYNOMIAL_END = 1e-7
+
+
+def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int, peak_lr: float) -> float:
+    """The share of the peak rate that update number `step`, counted from 0, uses."""
+    if schedule.name == "constant":
+        return 1.0
+    if step < schedule.warmup_steps:
+        return step / schedule.warmup_steps
+    done = (step - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps)
+    match schedule.name:
+        case "cosine":
+            wave = (1 + math.cos(2 * math.pi * schedule.cycles * done)) / 2
+            return schedule.min_ratio + (1 - schedule.min_ratio) * wave
+        case "cosine_with_restarts":
+            return (1 + math.cos(math.pi * (schedule.cycles * done % 1))) / 2 if done < 1 else 0.0
+        case "linear":
+            return max(0.0, 1 - done)
+        case "polynomial":
+            end = _POLYNOMIAL_END / peak_lr if peak_lr else 0.0
+            return end + (1 - end) * max(0.0, 1 - done)
+    return 1.0

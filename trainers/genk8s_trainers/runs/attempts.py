@@ -1,0 +1,130 @@
+"""One attempt: a stretch of a run with one group of processes."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from typing import Any
+
+from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.journal import Journal, read_lines
+from genk8s_trainers.runs.records import read_record, without_secrets
+from genk8s_trainers.store import MissingKeyError, Store
+
+PROGRESS_SECONDS = 5.0
+"""How often a running attempt writes its progress."""
+_SILENCE_SECONDS = 60.0
+
+
+class SupersededError(Genk8sError):
+    """A later attempt has claimed the run, so this one may not commit."""
+
+
+@dataclasses.dataclass
+class Claim:
+    job: str
+    world_size: int
+    started: float
+    held_since: float
+    """From when its devices count towards the run's time: the end of the attempt before, if a node lived on."""
+    config: dict[str, Any]
+    code_version: str
+    nonce: str
+    """Tells two claims apart that are otherwise equal."""
+
+
+@dataclasses.dataclass
+class Progress:
+    time: float = 0.0
+    start_step: int | None = None
+    step: int | None = None
+    total_steps: int | None = None
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Wall time since `held_since`, by part of the goodput."""
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checkpoint_failures: int = 0
+    checkpoint_error: str | None = None
+    """Why the latest save failed, if it did."""
+
+
+@dataclasses.dataclass
+class End:
+    cause: str
+    time: float
+
+
+@dataclasses.dataclass
+class Failure:
+    message: str
+    rank: int | None = None
+    step: int | None = None
+    traceback: str = ""
+
+
+@dataclasses.dataclass
+class AttemptRecord:
+    number: int
+    claim: Claim
+    progress: Progress
+    cause: str | None
+    """None while it runs."""
+    last_seen: float
+    failure: Failure | None
+
+
+@dataclasses.dataclass
+class Attempt:
+    store: Store
+    number: int
+
+    def claim(self, claim: Claim) -> bool:
+        return self.store.create_json(self._key("claim.json"), dataclasses.asdict(claim))
+
+    def check_current(self) -> None:
+        with contextlib.suppress(MissingKeyError):
+            self.store.read(Attempt(self.store, self.number + 1)._key("claim.json"))
+            raise SupersededError(f"Attempt {self.number + 1} has taken over {self.store.url}, so this one stops.")
+
+    def write_progress(self, progress: Progress) -> None:
+        self.store.write_json(self._key("progress.json"), dataclasses.asdict(progress))
+
+    def end(self, cause: Cause, failure: Failure | None = None) -> None:
+        """Any node may report the end. The first cause and the first failure stand."""
+        if failure:
+            texts = {"message": without_secrets(failure.message), "traceback": without_secrets(failure.traceback)}
+            self.store.create_json(self._key("error.json"), dataclasses.asdict(failure) | texts)
+        self.store.create_json(self._key("end.json"), dataclasses.asdict(End(cause, time.time())))
+
+    def read(self, is_latest: bool) -> AttemptRecord | None:
+        claim = read_record(self.store, self._key("claim.json"), Claim)
+        if claim is None:
+            return None
+        progress = read_record(self.store, self._key("progress.json"), Progress) or Progress()
+        end = read_record(self.store, self._key("end.json"), End)
+        last_seen = max(claim.started, progress.time, end.time if end else 0.0)
+        is_live = is_latest and time.time() - last_seen < _SILENCE_SECONDS
+        cause = end.cause if end else None if is_live else Cause.LOST
+        failure = read_record(self.store, self._key("error.json"), Failure)
+        return AttemptRecord(self.number, claim, progress, cause, last_seen, failure)
+
+    def history_journal(self) -> Journal:
+        return Journal(self.store, self._key("history/"), ".jsonl")
+
+    def log_journal(self, rank: int) -> Journal:
+        return Journal(self.store, self._key(f"logs/rank-{rank:05d}-"), ".log")
+
+    def history(self) -> list[dict[str, Any]]:
+        keys = [key for key in self.store.sizes(self._key("history/")) if key.endswith(".jsonl")]
+        rows = []
+        for line in read_lines(self.store, keys):
+            with contextlib.suppress(ValueError):
+                rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+    def logs(self, rank: int | None) -> list[str]:
+        prefix = self._key("logs/rank-" if rank is None else f"logs/rank-{rank:05d}-")
+        return read_lines(self.store, [key for key in self.store.sizes(self._key("logs/")) if key.startswith(prefix)])
+
+    def _key(self, name: str) -> str:
+        return f"attempts/{self.number:06d}/{name}"

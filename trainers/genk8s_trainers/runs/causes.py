@@ -1,0 +1,29 @@
+"""Why an attempt ended."""
+
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    """It reached `train.stop_at`."""
+    PREEMPTED = "preempted"
+    """A node was asked to leave, by SIGTERM or Ctrl-C."""
+    RESIZED = "resized"
+    NODE_LOST = "node_lost"
+    CRASH = "crash"
+    """A worker died without a Python exception."""
+    HANG = "hang"
+    ERROR = "error"
+    SUPERSEDED = "superseded"
+    LOST = "lost"
+    """Nobody was left to say."""
+    FORKED = "forked"
+    IMPORTED = "imported"
+
+
+COMPLETE = (Cause.FINISHED, Cause.STOPPED)
+GRACEFUL = (Cause.PREEMPTED, Cause.RESIZED)
+FAULTS = (Cause.CRASH, Cause.HANG, Cause.ERROR)
+LOSSES = (Cause.NODE_LOST, Cause.LOST)
+RESTARTS = (*GRACEFUL, *FAULTS, *LOSSES)

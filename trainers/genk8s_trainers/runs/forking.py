@@ -1,0 +1,43 @@
+"""Choosing a stored checkpoint, and beginning a new run from it."""
+
+import dataclasses
+import time
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.config.settings import flatten, settings_of
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.claiming import begin_seeded_run
+from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.runs.run import Run
+
+
+def checkpoint_at(run: Run, step: int) -> Manifest:
+    family = run.family
+    good = run.checkpoints.good()
+    for manifest in good:
+        if manifest.step == step:
+            return manifest
+    steps = ", ".join(map(str, sorted({manifest.step for manifest in good}))) or "none"
+    raise UserError(f"The {family} run at {run.url} has no good checkpoint of step {step}. It has: {steps}.")
+
+
+def fork(source: Run, manifest: Manifest, config: Config, target: Run) -> None:
+    """Copy one checkpoint, optimiser included, to a new run that goes on with `config`."""
+    stored, wanted = flatten(manifest.config), flatten(dataclasses.asdict(config))
+    fixed = (key for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed)
+    if changed := [key for key in fixed if stored.get(key, wanted[key]) != wanted[key]]:
+        raise UserError(f"A fork keeps the weights, so it cannot change {', '.join(changed)}. Start a new run instead.")
+    attempt = begin_seeded_run(target, source.family, config)
+    copy = dataclasses.replace(
+        manifest,
+        attempt=attempt.number,
+        time=time.time(),
+        keep=True,
+        config=dataclasses.asdict(config),
+        total_steps=config.train.steps,
+    )
+    for file in manifest.files:
+        target.store.write(copy.folder + file.name, source.checkpoints.read_shard(manifest, file))
+    target.checkpoints.commit(copy)
+    attempt.end(Cause.FORKED)

@@ -1,0 +1,54 @@
+"""Reading and writing the small JSON records of a run."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.store import DamagedError, Store
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+R = TypeVar("R")
+
+_SECRET_NAME = re.compile("SECRET|TOKEN|PASSWORD|API_KEY|ACCESS_KEY")
+_SHORTEST_SECRET = 8
+
+
+def read_record(store: Store, key: str, kind: type[T]) -> T | None:
+    """The dataclass stored at `key`. A damaged record only describes the run, so it must not stop a resume."""
+    try:
+        stored = store.read_json(key)
+        return None if stored is None else from_fields(kind, stored)
+    except (DamagedError, TypeError):
+        log.warning("%s/%s is damaged, and is passed over.", store.url, key)
+        return None
+
+
+def from_fields(kind: type[T], stored: Mapping[str, Any]) -> T:
+    """Fields that a later release added are passed over."""
+    known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in stored.items() if name in known})
+
+
+def check_format(found: object, supported: int, what: str) -> None:
+    if not isinstance(found, int) or found > supported:
+        raise UserError(f"{what} has format version {found}, and this genk8s reads up to {supported}. Upgrade genk8s.")
+
+
+def read_all(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Many small reads at once, as each costs a round trip to S3."""
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(read, items))
+
+
+def without_secrets(text: str) -> str:
+    """Mask the credentials of this process's environment, which a family or a library may have printed."""
+    for name in os.environ:
+        if _SECRET_NAME.search(name) and len(value := os.environ[name]) >= _SHORTEST_SECRET:
+            text = text.replace(value, "***")
+    return text

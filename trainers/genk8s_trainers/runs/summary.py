@@ -1,0 +1,93 @@
+"""What `genk8s inspect` reports of a run."""
+
+import dataclasses
+from typing import Any
+
+from genk8s_trainers.runs.attempts import AttemptRecord, Failure
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.goodput import describe_goodput, goodput_of
+from genk8s_trainers.runs.run import Outcome, Run
+
+__all__ = ["describe_goodput", "summarize"]
+
+_STATES: dict[str | None, str] = {
+    None: "running",
+    Cause.FINISHED: "finished",
+    Cause.STOPPED: "stopped",
+    Cause.FORKED: "stopped",
+    Cause.IMPORTED: "stopped",
+}
+
+
+def summarize(run: Run) -> dict[str, Any]:
+    family, attempts, entries = run.family, run.attempts(), run.checkpoints.entries()
+    good = [entry.manifest for entry in entries if entry.manifest and not entry.damage]
+    newest = good[0] if good else None
+    outcome = run.outcome(attempts[-1].claim.job) if attempts else None
+    state = _state(attempts, outcome)
+    latest_first = [record.progress for record in reversed(attempts)]
+    metrics = next((progress.metrics for progress in latest_first if progress.metrics), {})
+    total_steps = next((progress.total_steps for progress in latest_first if progress.total_steps), None)
+    reason = outcome.message if outcome and not outcome.succeeded else None
+    failure = _first_failure(attempts) or (Failure(reason) if reason else None)
+    return {
+        "run": run.url,
+        "family": family,
+        "state": state,
+        "reason": reason,
+        "step": newest.step if newest else None,
+        "total_steps": total_steps or (newest.total_steps if newest else None),
+        "seconds_left": _seconds_left(attempts[-1]) if state == "running" else None,
+        "weights_sha256": newest.weights_sha256 if newest else None,
+        "checkpoints": [
+            {name: getattr(manifest, name) for name in ("step", "attempt", "bytes", "time", "weights_sha256")}
+            for manifest in reversed(good)
+        ],
+        "damaged_checkpoints": [{"step": entry.step, "damage": entry.damage} for entry in entries if entry.damage],
+        "checkpoint_failures": sum(progress.checkpoint_failures for progress in latest_first),
+        "checkpoint_error": latest_first[0].checkpoint_error if attempts else None,
+        "metrics": metrics,
+        "attempts": [_describe_attempt(record) for record in attempts],
+        "error": dataclasses.asdict(failure) if failure else None,
+        "goodput": goodput_of(attempts),
+    }
+
+
+def _state(attempts: list[AttemptRecord], outcome: Outcome | None) -> str:
+    if outcome and not outcome.succeeded:
+        return "failed"
+    return _STATES.get(attempts[-1].cause, "interrupted") if attempts else "interrupted"
+
+
+def _first_failure(attempts: list[AttemptRecord]) -> Failure | None:
+    """The first of the latest series of failures: later ones tend to be its echoes, and older ones are past."""
+    first = None
+    for record in reversed(attempts):
+        if first and not record.failure:
+            break
+        first = record.failure
+    return first
+
+
+def _seconds_left(record: AttemptRecord) -> float | None:
+    progress = record.progress
+    pace: float | None = progress.metrics.get("step_seconds")
+    if pace is None or progress.total_steps is None or progress.step is None:
+        return None
+    last_step = min(progress.total_steps, record.claim.config["train"]["stop_at"] or progress.total_steps)
+    return pace * max(0, int(last_step) - progress.step)
+
+
+def _describe_attempt(record: AttemptRecord) -> dict[str, Any]:
+    return {
+        "number": record.number,
+        "job": record.claim.job,
+        "world_size": record.claim.world_size,
+        "start_step": record.progress.start_step,
+        "end_step": record.progress.step,
+        "started": record.claim.started,
+        "ended": record.last_seen if record.cause else None,
+        "cause": record.cause,
+        "code_version": record.claim.code_version,
+        "error": dataclasses.asdict(record.failure) if record.failure else None,
+    }
