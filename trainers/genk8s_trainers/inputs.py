@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 60.0
+RETRY_SECONDS = 60.0
 
 
 def default_data_path(config: Config, bucket: str | None) -> None:
@@ -54,7 +54,7 @@ def fetch(location: str) -> Path:
         if not exists(location):
             raise nothing_at(location)
         return Path(location).expanduser()
-    store, name = split_url(location, _RETRY_SECONDS)
+    store, name = split_url(location, RETRY_SECONDS)
     versions = store.versions(name)
     if not versions:
         raise nothing_at(location)

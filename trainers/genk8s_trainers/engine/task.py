@@ -6,13 +6,14 @@ simply uses `torch.rand` and dropout, and gets the same numbers however the run 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.data import Preparer
 
 C = TypeVar("C", bound=Config)
 
@@ -30,6 +31,9 @@ class Dataset(Protocol):
 
 
 class Task(ABC, Generic[C]):
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Settings by preset name, for a task that is given as `file.py:Name` and so has no `Family`."""
+
     def __init__(self, config: C, derived: Mapping[str, Tensor]) -> None:
         """Must be quick and read no data: sampling builds a task far from the training set."""
         self.config = config
@@ -39,6 +43,11 @@ class Task(ABC, Generic[C]):
     def derive(cls, config: C) -> dict[str, Tensor]:
         """State computed from the data when a run begins, such as a codebook. Every checkpoint carries it."""
         return {}
+
+    @classmethod
+    def preparer(cls, config: C) -> Preparer | None:
+        """How a user's files become records, for `genk8s prepare` and `genk8s_trainers.data.open_data`."""
+        return None
 
     @abstractmethod
     def load_data(self) -> Dataset:
@@ -64,3 +73,24 @@ class Task(ABC, Generic[C]):
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         """A few files that show how training goes. `batch` is always the same `preview.count` training samples."""
         return self.sample(model, self.config.preview.count)
+
+    def load_held_out(self) -> Dataset | None:
+        """Samples that training never sees, in batches that `measure` takes."""
+        return None
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
+        """Scalar means over a held-out batch; evaluation averages them over the set."""
+        result = model(**batch)
+        return result if isinstance(result, Mapping) else {"loss": result}
+
+    def score(self, model: nn.Module) -> Mapping[str, float]:
+        """Scores that are not means over batches, such as a distance between distributions."""
+        return {}
+
+    def load_real_pictures(self) -> Dataset | None:
+        """What `draw_pictures` is compared with. A batch holds `pixels`: uint8 [count, height, width, 3]."""
+        return None
+
+    def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        """These of `eval.count` pictures, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
+        raise NotImplementedError

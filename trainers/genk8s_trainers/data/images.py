@@ -1,0 +1,133 @@
+"""Pictures as people have them: decoding any of them to plain RGB, classes from folders, and a stock preparer."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from genk8s_trainers.data.files import BrokenItem, SourceFile
+from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer, Record
+from genk8s_trainers.data.sources import Source
+
+log = logging.getLogger(__name__)
+
+PICTURE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
+)
+MAX_PIXELS = 80_000_000
+MAX_ASPECT = 100
+NO_CLASS = "."
+"""The class of pictures that are in no sub-folder."""
+
+_SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(
+    ("val", "valid", "validation", "test", "testing"), HELD_OUT
+)
+# Pillow goes by content, and some of its other readers start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+
+# Our own limit is lower, and is reported as a broken item.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def decode_picture(content: bytes) -> Image.Image:
+    """An upright 8-bit RGB picture, with transparency shown on white. Raises `BrokenItem`."""
+    Image.init()
+    too_large = BrokenItem(f"it has over {MAX_PIXELS // 10**6} million pixels")
+    try:
+        picture = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
+        if picture.width * picture.height > MAX_PIXELS:
+            raise too_large
+        if max(picture.size) > MAX_ASPECT * min(picture.size):
+            # Enlarging its short side to a crop would pass the pixel limit.
+            raise BrokenItem(f"it is over {MAX_ASPECT} times as long as it is wide")
+        picture.load()
+        return _to_rgb(_upright(picture))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Image.UnidentifiedImageError:
+        raise BrokenItem("it is not a picture" if content else "it is empty") from None
+    except (BrokenItem, MemoryError):
+        raise
+    except Exception as error:
+        # Pillow's readers raise nearly every type on damaged files.
+        raise BrokenItem(f"it is damaged ({str(error)[:100]})") from None
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    try:
+        return ImageOps.exif_transpose(picture)
+    except Exception:
+        # Viewers show a picture whose EXIF block is damaged, too.
+        return picture
+
+
+def _to_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        # Pillow would clip these at 255, not scale them.
+        values = np.nan_to_num(np.asarray(picture, np.float32))
+        white = 65535 if picture.mode != "F" else next((top for top in (1, 255) if values.max() <= top), 65535)
+        if (clear := picture.info.get("transparency")) is not None:
+            values[values == clear] = white
+        picture = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:
+    """One item a file, and the sorted class names. The class is the top folder, or the one below `train` or `val`."""
+    tops = {file.name.partition("/")[0].lower() for file in files if "/" in file.name}
+    has_splits = tops <= _SPLITS.keys() and {_SPLITS[top] for top in tops} == {TRAIN, HELD_OUT}
+
+    def place(file: SourceFile) -> tuple[str | None, str]:
+        folders = file.name.split("/")[:-1]
+        split = _SPLITS[folders.pop(0).lower()] if has_splits and folders else None
+        return split, folders[0] if folders else NO_CLASS
+
+    names = {name for split, name in map(place, files) if split != HELD_OUT}
+    classes = sorted(names, key=lambda name: (name == NO_CLASS, name))
+    if NO_CLASS in names and len(names) > 1:
+        log.warning("Some pictures are in no class folder. They form the last class, %r.", NO_CLASS)
+    labels = {name: label for label, name in enumerate(classes)}
+    places = zip(files, map(place, files), strict=True)
+    items = [Item(file.name, (file,), labels[name], split) for file, (split, name) in places if name in labels]
+    if len(items) < len(files):
+        log.warning(
+            "Passing over %d held-out pictures whose class is not among the training ones.", len(files) - len(items)
+        )
+    return items, classes
+
+
+class PicturePreparer(Preparer):
+    """Records of `pixels` (uint8 [height, width, 3], each at its own size) and `label`."""
+
+    kind = "pictures"
+
+    def __init__(self, short_side: int | None = None) -> None:
+        """Larger pictures are shrunk until their short side is `short_side`."""
+        self.short_side = short_side
+        self.classes: list[str] = []
+
+    def recipe(self) -> Mapping[str, Any]:
+        return {"short_side": self.short_side}
+
+    def items(self, source: Source) -> Sequence[Item]:
+        items, self.classes = labelled_items(source.files(PICTURE_SUFFIXES))
+        return items
+
+    def info(self) -> Mapping[str, Any]:
+        return {"classes": self.classes}
+
+    def load(self, item: Item) -> Iterable[Record]:
+        return [{**self.convert(decode_picture(item.files[0].read())), "label": np.array(item.label, np.int64)}]
+
+    def convert(self, picture: Image.Image) -> Record:
+        """A picture's fields, apart from its label."""
+        if self.short_side and (scale := self.short_side / min(picture.size)) < 1:
+            size = round(picture.width * scale), round(picture.height * scale)
+            picture = picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+        return {"pixels": np.asarray(picture)}

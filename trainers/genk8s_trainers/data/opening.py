@@ -1,0 +1,62 @@
+"""Open whatever `data.path` points to."""
+
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.data.layout import MANIFEST
+from genk8s_trainers.data.preparer import Preparer
+from genk8s_trainers.data.preparing import PLAN, Preparation
+from genk8s_trainers.data.reader import PreparedData
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.places import cache_folder
+from genk8s_trainers.store import is_remote, open_store
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+
+def open_data(config: Config, preparer: Preparer) -> PreparedData:
+    """The data at `data.path`. Raw ones are prepared first, once, by all the processes that ask."""
+    location = config.data.path
+    if location is None:
+        raise UserError("This needs data. Add data.path=PATH, with a path or an s3:// URL.")
+    if not _has(location, MANIFEST):
+        if _has(location, PLAN) and "work" in open_store(location).children():
+            raise UserError(f"{location} is only partly prepared. Run the same `genk8s prepare` again to finish it.")
+        preparation = Preparation(preparer, location, config.data)
+        place = config.data.prepare_in or str(cache_folder("prepared"))
+        raw, location = location, f"{place.rstrip('/')}/{preparation.identity[:24]}"
+        if not _has(location, MANIFEST):
+            log.info("Preparing %s in %s", raw, location)
+            preparation.run(location, choose_device(config.train.device))
+    data = PreparedData(location, config.data.cache_gib)
+    if data.kind != preparer.kind:
+        raise UserError(
+            f"{location} holds prepared {data.kind}, but this family trains on {preparer.kind}. "
+            "Run `genk8s prepare` for this family on the source files."
+        )
+    return data
+
+
+def _has(location: str, key: str) -> bool:
+    store = open_store(location, RETRY_SECONDS)
+    if not is_remote(location):
+        return Path(store.url, key).is_file()
+    return store.read_json(key) is not None
+
+
+def choose_device(setting: str) -> "torch.device":
+    """This process's device, for work that needs no process group."""
+    import torch
+
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("train.device=cuda, but torch sees no GPU. Use train.device=cpu, or check the driver.")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())

@@ -1,0 +1,160 @@
+"""Prepare a source. Any number of processes may do so at once, and any of them may be killed and started again."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from genk8s_trainers.config import DataConfig
+from genk8s_trainers.data.claims import Claims
+from genk8s_trainers.data.layout import FORMAT, MANIFEST, digest_of, fingerprint_of, read_manifest
+from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Preparer
+from genk8s_trainers.data.sources import Source
+from genk8s_trainers.data.writer import ShardWriter, check_same_fields, write_part
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.store import Store, open_store
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+
+PLAN = "plan.json"
+BROKEN = "broken.json"
+MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
+_WAIT_SECONDS = 0.5
+
+Progress = Callable[[int, int], None]
+"""Is told the items done, by all processes, and their total."""
+
+
+class LoggedProgress:
+    def __init__(self, every_seconds: float = 10.0) -> None:
+        self._every_seconds = every_seconds
+        self._last = time.monotonic()
+
+    def __call__(self, done: int, total: int) -> None:
+        if time.monotonic() - self._last >= self._every_seconds:
+            self._last = time.monotonic()
+            log.info("Prepared %d of %d items (%d%%)", done, total, 100 * done // total)
+
+
+class Preparation:
+    def __init__(self, preparer: Preparer, location: str, settings: DataConfig) -> None:
+        """Lists the source."""
+        self._preparer, self._settings, self._location = preparer, settings, location
+        source = Source(location)
+        self._items = preparer.items(source)
+        if not self._items:
+            raise UserError(f"There is nothing to prepare in {location}. Check the path.")
+        self._part_items = min(max(-(-len(self._items) // PARTS), MIN_PART_ITEMS), MAX_PART_ITEMS)
+        self._parts = range(-(-len(self._items) // self._part_items))
+        self._receipts: dict[int, dict[str, Any]] = {}
+        self._broken: list[dict[str, str]] = []
+        self._done = 0
+        recipe = [FORMAT, preparer.kind, preparer.recipe(), settings.held_out, len(self._items), self._part_items]
+        self.identity = digest_of([*recipe, source.identity])
+        """The same for two preparations only if one can go on with the other's work."""
+
+    def run(self, out: str, device: "torch.device", progress: Progress | None = None) -> dict[str, Any]:
+        """Do the parts that nobody else does, wait for the rest, and return the manifest."""
+        store = open_store(out, RETRY_SECONDS)
+        self._check_place(store)
+        claims = Claims(store, "work/claims/")
+        progress = progress or LoggedProgress()
+        while (manifest := read_manifest(store)) is None:
+            self._collect_receipts(store)
+            progress(self._done, len(self._items))
+            left = [part for part in self._parts if part not in self._receipts]
+            if not left:
+                return self._commit(store)
+            part = next((part for part in left if claims.take(part)), None)
+            if part is None:
+                time.sleep(_WAIT_SECONDS)
+                continue
+            with claims.holding(part):
+                # Its last holder may have finished since we looked.
+                if store.read_json(_receipt_key(part)) is None:
+                    store.create_json(_receipt_key(part), self._write(store, part, device, progress))
+        return manifest
+
+    def _check_place(self, store: Store) -> None:
+        names = [name for name in store.children() if not name.startswith(".")]
+        if names and PLAN not in names and store.read_json(PLAN) is None:
+            raise UserError(f"{store.url} already holds other files. Give --out a new or empty place.")
+        if not store.create_json(PLAN, {"format": FORMAT, "identity": self.identity}):
+            raise UserError(
+                f"{store.url} was prepared from other files or with other settings. Remove it, or give another --out."
+            )
+
+    def _collect_receipts(self, store: Store) -> None:
+        for name in store.children("work/parts/"):
+            number = name.removesuffix(".json")
+            if number.isdigit() and (part := int(number)) not in self._receipts:
+                self._receipts[part] = store.read_json(_receipt_key(part)) or {}
+                self._broken += self._receipts[part]["broken"]
+                self._done += min(self._part_items, len(self._items) - part * self._part_items)
+        self._check_broken([])
+
+    def _write(self, store: Store, part: int, device: "torch.device", progress: Progress) -> dict[str, Any]:
+        import torch
+
+        done = self._done
+
+        def on_item(broken: list[dict[str, str]]) -> None:
+            nonlocal done
+            done += 1
+            self._check_broken(broken)
+            progress(done, len(self._items))
+
+        items = self._items[part * self._part_items : (part + 1) * self._part_items]
+        writers = {split: ShardWriter(store, self._preparer, split, part, device) for split in (TRAIN, HELD_OUT)}
+        # Only one rank of a run may do this work, so it must leave the generators as it found them.
+        with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            return write_part(self._preparer, items, writers, self._settings.held_out, on_item)
+
+    def _check_broken(self, more: list[dict[str, str]]) -> None:
+        count, total = len(self._broken) + len(more), len(self._items)
+        if count > max(self._settings.max_broken * total, 1 if self._settings.max_broken else 0) or count == total:
+            first = (self._broken or more)[0]
+            raise UserError(
+                f"At least {count} of the {total} items in {self._location} are broken, such as {first['name']!r}: "
+                f"{first['reason']}. Mend or remove them, or raise data.max_broken={self._settings.max_broken:g}."
+            )
+
+    def _commit(self, store: Store) -> dict[str, Any]:
+        receipts = [self._receipts[part] for part in self._parts]
+        splits = {split: _joined([receipt["splits"][split] for receipt in receipts]) for split in (TRAIN, HELD_OUT)}
+        if not splits[TRAIN]["count"]:
+            raise UserError(f"No sample of {self._location} is left to train on. Add some, or set data.held_out=0.")
+        kind, info = self._preparer.kind, self._preparer.info()
+        manifest = {
+            "format": FORMAT,
+            "kind": kind,
+            "fingerprint": fingerprint_of(kind, info, splits),
+            "recipe": dict(self._preparer.recipe()),
+            "info": dict(info),
+            "broken": len(self._broken),
+            "splits": splits,
+        }
+        if self._broken:
+            store.write_json(BROKEN, {"broken": [item for receipt in receipts for item in receipt["broken"]]})
+        store.write_json(MANIFEST, manifest)
+        return manifest
+
+
+def _receipt_key(part: int) -> str:
+    return f"work/parts/{part:05}.json"
+
+
+def _joined(pieces: list[Mapping[str, Any]]) -> dict[str, Any]:
+    pieces = [piece for piece in pieces if piece["shards"]]
+    for piece in pieces:
+        check_same_fields(pieces[0]["fields"], piece["fields"])
+    shards = [shard for piece in pieces for shard in piece["shards"]]
+    return {
+        "count": sum(shard["count"] for shard in shards),
+        "fields": pieces[0]["fields"] if pieces else {},
+        "shards": shards,
+    }
