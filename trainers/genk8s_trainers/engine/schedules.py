@@ -1,4 +1,4 @@
-"""Learning-rate schedules, as pure functions of the step."""
+"""Schedules of the learning rate and of regular chores, as pure functions of the step."""
 
 import math
 
@@ -26,3 +26,7 @@ def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int, peak_lr: fl
             end = _POLYNOMIAL_END / peak_lr if peak_lr else 0.0
             return end + (1 - end) * max(0.0, 1 - done)
     return 1.0
+
+
+def is_due(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)

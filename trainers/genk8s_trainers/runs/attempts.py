@@ -63,6 +63,16 @@ class Failure:
 
 
 @dataclasses.dataclass
+class Ending:
+    """How a worker ended."""
+
+    cause: Cause | None
+    """None if it only lost its peers, so that the cause is theirs to give."""
+    failure: Failure | None = None
+    is_users_mistake: bool = False
+
+
+@dataclasses.dataclass
 class AttemptRecord:
     number: int
     claim: Claim

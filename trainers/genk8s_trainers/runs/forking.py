@@ -4,12 +4,11 @@ import dataclasses
 import time
 
 from genk8s_trainers.config import Config
-from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_seeded_run
 from genk8s_trainers.runs.manifest import Manifest
-from genk8s_trainers.runs.run import Run
+from genk8s_trainers.runs.run import Run, changed_fixed_keys
 
 
 def checkpoint_at(run: Run, step: int) -> Manifest:
@@ -24,9 +23,7 @@ def checkpoint_at(run: Run, step: int) -> Manifest:
 
 def fork(source: Run, manifest: Manifest, config: Config, target: Run) -> None:
     """Copy one checkpoint, optimiser included, to a new run that goes on with `config`."""
-    stored, wanted = flatten(manifest.config), flatten(dataclasses.asdict(config))
-    fixed = (key for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed)
-    if changed := [key for key in fixed if stored.get(key, wanted[key]) != wanted[key]]:
+    if changed := changed_fixed_keys(manifest.config, config):
         raise UserError(f"A fork keeps the weights, so it cannot change {', '.join(changed)}. Start a new run instead.")
     attempt = begin_seeded_run(target, source.family, config)
     copy = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -64,13 +65,8 @@ class Run:
         newest = next((entry.manifest for entry in self.checkpoints.entries() if entry.manifest), None)
         if newest is None:
             return
-        stored, wanted = flatten(newest.config), flatten(dataclasses.asdict(config))
-        fixed = [key for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed]
-        if config.train.exact and stored.get("train.exact"):
-            fixed += _EXACT_KEYS
-        changed = [
-            f"{key} ({stored[key]}, now {wanted[key]})" for key in fixed if stored.get(key, wanted[key]) != wanted[key]
-        ]
+        is_exact = config.train.exact and newest.config["train"]["exact"]
+        changed = changed_fixed_keys(newest.config, config, _EXACT_KEYS if is_exact else ())
         if changed:
             raise UserError(
                 f"{self.url} was trained with other settings: {', '.join(changed)}.\n"
@@ -125,6 +121,13 @@ class Run:
                 raise UserError(f"{self.url}/run.json was not written by genk8s. Choose another folder.")
             check_format(header["format_version"], FORMAT_VERSION, self.url)
         return header
+
+
+def changed_fixed_keys(stored: dict[str, Any], config: Config, also: Sequence[str] = ()) -> list[str]:
+    """The settings that give the weights their meaning and differ from the stored ones, with both values."""
+    old, new = flatten(stored), flatten(dataclasses.asdict(config))
+    fixed = [key for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed or key in also]
+    return [f"{key} ({old[key]}, now {new[key]})" for key in fixed if old.get(key, new[key]) != new[key]]
 
 
 def _outcome_key(job: str) -> str:

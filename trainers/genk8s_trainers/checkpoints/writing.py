@@ -1,0 +1,77 @@
+"""Writing a checkpoint's files, and the manifest that commits them."""
+
+import dataclasses
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from genk8s_trainers import __version__
+from genk8s_trainers.checkpoints.shards import Groups, Snapshot, plan_shards, weights_sha256
+from genk8s_trainers.config import Config
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.manifest import Manifest, ShardFile, checkpoint_folder
+
+_PARALLEL_JOBS = 3
+
+
+@dataclasses.dataclass
+class Written:
+    """What one rank has stored."""
+
+    files: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    run: Run
+    attempt: int
+    config: Config
+    total_steps: int | None
+    data_fingerprint: str | None
+
+    def is_milestone(self, step: int) -> bool:
+        every, steps = self.config.checkpoint.keep_every, self.config.checkpoint.keep_steps
+        return step == 0 or step in steps or bool(every and step % every == 0)
+
+    def upload(self, step: int, snapshots: list[Snapshot]) -> Written:
+        def store(snapshot: Snapshot) -> ShardFile:
+            self.run.store.write(checkpoint_folder(step, self.attempt) + snapshot.shard.name, snapshot.content)
+            return snapshot.describe()
+
+        for snapshot in snapshots:
+            snapshot.wait_until_filled()
+        with ThreadPoolExecutor(_PARALLEL_JOBS) as pool:
+            files, digests = pool.map(store, snapshots), pool.map(Snapshot.weight_digests, snapshots)
+            return Written(list(map(dataclasses.asdict, files)), {k: v for part in digests for k, v in part.items()})
+
+    def commit(self, step: int, samples: int, parts: Iterable[Written]) -> Manifest:
+        files, digests = [], {}
+        for part in parts:
+            files += [ShardFile(**file) for file in part.files]
+            digests |= part.digests
+        manifest = Manifest(
+            step=step,
+            attempt=self.attempt,
+            total_steps=self.total_steps,
+            samples=samples,
+            time=time.time(),
+            keep=self.is_milestone(step),
+            config=dataclasses.asdict(self.config),
+            data_fingerprint=self.data_fingerprint,
+            code_version=__version__,
+            weights_sha256=weights_sha256(digests),
+            files=sorted(files, key=lambda file: file.name),
+        )
+        self.run.checkpoints.commit(manifest)
+        return manifest
+
+    def write_alone(self, step: int, samples: int, groups: Groups, prefix: str = "") -> Manifest:
+        """A whole checkpoint from one process, a file at a time so that it needs little memory."""
+        parts = []
+        for shard in plan_shards(groups, 1, prefix):
+            snapshot = Snapshot(shard)
+            snapshot.fill()
+            parts.append(self.upload(step, [snapshot]))
+        return self.commit(step, samples, parts)

@@ -1,0 +1,28 @@
+"""Counting the arithmetic of a pass, so that no family needs a formula."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
+
+_ATEN = torch.ops.aten
+
+
+class FlopCounter(TorchDispatchMode):
+    """Uses torch's formulas. Its own counter misses attention on CPUs, and fails on gradients taken in `forward`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operator = func.overloadpacket
+        if operator in flop_registry:
+            self.flops += flop_registry[operator](*args, **(kwargs or {}), out_val=result)
+        elif operator is _ATEN._scaled_dot_product_flash_attention_for_cpu:
+            self.flops += sdpa_flop_count(*(tensor.shape for tensor in args[:3]))
+        elif operator is _ATEN._scaled_dot_product_flash_attention_for_cpu_backward:
+            self.flops += sdpa_backward_flop_count(*(tensor.shape for tensor in args[:4]))
+        return result

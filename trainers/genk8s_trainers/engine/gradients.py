@@ -1,0 +1,158 @@
+"""The gradient of one global batch, summed over slices and ranks: as floats, or exactly."""
+
+import collections
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.engine.clock import Clock, Phase
+from genk8s_trainers.engine.order import Slice, slices_of
+from genk8s_trainers.engine.seeding import seed_all
+from genk8s_trainers.engine.task import Batch
+from genk8s_trainers.engine.world import World
+from genk8s_trainers.errors import UserError
+
+FIXED_POINT = 2.0**40
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+Scalars = dict[str, Tensor]
+
+
+def forward(model: nn.Module, batch: Batch, precision: str, device: torch.device) -> Scalars:
+    """The batch's mean loss, and the family's other scalars."""
+    with torch.autocast(device.type, _AUTOCAST_TYPES.get(precision), enabled=precision in _AUTOCAST_TYPES):
+        result = model(**batch)
+    scalars = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if "loss" not in scalars or not all(isinstance(value, Tensor) and value.ndim == 0 for value in scalars.values()):
+        raise UserError("The model must return its mean loss as a scalar tensor, or a dictionary of such with `loss`.")
+    return scalars
+
+
+class Gradients(ABC):
+    def __init__(self, model: nn.Module, train: TrainConfig, world: World, clock: Clock) -> None:
+        self.slices = slices_of(train, world.rank, world.size)
+        self._train, self._world, self._clock = train, world, clock
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._module = self._wrap(model)
+        self._forward: Any = torch.compile(self._module) if train.compile else self._module
+        self._waits: list[tuple[Any, Any]] = []
+
+    def compute(self, step: int, batches: list[Batch], loss_scale: Tensor | None) -> Scalars:
+        """Leave the unscaled gradient of the whole batch in `.grad`. Returns this rank's share of each scalar."""
+        shares: Scalars = collections.defaultdict(lambda: torch.zeros((), device=self._world.device))
+        for parameter in self._parameters:
+            parameter.grad = None
+        for part, batch in zip(self.slices, batches, strict=True):
+            self._clock.touch()
+            seed_all(self._train.seed, "step", step, part.start)
+            weight = part.size / self._train.global_batch
+            with self._around(part):
+                scalars = forward(self._forward, batch, self._train.precision, self._world.device)
+                loss = scalars["loss"].float() * weight
+                (loss if loss_scale is None else loss * loss_scale).backward()
+            self._collect(loss_scale)
+            for name, value in scalars.items():
+                shares[name].add_(value.detach(), alpha=weight)
+        self._finish(loss_scale)
+        return shares
+
+    def take_device_wait(self) -> float:
+        """How long a GPU has waited for other ranks since the last call. Call it when the GPU has caught up."""
+        waits, self._waits = self._waits, []
+        return float(sum(start.elapsed_time(end) for start, end in waits if end.query()) / 1000)
+
+    def _begin_waiting(self) -> None:
+        if self._world.device.type == "cuda":
+            self._waits.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+            self._waits[-1][0].record()
+        elif self._clock.phase == Phase.COMPUTE:
+            self._clock.enter(Phase.COMMUNICATION)
+
+    def _end_waiting(self) -> None:
+        if self._waits:
+            self._waits[-1][1].record()
+        elif self._clock.phase == Phase.COMMUNICATION:
+            self._clock.enter(Phase.COMPUTE)
+
+    def _wrap(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def _around(self, part: Slice) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def _collect(self, loss_scale: Tensor | None) -> None:
+        """Called after each slice's backward pass."""
+
+    @abstractmethod
+    def _finish(self, loss_scale: Tensor | None) -> None:
+        """Called after the last slice."""
+
+
+class FloatGradients(Gradients):
+    """Autograd accumulates, and DDP reduces once, during the last slice's backward pass."""
+
+    def _wrap(self, model: nn.Module) -> nn.Module:
+        if self._world.size == 1:
+            return model
+        wrapped = DistributedDataParallel(model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True)
+        wrapped.register_comm_hook(None, self._sum_bucket)
+        return wrapped
+
+    def _sum_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """Slices are already weighted by their share, so the buckets are summed, not averaged."""
+        if bucket.is_last():
+            self._begin_waiting()
+        work: Any = dist.all_reduce(bucket.buffer(), async_op=True)
+        summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
+        return summed
+
+    def _around(self, part: Slice) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self._module, DistributedDataParallel) and part != self.slices[-1]:
+            return self._module.no_sync()
+        return contextlib.nullcontext()
+
+    def _collect(self, loss_scale: Tensor | None) -> None:
+        pass
+
+    def _finish(self, loss_scale: Tensor | None) -> None:
+        self._end_waiting()
+        if loss_scale is not None:
+            torch._foreach_div_([p.grad for p in self._parameters if p.grad is not None], loss_scale)
+
+
+class ExactGradients(Gradients):
+    """Each slice's gradient is rounded to a multiple of 2^-40 and summed as integers, which is associative."""
+
+    def __init__(self, model: nn.Module, train: TrainConfig, world: World, clock: Clock) -> None:
+        super().__init__(model, train, world, clock)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        # The last element counts the slices that were not finite, or so large that the sum might overflow.
+        self._total = torch.zeros(sum(self._sizes) + 1, dtype=torch.int64, device=world.device)
+        self._largest = 2.0**62 / -(-train.global_batch // train.micro_batch)
+
+    def _collect(self, loss_scale: Tensor | None) -> None:
+        pieces = []
+        for parameter in self._parameters:
+            pieces.append((torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).reshape(-1))
+            parameter.grad = None
+        scaled = torch.cat(pieces).float().mul_(FIXED_POINT if loss_scale is None else FIXED_POINT / loss_scale)
+        self._total[-1] += ~(scaled.abs().max() < self._largest)
+        self._total[:-1] += scaled.round_().long()
+
+    def _finish(self, loss_scale: Tensor | None) -> None:
+        if self._world.size > 1:
+            self._begin_waiting()
+            dist.all_reduce(self._total)
+            self._end_waiting()
+        gradient = self._total[:-1].float().mul_(torch.where(self._total[-1] > 0, torch.nan, 1 / FIXED_POINT))
+        self._total.zero_()
+        for parameter, piece in zip(self._parameters, gradient.split(self._sizes), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(piece.view(parameter.shape))

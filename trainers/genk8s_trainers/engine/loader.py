@@ -1,0 +1,60 @@
+"""Loading a rank's slices of each step, ahead of time if there are loader processes."""
+
+import dataclasses
+import signal
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+import torch.utils.data
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.engine.order import Slice, sample_indices
+from genk8s_trainers.engine.seeding import seed_of
+from genk8s_trainers.engine.task import Batch, Dataset
+
+
+@dataclasses.dataclass
+class _Steps(torch.utils.data.Dataset[list[Batch]]):
+    dataset: Dataset
+    train: TrainConfig
+    slices: list[Slice]
+
+    def __getitem__(self, step: int) -> list[Batch]:
+        return [
+            self.dataset.batch(
+                sample_indices(self.train, len(self.dataset), step, part),
+                np.random.default_rng(seed_of(self.train.seed, "data", step, part.start)),
+            )
+            for part in self.slices
+        ]
+
+
+def load_steps(
+    dataset: Dataset, config: Config, slices: list[Slice], steps: range, device: torch.device
+) -> Iterator[list[Batch]]:
+    source = _Steps(dataset, config.train, slices)
+    loaded: Iterable[list[Batch]] = (source[step] for step in steps)
+    if config.data.workers or device.type == "cuda":
+        loaded = torch.utils.data.DataLoader(
+            source,
+            batch_size=None,
+            sampler=steps,
+            num_workers=config.data.workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_ignore_stop_signals,
+            multiprocessing_context="fork" if config.data.workers else None,
+        )
+    for batches in loaded:
+        yield [on_device(batch, device) for batch in batches]
+
+
+def on_device(batch: Batch, device: torch.device) -> Batch:
+    return {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+
+
+def _ignore_stop_signals(_: int) -> None:
+    # Slurm and a terminal signal every process, and the step under way still needs its data.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,33 @@
+"""Setting torch up for this machine and this run."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+
+from genk8s_trainers.config.schema import TrainConfig
+
+
+def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
+    torch.set_num_threads(1 if train.exact else _threads(processes_here))
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+    torch.backends.cudnn.benchmark = not train.exact
+    if train.exact:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if train.exact != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(train.exact)
+
+
+def _threads(processes_here: int) -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked) if asked.isdecimal() else usable_cores() // processes_here)
+
+
+def usable_cores() -> int:
+    """A container sees all of its host's cores, and is throttled if it uses more than its quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return max(1, cores)

@@ -1,0 +1,87 @@
+"""Which samples a step trains on, and how they are cut into slices. All of it is computed, so there is no state."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.engine.seeding import seed_of
+
+_BLOCK = 4096
+_ROUNDS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """The part of the global batch that one forward pass takes."""
+
+    start: int
+    size: int
+
+
+def slices_of(train: TrainConfig, rank: int, world_size: int) -> list[Slice]:
+    """This rank's slices. Exact mode deals out a fixed cut; otherwise the cut follows the world size."""
+    if train.exact:
+        edges = [*range(0, train.global_batch, train.micro_batch), train.global_batch]
+        first, last = _even_edges(0, len(edges) - 1, world_size)[rank : rank + 2]
+        edges = edges[first : last + 1]
+    else:
+        first, last = _even_edges(0, train.global_batch, world_size)[rank : rank + 2]
+        edges = _even_edges(first, last, -(-(last - first) // train.micro_batch))
+    return [Slice(start, end - start) for start, end in itertools.pairwise(edges)]
+
+
+def planned_steps(train: TrainConfig, set_size: int) -> int:
+    if train.steps is not None:
+        return train.steps
+    assert train.epochs is not None
+    return max(1, train.epochs * _epoch_length(train, set_size) // train.global_batch)
+
+
+def sample_indices(train: TrainConfig, set_size: int, step: int, part: Slice) -> NDArray[np.int64]:
+    """The samples of one slice of update number `step`, counted from 0."""
+    length = _epoch_length(train, set_size)
+    position = step * train.global_batch + part.start
+    end = position + part.size
+    pieces = []
+    while position < end:
+        epoch, offset = divmod(position, length)
+        block, start = divmod(offset, _BLOCK)
+        count = min(end - position, length - offset, _BLOCK - start)
+        pieces.append(_shuffled_block(train.seed, epoch, set_size, block)[start : start + count])
+        position += count
+    return np.concatenate(pieces)
+
+
+def _epoch_length(train: TrainConfig, set_size: int) -> int:
+    """An epoch drops its last partial batch. A set smaller than a batch is shuffled again and again to fill it."""
+    return set_size - set_size % train.global_batch or set_size
+
+
+def _even_edges(start: int, end: int, parts: int) -> list[int]:
+    return [start + (end - start) * part // parts for part in range(parts + 1)]
+
+
+@functools.lru_cache(maxsize=8)
+def _shuffled_block(seed: int, epoch: int, set_size: int, block: int) -> NDArray[np.int64]:
+    """Part of an epoch's permutation: a Feistel cipher, applied again to each value until it falls inside the set."""
+    half_bits = max(2, ((set_size - 1).bit_length() + 1) // 2)
+    keys = [np.uint64(seed_of(seed, "order", epoch, number)) for number in range(_ROUNDS)]
+    values = np.arange(block * _BLOCK, min(set_size, (block + 1) * _BLOCK), dtype=np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = _encipher(values[pending], keys, half_bits)
+        pending = pending[values[pending] >= set_size]
+    return values.astype(np.int64)
+
+
+def _encipher(values: NDArray[np.uint64], keys: list[np.uint64], half_bits: int) -> NDArray[np.uint64]:
+    left, right = values >> np.uint64(half_bits), values & np.uint64(2**half_bits - 1)
+    for key in keys:
+        mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+        left, right = right, left ^ (mixed >> np.uint64(64 - half_bits))
+    return left << np.uint64(half_bits) | right

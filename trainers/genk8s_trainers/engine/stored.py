@@ -1,0 +1,69 @@
+"""Models in stored runs: loading one to use it, and beginning a run from given weights."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from genk8s_trainers.checkpoints.reading import from_newest, load_into, read_group
+from genk8s_trainers.checkpoints.writing import Writer
+from genk8s_trainers.config import Config
+from genk8s_trainers.engine.machine import configure_torch
+from genk8s_trainers.engine.setup import build_model
+from genk8s_trainers.engine.state import saved_weights
+from genk8s_trainers.engine.task import Task
+from genk8s_trainers.engine.world import World, pick_device
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import find_stored_family
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.claiming import begin_seeded_run
+from genk8s_trainers.runs.forking import checkpoint_at
+from genk8s_trainers.runs.manifest import Manifest
+
+
+@dataclasses.dataclass
+class Trained:
+    task: Task[Any]
+    model: nn.Module
+    step: int
+    world: World
+
+
+def load_trained(
+    run: Run, step: int | None = None, overrides: Sequence[str] = (), world: World | None = None
+) -> Trained:
+    """The model of the newest whole checkpoint or of `step`, in eval mode, with averaged weights if `sample.ema`."""
+    family = find_stored_family(run.family)
+
+    def load(manifest: Manifest) -> Trained:
+        # Where and how a run trained says nothing of the machine that uses it.
+        config = family.restore(manifest.config, ["train.device=auto", "train.exact=false", *overrides])
+        if world is None:
+            configure_torch(config.train)
+        place = world or World.alone(pick_device(config.train.device))
+        task = family.load_task()(config, read_group(run, manifest, place, "derived"))
+        model = build_model(task, place.device).eval()
+        weights = saved_weights(model)
+        load_into({"model": weights}, run, manifest, place)
+        if config.sample.ema:
+            load_into({"ema": weights}, run, manifest, place)
+        return Trained(task, model, manifest.step, place)
+
+    if step is not None:
+        return load(checkpoint_at(run, step))
+    trained = from_newest(run, world or World.alone(pick_device("cpu")), load)
+    if trained is None:
+        raise UserError(f"{run.url} has no checkpoint yet. Wait for its first save; `genk8s inspect` shows its state.")
+    return trained
+
+
+def create_run(
+    run: Run, family: str, config: Config, weights: Mapping[str, Tensor], derived: Mapping[str, Tensor]
+) -> None:
+    """Begin a run whose step 0 has these weights. It samples at once, and trains on with a fresh optimiser."""
+    attempt = begin_seeded_run(run, family, config)
+    writer = Writer(run, attempt.number, config, config.train.steps, data_fingerprint=None)
+    writer.write_alone(0, 0, {"model": dict(weights), "derived": dict(derived)})
+    attempt.end(Cause.IMPORTED)

@@ -1,0 +1,101 @@
+"""From a gradient to new weights: clipping, the guards, the optimiser and the loss scale."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.config.schema import OptimConfig
+
+SKIP_REASONS = ("nonfinite", "spike")
+_FIRST_LOSS_SCALE = 2.0**16
+_LARGEST_LOSS_SCALE = 2.0**32
+_UPDATES_TO_DOUBLE_SCALE = 2000
+
+
+class Updater:
+    """Every decision is made on the device from the reduced gradient, so all ranks agree and the host never waits."""
+
+    def __init__(self, model: nn.Module, decays: Callable[[str, nn.Parameter], bool], config: Config) -> None:
+        self._optim = config.optim
+        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        groups: dict[bool, list[nn.Parameter]] = {}
+        for name, parameter in self._parameters.items():
+            groups.setdefault(bool(decays(name, parameter)), []).append(parameter)
+        self._optimizer: Any = _build_optimizer(
+            [{"params": group, "weight_decay": config.optim.weight_decay * does} for does, group in groups.items()],
+            config.optim,
+        )
+        device = next(iter(self._parameters.values())).device
+        self.counters = {f"skipped_{why}": torch.zeros((), dtype=torch.int64, device=device) for why in SKIP_REASONS}
+        if config.train.precision == "fp16":
+            self.counters["loss_scale"] = torch.tensor(_FIRST_LOSS_SCALE, device=device)
+            self.counters["finite_updates"] = torch.zeros((), dtype=torch.int64, device=device)
+        self._allocate_state()
+
+    @property
+    def loss_scale(self) -> Tensor | None:
+        return self.counters.get("loss_scale")
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The optimiser's state, named after the parameters, so that it does not depend on their grouping."""
+        return {
+            f"{name}.{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._optimizer.state[parameter].items()
+            if isinstance(value, Tensor)
+        }
+
+    def skipped(self) -> dict[str, int]:
+        return {reason: int(self.counters[f"skipped_{reason}"]) for reason in SKIP_REASONS}
+
+    def apply(self, step: int, lr: float) -> Tensor:
+        """Make update number `step`, counted from 0, unless a guard skips it. Returns the norm before clipping."""
+        optim = self._optim
+        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True)
+        skip = nonfinite = ~norm.isfinite()
+        self.counters["skipped_nonfinite"] += nonfinite
+        if optim.spike_norm and step >= optim.spike_after:
+            spike = (norm >= optim.spike_norm) & ~nonfinite
+            self.counters["skipped_spike"] += spike
+            skip = nonfinite | spike
+        if optim.clip_norm:
+            nn.utils.clip_grads_with_norm_(self._parameters.values(), optim.clip_norm, norm, foreach=True)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        if self._optimizer.defaults.get("fused"):
+            self._optimizer.found_inf = skip.float()
+            self._optimizer.step()
+        elif not skip:
+            self._optimizer.step()
+        if self.loss_scale is not None:
+            _adapt_loss_scale(self.loss_scale, self.counters["finite_updates"], nonfinite)
+        return norm
+
+    def _allocate_state(self) -> None:
+        """Optimisers make their state at their first step. One at rate 0 gives a checkpoint somewhere to load."""
+        for parameter in self._parameters.values():
+            parameter.grad = torch.ones_like(parameter)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        for tensor in self.tensors().values():
+            tensor.zero_()
+
+
+def _build_optimizer(groups: list[dict[str, Any]], optim: OptimConfig) -> torch.optim.Optimizer:
+    if optim.name == "sgd":
+        return torch.optim.SGD(groups, lr=0.0, momentum=optim.beta1, fused=True)
+    options: dict[str, Any] = {"lr": 0.0, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
+    if optim.name == "radam":
+        return torch.optim.RAdam(groups, foreach=True, **options)
+    return (torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam)(groups, fused=True, **options)
+
+
+def _adapt_loss_scale(scale: Tensor, finite_updates: Tensor, overflowed: Tensor) -> None:
+    finite_updates.add_(1).masked_fill_(overflowed, 0)
+    grows = finite_updates >= _UPDATES_TO_DOUBLE_SCALE
+    finite_updates.masked_fill_(grows, 0)
+    scale.mul_(torch.where(overflowed, 0.5, 1.0 + grows)).clamp_(1.0, _LARGEST_LOSS_SCALE)

@@ -1,0 +1,128 @@
+"""A worker: one rank's loop, and its ways of ending."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from typing import NoReturn
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.engine.clock import Clock, Phase
+from genk8s_trainers.engine.loop import Loop
+from genk8s_trainers.engine.machine import configure_torch
+from genk8s_trainers.engine.world import World, is_peer_failure, pick_device
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.family import Family
+from genk8s_trainers.monitoring.status import Status
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import Attempt, Ending, Failure, SupersededError
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.claiming import begin_attempt
+from genk8s_trainers.store import StoreError
+
+log = logging.getLogger(__name__)
+
+_EVALUATION_PATIENCE_SECONDS = 2.0
+"""How long a request to stop waits for a preview or an evaluation before breaking it off."""
+
+
+def train_alone(family: Family, config: Config, out: str) -> Loop:
+    """Train in this process, with no launcher and no signal handling. Errors are raised."""
+    configure_torch(config.train)
+    run = Run(out, config.checkpoint.retry_seconds)
+    attempt = begin_attempt(run, family.name, config, uuid.uuid4().hex, 1, time.time())
+    cause, loop = Cause.ERROR, None
+    try:
+        loop = Loop(family, config, run, attempt, World.alone(pick_device(config.train.device)), Clock())
+        cause = loop.train(threading.Event())
+    finally:
+        if loop:
+            loop.leave(is_orderly=cause != Cause.ERROR)
+        attempt.end(cause)
+    return loop
+
+
+class Worker:
+    """Owns its process. The main thread trains; a watcher ends the process when the main thread may be stuck."""
+
+    def __init__(
+        self, family: Family, config: Config, run: Run, report: Callable[[Ending], None], exit_code: Callable[[], int]
+    ) -> None:
+        self.clock = Clock()
+        self.stop, self.abandon = threading.Event(), threading.Event()
+        self._family, self._config, self._run = family, config, run
+        self._report, self._exit_code = report, exit_code
+        self._rank: int | None = None
+        self._loop: Loop | None = None
+        self._leaving = threading.Lock()
+        self._has_left = False
+
+    def status(self) -> Status | None:
+        return self._loop.recorder.status() if self._loop else None
+
+    def work(self, rank: int, join: Callable[[], tuple[World, Attempt]]) -> NoReturn:
+        self._rank = rank
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.stop.set())
+        threading.Thread(target=self._watch, name="watch", daemon=True).start()
+        try:
+            world, attempt = join()
+            self._loop = Loop(self._family, self._config, self._run, attempt, world, self.clock)
+            cause = self._loop.train(self.stop)
+        except (Exception, SystemExit) as error:
+            self._leave(self._explain(error), is_orderly=False)
+        else:
+            self._leave(Ending(cause), is_orderly=True)
+            # A rank that exits may end the whole job, so none does before rank 0 has finished the record.
+            with contextlib.suppress(RuntimeError):
+                world.barrier()
+        self._exit()
+
+    def _watch(self) -> NoReturn:
+        waited = 0.0
+        while not self.abandon.wait(pause := 0.1):
+            waited = waited + pause if self.stop.is_set() and self.clock.phase == Phase.EVALUATION else 0.0
+            if waited > _EVALUATION_PATIENCE_SECONDS or (self.stop.is_set() and self.clock.phase == Phase.STARTUP):
+                self._leave(Ending(Cause.PREEMPTED), is_orderly=False)
+                break
+        else:
+            self._leave(Ending(None), is_orderly=False)
+        self._exit()
+
+    def _leave(self, ending: Ending, is_orderly: bool) -> None:
+        with self._leaving:
+            if self._has_left:
+                return
+            self._has_left = True
+            try:
+                self._report(ending)
+                if self._loop:
+                    self._loop.leave(is_orderly)
+            except Exception:
+                log.exception("The attempt could not be wound up.")
+
+    def _explain(self, error: BaseException) -> Ending:
+        if is_peer_failure(error):
+            return Ending(None)
+        if isinstance(error, SupersededError):
+            return Ending(Cause.SUPERSEDED)
+        step = self._loop.training.state.step if self._loop else None
+        if isinstance(error, Genk8sError):
+            # A store that refuses us now accepted this attempt's claim, so it may do so again.
+            is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError)
+            return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake)
+        trace = "".join(traceback.format_exception(error))
+        print(trace, end="", file=sys.stderr)
+        return Ending(Cause.ERROR, Failure(f"{type(error).__name__}: {error}", self._rank, step, trace))
+
+    def _exit(self) -> NoReturn:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        # An ordinary exit would wait for threads that are stuck in a collective or an upload.
+        os._exit(self._exit_code())

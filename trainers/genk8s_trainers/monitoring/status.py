@@ -1,0 +1,24 @@
+"""What a rank knows of itself and of the run. It crosses from worker to launcher as JSON."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass
+class Status:
+    rank: int
+    world_size: int
+    step: int
+    last_step: int
+    total_steps: int
+    samples: int
+    lr: float | None
+    window: dict[str, Any] | None
+    """The latest `engine.meter.Window`."""
+    flops_per_second: float | None
+    gpu: dict[str, float]
+    skipped: dict[str, int]
+    restarts: dict[str, int]
+    checkpoint: dict[str, Any]
+    """A `checkpoints.saver.SaveStats`, with the failures of the whole run."""
+    device_seconds: dict[str, float]
