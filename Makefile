@@ -42,5 +42,6 @@ format: $(VENV) ## Format the code
 
 lock: ## Pin what .venv holds now in requirements.lock
 	{ echo '# Written by `make lock`.'; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements.lock
+	$(MAKE) image-requirements
 
 include k8s/cluster.mk

@@ -1,5 +1,6 @@
 """Arguments and output that several commands share."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from genk8s.cluster.lookup import find_run, job_names
-from genk8s_trainers.family import family_names
+from genk8s_trainers.family import family_names, missing_extra
 
 if TYPE_CHECKING:
     from genk8s_trainers.runs import Run
@@ -18,6 +19,10 @@ FamilyName = Annotated[
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML or JSON file of settings.")]
 RunLocation = Annotated[str, typer.Argument(metavar="RUN", help="A run: a folder, an s3:// URL or a job's name.")]
+Step = Annotated[int | None, typer.Option(min=0, help="The checkpoint's step; by default the newest.")]
+FamilyFile = Annotated[
+    str | None, typer.Option("--family", metavar="FILE.py:Name", help="The run's family, if it is not installed.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="By default the kubeconfig's.")]
 KubeContext = Annotated[str | None, typer.Option("--context", help="A context of the kubeconfig.")]
@@ -39,3 +44,10 @@ def open_run(location: str, namespace: str | None = None, context: str | None = 
     from genk8s_trainers.runs import Run
 
     return Run(find_run(location, namespace, context))
+
+
+def needs_training_extra() -> None:
+    """For commands that compute: the light client lacks these."""
+    for module in ("torch", "numpy", "safetensors", "prometheus_client"):
+        if importlib.util.find_spec(module) is None:
+            raise missing_extra(module, "train")

@@ -1,5 +1,97 @@
 """Commands that work on a stored run."""
 
+import shlex
+from typing import Annotated
+
 import typer
 
+from genk8s.commands.options import (
+    AsJson,
+    ConfigFile,
+    FamilyFile,
+    KubeContext,
+    Namespace,
+    Overrides,
+    RunLocation,
+    Step,
+    needs_training_extra,
+    open_run,
+    print_json,
+)
+from genk8s.describe import describe_run
+from genk8s_trainers.config.files import read_config_file
+from genk8s_trainers.config.merge import merge, parse_overrides
+from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.runs import Run, forking
+from genk8s_trainers.runs.summary import summarize
+from genk8s_trainers.store import open_store
+from genk8s_trainers.wording import counted
+
 app = typer.Typer()
+
+
+@app.command()
+def inspect(
+    location: RunLocation, as_json: AsJson = False, namespace: Namespace = None, context: KubeContext = None
+) -> None:
+    """Show a run's state, checkpoints, attempts and first error, from its store alone."""
+    summary = summarize(open_run(location, namespace, context))
+    if as_json:
+        print_json(summary)
+    else:
+        print(describe_run(summary))
+
+
+@app.command()
+def sample(
+    location: RunLocation,
+    overrides: Overrides = None,
+    count: Annotated[int, typer.Option(min=1, help="Samples to draw.")] = 16,
+    out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
+    source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
+    step: Step = None,
+    family_file: FamilyFile = None,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Draw samples from a run's model."""
+    run = open_run(location, namespace, context)
+    if family_file:
+        find_family(family_file)
+    find_stored_family(run.family)
+    needs_training_extra()
+    from genk8s_trainers.engine.sampling import write_samples
+    from genk8s_trainers.engine.stored import load_trained
+
+    trained = load_trained(run, step, [*(overrides or ()), *([f"sample.input={source}"] if source else ())])
+    store = open_store(out or f"samples/{run.name}-{trained.step}")
+    files = write_samples(trained.task, trained.model, count, store, trained.world)
+    if as_json:
+        print_json({"step": trained.step, "out": store.url, "files": files})
+    else:
+        print(f"Wrote {counted(len(files), 'file')} from step {trained.step} to {store.url}")
+
+
+@app.command()
+def fork(
+    location: RunLocation,
+    out: Annotated[str, typer.Option(help="The new run: a folder or s3:// URL.")],
+    overrides: Overrides = None,
+    step: Step = None,
+    config_file: ConfigFile = None,
+    family_file: FamilyFile = None,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Begin a new run from a checkpoint, optimiser included, with other settings. `run` or `submit` then trains it."""
+    source = open_run(location, namespace, context)
+    if family_file:
+        find_family(family_file)
+    family, manifest = find_stored_family(source.family), forking.checkpoint_at(source, step)
+    from_file = read_config_file(config_file) if config_file else {}
+    config = merge(family.schema, manifest.config, {"train.stop_at": None}, from_file, parse_overrides(overrides or ()))
+    forking.fork(source, manifest, config, Run(out))
+    print(
+        f"Forked step {manifest.step}. Train on with: {shlex.join(['genk8s', 'run', family.reference, '--out', out])}"
+    )

@@ -2,14 +2,17 @@
 
 import dataclasses
 import json
+import shlex
 from typing import Annotated
 
 import typer
 import yaml
 
-from genk8s.commands.options import AsJson, ConfigFile, FamilyName, Overrides, print_json
+from genk8s.commands.options import AsJson, ConfigFile, FamilyName, Overrides, needs_training_extra, print_json
 from genk8s_trainers.config.settings import flatten, settings_of
+from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET, family_names, find_family
+from genk8s_trainers.request import DEFAULT_PRESET_HELP, resolve_request
 
 app = typer.Typer()
 
@@ -50,3 +53,27 @@ def config(
             print(f"# {rules.doc}{choices}\n{key}: {json.dumps(value, ensure_ascii=False)}")
     else:
         print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+
+
+@app.command()
+def run(
+    family: FamilyName,
+    overrides: Overrides = None,
+    preset: Annotated[str | None, typer.Option(help=DEFAULT_PRESET_HELP)] = None,
+    config_file: ConfigFile = None,
+    procs: Annotated[int | None, typer.Option(min=1, help="Processes; by default one for each GPU, or one.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default runs/FAMILY-PRESET.")] = None,
+) -> None:
+    """Train on this machine, under the same launcher as a pod. The same command again resumes."""
+    request = resolve_request(family, preset, config_file, overrides or (), out)
+    needs_training_extra()
+    from genk8s_trainers.launcher.node import Placement, launch
+    from genk8s_trainers.logs import log_to_stdout
+
+    log_to_stdout()
+    outcome = launch(request, Placement(procs))
+    if outcome is None:
+        raise Genk8sError("Interrupted. The same command goes on from the last saved step.")
+    if not outcome.succeeded:
+        raise (UserError if outcome.is_users_mistake else Genk8sError)(outcome.message)
+    print(f"{outcome.message} Draw from it with: genk8s sample {shlex.quote(request.out)}")

@@ -47,7 +47,8 @@ class Writer:
             return Written(list(map(dataclasses.asdict, files)), {k: v for part in digests for k, v in part.items()})
 
     def commit(self, step: int, samples: int, parts: Iterable[Written]) -> Manifest:
-        files, digests = [], {}
+        files: list[ShardFile] = []
+        digests: dict[str, str] = {}
         for part in parts:
             files += [ShardFile(**file) for file in part.files]
             digests |= part.digests

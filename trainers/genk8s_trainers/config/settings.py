@@ -44,9 +44,13 @@ def setting(
     return dataclasses.field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
-@functools.cache
 def settings_of(schema: type) -> Mapping[str, Setting]:
     """Every setting of a config class, by dotted key."""
+    return _settings_of(schema)
+
+
+@functools.cache
+def _settings_of(schema: type) -> Mapping[str, Setting]:
     found: dict[str, Setting] = {}
     hints = typing.get_type_hints(schema)
     for field in dataclasses.fields(schema):

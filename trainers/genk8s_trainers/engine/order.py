@@ -84,4 +84,4 @@ def _encipher(values: NDArray[np.uint64], keys: list[np.uint64], half_bits: int)
         mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
         mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
         left, right = right, left ^ (mixed >> np.uint64(64 - half_bits))
-    return left << np.uint64(half_bits) | right
+    return np.asarray(left << np.uint64(half_bits) | right)

@@ -86,6 +86,7 @@ class Recorder:
             rank=self._world.rank,
             world_size=self._world.size,
             step=training.state.step,
+            has_stepped=training.state.step > self._start_step,
             last_step=training.last_step,
             total_steps=training.total_steps,
             samples=training.state.samples,

@@ -105,8 +105,9 @@ def _build(task: Task[Any], world: World) -> Training:
 def rehearse(training: Training, batch: Batch, device: torch.device) -> int:
     """Count the FLOPs of one slice, and refuse a model that would fail later in a less telling way."""
     model = training.model
+    counter = FlopCounter()
     try:
-        with FlopCounter() as counter:
+        with counter:
             forward(model, batch, training.config.train.precision, device)["loss"].backward()
     except RuntimeError as error:
         if "does not have a deterministic implementation" not in str(error):

@@ -9,6 +9,8 @@ class Status:
     rank: int
     world_size: int
     step: int
+    has_stepped: bool
+    """Whether this attempt has finished a step."""
     last_step: int
     total_steps: int
     samples: int

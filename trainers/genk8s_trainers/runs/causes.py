@@ -27,3 +27,9 @@ GRACEFUL = (Cause.PREEMPTED, Cause.RESIZED)
 FAULTS = (Cause.CRASH, Cause.HANG, Cause.ERROR)
 LOSSES = (Cause.NODE_LOST, Cause.LOST)
 RESTARTS = (*GRACEFUL, *FAULTS, *LOSSES)
+
+
+def weightiest(*causes: Cause | None) -> Cause | None:
+    """The cause to record when several are known: a fault outweighs an orderly stop. Of equals the first stands."""
+    known = [cause for cause in causes if cause]
+    return max(known, key=lambda cause: 2 if cause in COMPLETE else 0 if cause in GRACEFUL else 1, default=None)

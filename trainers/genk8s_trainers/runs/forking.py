@@ -11,14 +11,16 @@ from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.run import Run, changed_fixed_keys
 
 
-def checkpoint_at(run: Run, step: int) -> Manifest:
+def checkpoint_at(run: Run, step: int | None) -> Manifest:
+    """The good checkpoint of `step`, or with None the newest."""
     family = run.family
     good = run.checkpoints.good()
     for manifest in good:
-        if manifest.step == step:
+        if step in (None, manifest.step):
             return manifest
     steps = ", ".join(map(str, sorted({manifest.step for manifest in good}))) or "none"
-    raise UserError(f"The {family} run at {run.url} has no good checkpoint of step {step}. It has: {steps}.")
+    wanted = "yet" if step is None else f"of step {step}"
+    raise UserError(f"The {family} run at {run.url} has no good checkpoint {wanted}. It has: {steps}.")
 
 
 def fork(source: Run, manifest: Manifest, config: Config, target: Run) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -32,6 +33,11 @@ class Run:
         self.store = open_store(url, retry_seconds)
         self.url = self.store.url
         self.checkpoints = Catalog(self.store)
+
+    @property
+    def name(self) -> str:
+        """The last part of its location."""
+        return Path(self.url).resolve().name
 
     def exists(self) -> bool:
         return self._header() is not None

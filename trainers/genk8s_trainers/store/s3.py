@@ -95,8 +95,13 @@ class S3Store(Store):
 
     def versions(self, name: str) -> dict[str, str]:
         """The ETag of the object `name`, or of each one in the folder `name`, by key."""
+        return {key: etag for key, (_, etag) in self.listing(name).items()}
+
+    def listing(self, name: str) -> dict[str, tuple[int, str]]:
+        """The same, with each one's size."""
         folder = f"{name}/" if name else ""
-        return {key: item["ETag"] for key, item in self._objects(name).items() if key == name or key.startswith(folder)}
+        found = self._objects(name).items()
+        return {key: (item["Size"], item["ETag"]) for key, item in found if key == name or key.startswith(folder)}
 
     def children(self, prefix: str = "") -> list[str]:
         keys = []

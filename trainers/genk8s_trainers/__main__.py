@@ -1,0 +1,105 @@
+"""One worker, under torchrun, `torchx run dist.ddp` or Slurm, or alone."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import uuid
+from typing import TYPE_CHECKING, NoReturn
+
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.family import missing_extra
+from genk8s_trainers.inputs import check_inputs
+from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.request import Parser, Request, resolve_request
+from genk8s_trainers.runs.attempts import Attempt, Ending
+from genk8s_trainers.runs.causes import COMPLETE, Cause
+from genk8s_trainers.runs.claiming import begin_attempt
+
+if TYPE_CHECKING:
+    from genk8s_trainers.engine.world import World
+
+log = logging.getLogger("genk8s_trainers")
+
+_STATUS_SECONDS = 1.0
+
+
+class _Unsupervised:
+    """Does for itself what our launcher does for its workers: claims the attempt, ends it, and serves metrics."""
+
+    def __init__(self, request: Request, name: str | None) -> None:
+        self._request, self._name, self._run = request, name, request.open_run()
+        self._started = time.time()
+        self._attempt: Attempt | None = None
+        self._exit_code = 1
+
+    def work(self) -> NoReturn:
+        from genk8s_trainers.engine.machine import configure_torch
+        from genk8s_trainers.engine.worker import Worker
+        from genk8s_trainers.engine.world import place_from_environment
+
+        request = self._request
+        rank, size, local_rank = place_from_environment()
+        request.config.check_world_size(size)
+        check_inputs(request.config)
+        self._run.check_resumable(request.family.name, request.config)
+        configure_torch(request.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self._worker = Worker(request.family, request.config, self._run, self._end, lambda: self._exit_code)
+        if local_rank == 0:
+            threading.Thread(target=self._export, name="metrics", daemon=True).start()
+        self._worker.work(rank, self._join)
+
+    def _join(self) -> "tuple[World, Attempt]":
+        from genk8s_trainers.engine.world import World
+
+        family, config = self._request.family.name, self._request.config
+        world = World.from_environment(config.train.device)
+        # Each start is a job of its own: whoever restarts the workers also decides when to give up.
+        job = uuid.uuid4().hex
+        number = world.from_first(
+            lambda: begin_attempt(self._run, family, config, job, world.size, self._started).number
+        )
+        self._attempt = Attempt(self._run.store, number)
+        return world, self._attempt
+
+    def _end(self, ending: Ending) -> None:
+        self._exit_code = 0 if ending.cause in COMPLETE else UserError.exit_code if ending.is_users_mistake else 1
+        if ending.failure and not ending.failure.traceback:
+            print(f"genk8s: {ending.failure.message}", file=sys.stderr)
+        if self._attempt:
+            with contextlib.suppress(Genk8sError):
+                self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure)
+
+    def _export(self) -> None:
+        from genk8s_trainers.monitoring.exporter import Exporter
+
+        exporter = Exporter(self._request, self._name)
+        exporter.serve("0.0.0.0" if "MASTER_ADDR" in os.environ else "127.0.0.1")
+        while True:
+            if status := self._worker.status():
+                exporter.update(status, self._worker.clock.idle_seconds)
+            time.sleep(_STATUS_SECONDS)
+
+
+def main() -> None:
+    parser = Parser("python -m genk8s_trainers", __doc__)
+    parser.add_run_options()
+    log_to_stdout()
+    try:
+        options = parser.parse_intermixed_args()
+        request = resolve_request(
+            options.family, options.preset, options.config, options.overrides, options.out, options.bucket
+        )
+        try:
+            _Unsupervised(request, options.name).work()
+        except ModuleNotFoundError as error:
+            raise missing_extra(error.name or "a package", "train") from None
+    except Genk8sError as error:
+        print(f"genk8s: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main()

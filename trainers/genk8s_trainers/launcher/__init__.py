@@ -1,0 +1,5 @@
+"""The elastic launcher: one process a node that starts, watches and restarts its workers. It never loads torch.
+
+It stands in for torchrun's agent, which kills workers after a fixed 30 s, spends a retry on every lost peer, notices a
+lost node only by missed heartbeats, and unpickles what its store holds.
+"""

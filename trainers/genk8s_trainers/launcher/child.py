@@ -1,0 +1,148 @@
+"""The worker's side of the launcher: what runs in a process that the fork server has made."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import ipaddress
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import find_family, missing_extra
+from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import Attempt, Ending
+
+if TYPE_CHECKING:
+    from genk8s_trainers.engine.worker import Worker
+    from genk8s_trainers.engine.world import World
+
+BEAT_SECONDS = 0.5
+STOP, ABANDON = b"stop\n", b"abandon\n"
+DUMP_STACK = signal.SIGUSR1
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    family: str
+    config: dict[str, Any]
+    out: str
+    attempt: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    first_address: str
+    first_port: int
+
+
+def probe(family: str, device: str, answer: Connection) -> None:
+    """Load what a worker will need, and send the number of GPUs or what is wrong."""
+    try:
+        try:
+            import torch
+
+            from genk8s_trainers.engine.world import pick_device
+        except ModuleNotFoundError as error:
+            raise missing_extra(error.name or "torch", "train") from None
+        find_family(family).load_task()
+        gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
+        if not gpus:
+            pick_device(device)
+        answer.send_bytes(json.dumps({"gpus": gpus}).encode())
+    except UserError as error:
+        answer.send_bytes(json.dumps({"mistake": str(error)}).encode())
+
+
+def work(task: Assignment, control: socket.socket, output: socket.socket, listener: socket.socket | None) -> NoReturn:
+    from genk8s_trainers.engine.machine import configure_torch
+    from genk8s_trainers.engine.worker import Worker
+
+    _send_output_to(output)
+    places = {"RANK": task.rank, "WORLD_SIZE": task.world_size, "LOCAL_RANK": task.local_rank}
+    os.environ.update({name: str(value) for name, value in places.items()})
+    family = find_family(task.family)
+    config = family.restore(task.config)
+    configure_torch(config.train, task.local_size)
+    run, link = Run(task.out, config.checkpoint.retry_seconds), _Link(control)
+    worker = Worker(family, config, run, link.report, link.say_farewell)
+    link.attend(worker)
+    worker.work(task.rank, lambda: (_join(task, config.train.device, listener), Attempt(run.store, task.attempt)))
+
+
+def _send_output_to(output: socket.socket) -> None:
+    # The stream objects that were inherited remember what kind of file they were opened on.
+    sys.stdout, sys.stderr = (
+        open(os.dup2(output.fileno(), number), "w", 1, "utf-8", "replace", closefd=False)  # noqa: PTH123, SIM115
+        for number in (1, 2)
+    )
+    log_to_stdout()
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(DUMP_STACK, all_threads=True)
+
+
+def _join(task: Assignment, device: str, listener: socket.socket | None) -> "World":
+    import torch.distributed as dist
+
+    from genk8s_trainers.engine.world import DEFAULT_TIMEOUT, World, pick_device
+
+    store = None
+    if task.world_size > 1:
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(task.first_address).is_loopback:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        store = dist.TCPStore(
+            *(task.first_address, task.first_port, task.world_size),
+            is_master=listener is not None,
+            timeout=DEFAULT_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+    return World.join(task.rank, task.world_size, pick_device(device, task.local_rank), store)
+
+
+class _Link:
+    """Beats and the ending go to the launcher, and its orders come back."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control, self._lock = control, threading.Lock()
+
+    def attend(self, worker: "Worker") -> None:
+        self._worker = worker
+        for target in (self._obey, self._keep_beating):
+            threading.Thread(target=target, name=target.__name__.strip("_"), daemon=True).start()
+
+    def report(self, ending: Ending) -> None:
+        self._send({"ending": dataclasses.asdict(ending)})
+
+    def say_farewell(self) -> int:
+        """The exit code says nothing: the launcher goes by the ending that was reported."""
+        self._beat()
+        return 0
+
+    def _obey(self) -> None:
+        with contextlib.suppress(OSError):
+            for order in self._control.makefile("rb"):
+                (self._worker.stop if order == STOP else self._worker.abandon).set()
+        # The launcher is dead, and its workers must not live on unwatched.
+        os._exit(1)
+
+    def _keep_beating(self) -> None:
+        while True:
+            self._beat()
+            time.sleep(BEAT_SECONDS)
+
+    def _beat(self) -> None:
+        clock, status = self._worker.clock, self._worker.status()
+        self._send({"phase": clock.phase, "idle": clock.idle_seconds, "status": status and vars(status)})
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._control.sendall(json.dumps(message).encode() + b"\n")

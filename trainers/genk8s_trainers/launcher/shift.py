@@ -1,0 +1,183 @@
+"""A node's part in one attempt: running its workers until all have ended, and recording how they did."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import socket
+import time
+
+from genk8s_trainers.engine.clock import Phase
+from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.launcher import child
+from genk8s_trainers.launcher.display import Display
+from genk8s_trainers.launcher.membership import Membership
+from genk8s_trainers.launcher.protocol import Round, Start
+from genk8s_trainers.launcher.workers import WorkerProcess
+from genk8s_trainers.monitoring.exporter import Exporter
+from genk8s_trainers.request import Request
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, Ending
+from genk8s_trainers.runs.causes import COMPLETE, GRACEFUL, Cause, weightiest
+from genk8s_trainers.runs.journal import Journal
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_ROOT_CAUSE_SECONDS = 2.0
+"""How long a node whose workers lost their peers waits to hear why."""
+_ANSWER_SECONDS = 10.0
+"""How long a worker has to begin leaving once the attempt has broken off."""
+
+
+@dataclasses.dataclass
+class Post:
+    """What a node has that outlasts its attempts."""
+
+    request: Request
+    run: Run
+    membership: Membership
+    changed: asyncio.Event
+    exporter: Exporter
+    display: Display
+    deadline: float | None = None
+    """When workers that are still running are killed, on the monotonic clock."""
+
+    async def await_change(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.changed.wait(), _TICK_SECONDS)
+        self.changed.clear()
+
+    def ending_of(self, group: Round) -> Cause | None:
+        """Why the round must end, going by the coordinator and by this node's own wish to leave."""
+        view, own = self.membership.view, Cause.PREEMPTED if self.membership.presence.is_leaving else None
+        if view.round is None or view.round.id != group.id:
+            return Cause.NODE_LOST
+        has_failed = view.outcome is not None and not view.outcome.succeeded
+        return weightiest(view.round.ending, own, Cause.ERROR if has_failed else None)
+
+
+class Shift:
+    def __init__(self, post: Post, group: Round, start: Start) -> None:
+        self._post, self._group = post, dataclasses.replace(group, start=start)
+        self._start, self._attempt = start, Attempt(post.run.store, start.attempt)
+        own = post.membership.presence.member
+        first_rank = sum(member.procs for member in group.members[: group.members.index(own)])
+        self._world_size = sum(member.procs for member in group.members)
+        ranks = range(first_rank, first_rank + own.procs)
+        self._workers = [WorkerProcess(rank, self._take_line, post.changed.set) for rank in ranks]
+        self._journals: dict[int, Journal] = {rank: self._attempt.log_journal(rank) for rank in ranks}
+        self._cause: Cause | None = None
+        self._failed: Ending | None = None
+        self._peers_lost_at: float | None = None
+        self._abandoned_at: float | None = None
+
+    @property
+    def step(self) -> int | None:
+        return max((worker.status.step for worker in self._workers if worker.status), default=None)
+
+    async def run(self, listener: socket.socket | None) -> Ending:
+        await self._start_workers(listener)
+        flushing = asyncio.create_task(self._keep_flushing())
+        while not (all(worker.has_exited for worker in self._workers) and self._cause):
+            await self._post.await_change()
+            await self._look_for_hangs()
+            self._weigh_causes()
+            self._give_orders()
+            self._show()
+        flushing.cancel()
+        self._post.exporter.forget_ranks()
+        self._post.display.close()
+        ending = self._failed if self._failed and self._cause not in COMPLETE else Ending(self._cause)
+        await asyncio.to_thread(self._record, self._cause, ending)
+        return dataclasses.replace(ending, cause=self._cause)
+
+    async def _start_workers(self, listener: socket.socket | None) -> None:
+        request = self._post.request
+        for local_rank, worker in enumerate(self._workers):
+            assignment = child.Assignment(
+                family=request.family.reference,
+                config=dataclasses.asdict(request.config),
+                out=request.out,
+                attempt=self._start.attempt,
+                rank=worker.rank,
+                world_size=self._world_size,
+                local_rank=local_rank,
+                local_size=len(self._workers),
+                first_address=self._group.members[0].address,
+                first_port=self._start.port,
+            )
+            await worker.start(assignment, listener if worker.rank == 0 else None)
+        if listener:
+            listener.close()
+
+    async def _look_for_hangs(self) -> None:
+        running = [worker for worker in self._workers if not worker.has_exited]
+        hung = [worker for worker in running if worker.hangs(self._post.request.config.recovery)]
+        # Once the attempt has broken off, only a rank that is saving is waited for, so only it can hang.
+        hung = [worker for worker in hung if self._abandoned_at is None or worker.phase == Phase.LEAVING]
+        if hung:
+            worker = min(hung, key=lambda worker: (worker.phase == Phase.COMMUNICATION, -worker.silent_seconds))
+            has_reported = worker.ending is not None
+            failure = await worker.declare_hung()
+            if has_reported:
+                log.warning("%s", failure.message)
+
+    def _weigh_causes(self) -> None:
+        endings = [worker.ending for worker in self._workers if worker.ending]
+        if self._failed is None and (failed := next((ending for ending in endings if ending.failure), None)):
+            self._failed = failed
+            if failed.failure and not failed.is_users_mistake:
+                self._note(failed.failure.rank, f"error: {failed.failure.message}")
+        outside = self._post.ending_of(self._group)
+        self._cause = weightiest(self._cause, outside, *(ending.cause for ending in endings))
+        if endings and self._cause is None:
+            self._peers_lost_at = self._peers_lost_at or time.monotonic()
+            if time.monotonic() - self._peers_lost_at > _ROOT_CAUSE_SECONDS:
+                self._cause = Cause.NODE_LOST
+        self._post.membership.tell(round=dataclasses.replace(self._group, ending=self._cause))
+
+    def _give_orders(self) -> None:
+        now, deadline = time.monotonic(), self._post.deadline
+        if self._cause and self._cause not in (*GRACEFUL, *COMPLETE):
+            self._abandoned_at = self._abandoned_at or now
+        for worker in self._workers:
+            if self._abandoned_at:
+                worker.order(child.ABANDON)
+                if worker.phase != Phase.LEAVING and now - self._abandoned_at > _ANSWER_SECONDS:
+                    worker.kill()
+            elif self._cause in GRACEFUL:
+                worker.order(child.STOP)
+            if deadline and now >= deadline:
+                worker.kill()
+
+    def _show(self) -> None:
+        for worker in self._workers:
+            if worker.status:
+                self._post.exporter.update(worker.status, worker.idle_seconds)
+        if status := self._workers[0].status:
+            self._post.display.progress(status)
+
+    def _note(self, rank: int | None, text: str) -> None:
+        self._take_line(self._workers[0].rank if rank is None else rank, f"{time.strftime('%H:%M:%S')} {text}")
+
+    def _take_line(self, rank: int, text: str) -> None:
+        self._journals[rank].append(text)
+        self._post.display.line(rank, self._world_size, text)
+
+    async def _keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(PROGRESS_SECONDS)
+            with contextlib.suppress(Genk8sError):
+                await asyncio.to_thread(self._flush_logs)
+
+    def _flush_logs(self) -> None:
+        for journal in self._journals.values():
+            journal.flush()
+
+    def _record(self, cause: Cause, ending: Ending) -> None:
+        try:
+            self._attempt.end(cause, ending.failure)
+            self._flush_logs()
+        except Genk8sError as error:
+            log.warning("The end of attempt %d was not recorded: %s", self._attempt.number, error)

@@ -1,0 +1,177 @@
+"""The launcher's side of a worker: starting it, hearing from it, and telling whether it hangs."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+
+from genk8s_trainers.config.schema import RecoveryConfig
+from genk8s_trainers.engine.clock import Phase
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.launcher import child
+from genk8s_trainers.monitoring.status import Status
+from genk8s_trainers.request import Request
+from genk8s_trainers.runs.attempts import Ending, Failure
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.records import without_secrets
+
+_FORK_SERVER = multiprocessing.get_context("forkserver")
+_LONGEST_LINE = 2**16
+_LINES_KEPT = 200
+_OUTPUT_SECONDS = 0.3
+"""How long output is awaited that should be on its way."""
+
+
+async def warm_up(request: Request) -> int:
+    """Start the fork server, check that a worker could run here, and count the GPUs."""
+
+    def ask() -> bytes:
+        _FORK_SERVER.set_forkserver_preload(["genk8s_trainers.launcher.preload"])
+        answers, answer = _FORK_SERVER.Pipe(duplex=False)
+        arguments = (request.family.reference, request.config.train.device, answer)
+        process = _FORK_SERVER.Process(target=child.probe, args=arguments)
+        with answers:
+            with answer:
+                process.start()
+            return answers.recv_bytes()
+
+    try:
+        found = json.loads(await asyncio.to_thread(ask))
+    except (EOFError, OSError):
+        raise Genk8sError(f"The code of the family {request.family.name} could not be loaded; see above.") from None
+    if "mistake" in found:
+        raise UserError(found["mistake"])
+    return int(found["gpus"])
+
+
+class WorkerProcess:
+    def __init__(self, rank: int, on_line: Callable[[int, str], None], on_change: Callable[[], None]) -> None:
+        self.rank = rank
+        self.ending: Ending | None = None
+        self.status: Status | None = None
+        self.phase = Phase.STARTUP
+        self.has_exited = False
+        self._on_line, self._on_change = on_line, on_change
+        self._heard = self._progressed = time.monotonic()
+        self._lines: collections.deque[str] = collections.deque(maxlen=_LINES_KEPT)
+        self._orders: set[bytes] = set()
+
+    async def start(self, assignment: child.Assignment, listener: socket.socket | None) -> None:
+        (control, far_control), (output, far_output) = socket.socketpair(), socket.socketpair()
+        self._process = _FORK_SERVER.Process(target=child.work, args=(assignment, far_control, far_output, listener))
+        with far_control, far_output:
+            await asyncio.to_thread(self._process.start)
+        beats, self._control = await asyncio.open_connection(sock=control, limit=2**24)
+        lines, self._output = await asyncio.open_connection(sock=output)
+        self._attending = asyncio.create_task(self._attend(beats, lines))
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._progressed
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._heard
+
+    def order(self, order: bytes) -> None:
+        if order not in self._orders and not self.has_exited:
+            self._orders.add(order)
+            self._control.write(order)
+
+    def kill(self) -> None:
+        self.ending = self.ending or Ending(None)
+        self._signal(signal.SIGKILL)
+
+    def hangs(self, recovery: RecoveryConfig) -> bool:
+        # Loading a library may keep the thread that beats from running.
+        if self.phase != Phase.STARTUP and self.silent_seconds > max(recovery.hang_seconds, 4 * child.BEAT_SECONDS):
+            return True
+        # A rank that only waits for the others gets longer, so that the one they wait for is named first.
+        limits = dict.fromkeys((Phase.DATA, Phase.COMPUTE), recovery.hang_seconds)
+        limits[Phase.COMMUNICATION] = 2 * recovery.hang_seconds + 4 * child.BEAT_SECONDS
+        return self.idle_seconds > limits.get(self.phase, recovery.long_hang_seconds) + child.BEAT_SECONDS
+
+    async def declare_hung(self) -> Failure:
+        is_frozen = self.silent_seconds > 4 * child.BEAT_SECONDS
+        how = "and its process does not answer" if is_frozen else f"in the {self.phase} phase"
+        message = f"Rank {self.rank} made no progress for {self.idle_seconds:.0f} s, {how}."
+        self._lines.clear()
+        self._signal(child.DUMP_STACK)
+        await asyncio.sleep(_OUTPUT_SECONDS)
+        failure = self._failure(message)
+        self.ending = self.ending or Ending(Cause.HANG, failure)
+        if is_frozen or self.phase == Phase.LEAVING:
+            self.kill()
+        return failure
+
+    def _signal(self, number: int) -> None:
+        if self._process.pid and self._process.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    async def _attend(self, beats: asyncio.StreamReader, lines: asyncio.StreamReader) -> None:
+        readers = [asyncio.create_task(self._read_beats(beats)), asyncio.create_task(self._read_output(lines))]
+        loop, exited = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._process.sentinel, exited.set)
+        await exited.wait()
+        loop.remove_reader(self._process.sentinel)
+        # Its loader processes may hold the sockets open for a while yet.
+        await asyncio.wait(readers, timeout=_OUTPUT_SECONDS)
+        self._control.close()
+        self._output.close()
+        if self.ending is None:
+            self.ending = Ending(Cause.CRASH, self._failure(_describe_exit(self.rank, self._process.exitcode)))
+        self.has_exited = True
+        self._on_change()
+
+    async def _read_beats(self, beats: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            async for line in beats:
+                message, self._heard = json.loads(line), time.monotonic()
+                if reported := message.get("ending"):
+                    cause, failure = reported["cause"], reported["failure"]
+                    self.ending = self.ending or Ending(
+                        cause and Cause(cause), failure and Failure(**failure), reported["is_users_mistake"]
+                    )
+                    self.phase, self._progressed = Phase.LEAVING, self._heard
+                    self._on_change()
+                    continue
+                self.status = message["status"] and Status(**message["status"])
+                if self.phase != Phase.LEAVING:
+                    self.phase, self._progressed = Phase(message["phase"]), self._heard - message["idle"]
+
+    async def _read_output(self, lines: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError):
+            async for line in _split_lines(lines):
+                text = without_secrets(line.decode(errors="replace").rstrip())
+                self._lines.append(text)
+                self._on_line(self.rank, text)
+
+    def _failure(self, message: str) -> Failure:
+        return Failure(message, self.rank, self.status.step if self.status else None, "\n".join(self._lines))
+
+
+async def _split_lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Like iterating over the reader, except that an endless line comes in pieces instead of raising."""
+    rest = b""
+    while chunk := await reader.read(_LONGEST_LINE):
+        *lines, rest = (rest + chunk).split(b"\n")
+        if len(rest) >= _LONGEST_LINE:
+            lines, rest = [*lines, rest], b""
+        for line in lines:
+            yield line
+    if rest:
+        yield rest
+
+
+def _describe_exit(rank: int, code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"Rank {rank} exited with status {code} before it was done."
+    hint = " It may have run out of memory." if -code == signal.SIGKILL else ""
+    return f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"

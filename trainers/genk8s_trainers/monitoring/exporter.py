@@ -1,0 +1,77 @@
+"""A node's /metrics. It lives in the launcher, so it stays up while workers restart."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from genk8s_trainers.monitoring.metrics import AGES, PER_RANK, RUN_WIDE, Ages, Metric
+from genk8s_trainers.monitoring.status import Status
+from genk8s_trainers.request import Request
+
+log = logging.getLogger(__name__)
+
+
+class Exporter(Collector):
+    """Every node reports the run-wide series, so queries take their `max` over pods."""
+
+    def __init__(self, request: Request, name: str | None) -> None:
+        self._port = request.config.metrics.port
+        self._labels = {"run": name or request.open_run().name, "family": request.family.name}
+        self._ranks: dict[int, Status] = {}
+        self._run_wide: Status | None = None
+        self._ages = Ages()
+
+    def serve(self, host: str) -> None:
+        if self._port is None:
+            return
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(self)
+        try:
+            server, _ = prometheus_client.start_http_server(self._port, host, registry)
+        except OSError as error:
+            log.warning("No metrics: port %d: %s. Choose another with metrics.port=N.", self._port, error.strerror)
+        else:
+            log.info("Metrics are at http://localhost:%d/metrics", server.server_port)
+
+    def update(self, status: Status, idle_seconds: float) -> None:
+        self._ranks = self._ranks | {status.rank: status}
+        if status.rank == min(self._ranks):
+            self._run_wide = status
+        # A restart that never reaches a step is no progress.
+        if status.has_stepped:
+            self._ages.progress = max(self._ages.progress, time.time() - idle_seconds)
+        self._ages.checkpoint = max(self._ages.checkpoint, status.checkpoint["time"] or 0.0)
+
+    def forget_ranks(self) -> None:
+        """The next group may number its ranks anew."""
+        self._ranks = {}
+
+    def forget_run(self) -> None:
+        """A spare node knows nothing current."""
+        self._run_wide, self._ages = None, Ages()
+
+    def collect(self) -> Iterator[prometheus_client.Metric]:
+        for metric in PER_RANK:
+            yield self._series(metric, [({"rank": str(rank)}, status) for rank, status in self._ranks.items()])
+        for metric in RUN_WIDE:
+            yield self._series(metric, [({}, self._run_wide)] if self._run_wide else [])
+        for name, meaning in AGES.items():
+            ages = GaugeMetricFamily(f"genk8s_{name}_age_seconds", meaning)
+            ages.add_sample(ages.name, self._labels, time.time() - getattr(self._ages, name))
+            yield ages
+
+    def _series(self, metric: Metric, sources: list[tuple[dict[str, str], Status]]) -> prometheus_client.Metric:
+        name = f"genk8s_{metric.name}"
+        series = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, metric.meaning)
+        for labels, status in sources:
+            reading = metric.read(status)
+            if isinstance(reading, int | float):
+                series.add_sample(name, self._labels | labels, reading)
+            elif reading and metric.label:
+                for key, value in reading.items():
+                    series.add_sample(name, self._labels | labels | {metric.label: key}, value)
+        return series
