@@ -37,15 +37,16 @@ def resolve_request(
     out: str | None,
     bucket: str | None = None,
     retry_seconds: float = DESK_RETRY_SECONDS,
+    default_preset: str = LOCAL_PRESET,
 ) -> Request:
     family = find_family(family_name)
-    out = out or f"runs/{family.name}-{preset or LOCAL_PRESET}"
+    out = out or f"runs/{family.name}-{preset or default_preset}"
     run = Run(out, retry_seconds)
     if preset is None and (base := run.base_config()) and run.family == family.name:
         from_file = read_config_file(config_file) if config_file else {}
         config = merge(family.schema, base, from_file, parse_overrides(overrides))
     else:
-        config = family.resolve(preset or LOCAL_PRESET, config_file, overrides)
+        config = family.resolve(preset or default_preset, config_file, overrides)
     default_data_path(config, bucket)
     return Request(family, config, out)
 

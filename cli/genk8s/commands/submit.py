@@ -1,5 +1,127 @@
-"""The command that sends work to a cluster."""
+"""The commands that send work to a cluster, and that check a cluster for it."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from genk8s.commands.options import ConfigFile, FamilyName, KubeContext, Namespace, Overrides
+from genk8s.submission.placement import OPTIONS
+from genk8s.submission.work import GRACE_SECONDS
+from genk8s_trainers.wording import counted
+
+if TYPE_CHECKING:
+    from genk8s.submission.scheduler import Submission
+
 app = typer.Typer()
+
+
+def _placing(option: str, *flags: str, metavar: str | None = None) -> Any:
+    """A flag that is also an option of the TorchX scheduler."""
+    return typer.Option(*flags, metavar=metavar, help=OPTIONS[option][1])
+
+
+@app.command()
+def submit(
+    family: FamilyName,
+    overrides: Overrides = None,
+    nodes: Annotated[str, typer.Option(metavar="N|MIN:MAX", help="Pods. An elastic job trains from MIN on.")] = "1",
+    gpus: Annotated[int, typer.Option(help="GPUs in each pod.")] = 0,
+    procs: Annotated[int | None, typer.Option(help="Processes in each pod; by default one a GPU, or one.")] = None,
+    preset: Annotated[str | None, typer.Option(help="By default the main one, or a fork's or import's own.")] = None,
+    config_file: ConfigFile = None,
+    name: Annotated[str | None, typer.Option(help="The job's name; by default FAMILY and a random ending.")] = None,
+    image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
+    kind: Annotated[str | None, _placing("kind")] = None,
+    via: Annotated[str, _placing("via")] = "torchx",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the objects as YAML, and create nothing.")] = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+    cpu: Annotated[str | None, typer.Option(help="Cores that each pod reserves, such as 16 or 500m.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Memory of each pod, reserved and capped, such as 64Gi.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An environment variable.")] = None,
+    volume: Annotated[list[str] | None, typer.Option(metavar="CLAIM:/PATH[:ro]", help="A claim to mount.")] = None,
+    grace: Annotated[int, typer.Option(help="Seconds that a pod gets to save before it is killed.")] = GRACE_SECONDS,
+    secret: Annotated[list[str] | None, _placing("secrets")] = None,
+    service_account: Annotated[str | None, _placing("service_account")] = None,
+    pull_secret: Annotated[list[str] | None, _placing("pull_secrets")] = None,
+    node_selector: Annotated[list[str] | None, _placing("node_selector", metavar="LABEL=VALUE")] = None,
+    toleration: Annotated[list[str] | None, _placing("tolerations", metavar="KEY[=VALUE][:EFFECT]")] = None,
+    spot: Annotated[bool, _placing("spot", "--spot")] = False,
+    queue: Annotated[str | None, _placing("queue")] = None,
+    priority: Annotated[str | None, _placing("priority")] = None,
+    resource: Annotated[list[str] | None, _placing("resources", metavar="NAME=AMOUNT")] = None,
+    ipc_lock: Annotated[bool, _placing("ipc_lock", "--ipc-lock")] = False,
+    pod_patch: Annotated[Path | None, _placing("pod_patch", metavar="FILE")] = None,
+    skip_checks: Annotated[bool, _placing("skip_checks", "--skip-checks")] = False,
+) -> None:
+    """Train on the cluster. A flag that names one variable, volume, Secret, label or taint may be repeated."""
+    from genk8s.submission.component import train
+    from genk8s.submission.scheduler import Genk8sScheduler
+
+    described = train(
+        *(overrides or ()),
+        family=family,
+        preset=preset,
+        config=str(config_file) if config_file else None,
+        nodes=nodes,
+        gpus=gpus,
+        procs=procs,
+        name=name,
+        image=image,
+        out=out,
+        cpu=cpu,
+        memory=memory,
+        env=env,
+        volumes=volume,
+        grace=grace,
+    )
+    options = {
+        "namespace": namespace,
+        "context": context,
+        "kind": kind,
+        "via": via,
+        "secrets": secret,
+        "service_account": service_account,
+        "pull_secrets": pull_secret,
+        "node_selector": node_selector,
+        "tolerations": toleration,
+        "spot": spot,
+        "queue": queue,
+        "priority": priority,
+        "resources": resource,
+        "ipc_lock": ipc_lock,
+        "pod_patch": str(pod_patch) if pod_patch else None,
+        "skip_checks": skip_checks,
+    }
+    scheduler = Genk8sScheduler("genk8s")
+    planned = scheduler.submit_dryrun(described, options)
+    if dry_run:
+        if missed := planned.request.missed_defaults:
+            print(f"genk8s: shown without the namespace's defaults. {missed}", file=sys.stderr)
+        print(planned, end="")
+        return
+    scheduler.schedule(planned)
+    print(_describe(planned.request, namespace, context), flush=True)
+
+
+def _describe(submission: "Submission", namespace: str | None, context: str | None) -> str:
+    job, work = submission.job, submission.job.work
+    assert work is not None
+    where = [*(["--namespace", namespace] if namespace else []), *(["--context", context] if context else [])]
+    named = shlex.join([job.name, *where])
+    made = ", ".join(f"{manifest['kind']} {manifest['metadata']['name']}" for manifest in submission.objects)
+    nodes = f"{work.min_nodes} to {work.max_nodes}" if work.min_nodes < work.max_nodes else work.max_nodes
+    return (
+        f"Submitted {job.name} to namespace {job.namespace}.\n"
+        f"  pods:     {nodes}, with {counted(work.gpus, 'GPU') if work.gpus else 'no GPU'} each\n"
+        f"  image:    {work.image}\n"
+        f"  run:      {work.out}\n"
+        f"  objects:  {made}\n"
+        "Follow it with:\n"
+        f"  genk8s status {named} --watch\n"
+        f"  genk8s logs {named} --follow"
+    )

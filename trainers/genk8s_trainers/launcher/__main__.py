@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.family import LOCAL_PRESET
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.launcher.node import Placement, launch
 from genk8s_trainers.launcher.protocol import DEFAULT_PORT
@@ -36,6 +37,7 @@ def _parser() -> Parser:
     parser.add_from_environment("--rendezvous", "PET_RDZV_ENDPOINT", "HOST:PORT where the nodes meet.")
     parser.add_from_environment("--address", "GENK8S_ADDRESS", "This node's address, as the others reach it.")
     parser.add_from_environment("--job-id", "GENK8S_JOB_ID", "The same on all nodes, and new for each submission.")
+    parser.add_argument("--default-preset", default=LOCAL_PRESET, help="Without --preset, unless the run is a fork.")
     parser.add_argument("--grace", type=float, help="Seconds from SIGTERM until workers that still save are killed.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
     return parser
@@ -80,6 +82,7 @@ def _run(options: argparse.Namespace) -> Outcome | None:
             options.out,
             options.bucket,
             RETRY_SECONDS,
+            options.default_preset,
         )
         return launch(request, placement)
     except UserError as error:

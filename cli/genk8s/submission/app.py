@@ -1,0 +1,80 @@
+"""A job's work as a TorchX `AppDef`."""
+
+import dataclasses
+import json
+
+from torchx.specs import AppDef, Resource, Role, VolumeMount, macros
+
+from genk8s.cluster import labels
+from genk8s.submission.work import Work
+from genk8s_trainers.family import MAIN_PRESET
+
+_WORK_KEY = "genk8s.io/work"
+_UNSET = -1
+_SECONDS_TO_LEAVE = 5
+"""The end of the grace period, in which the launcher records why its workers stopped."""
+
+
+def to_app(work: Work) -> AppDef:
+    """The workers and, for several nodes, the rendezvous."""
+    workers = _role(work, labels.WORKER, _launcher_arguments(work))
+    workers.num_replicas, workers.min_replicas = work.max_nodes, work.min_nodes
+    # TorchX counts whole cores and megabytes; the capabilities keep Kubernetes' own amounts.
+    workers.resource = Resource(_UNSET, work.gpus, _UNSET, {"cpu": work.cpu, "memory": work.memory})
+    if work.metrics_port:
+        workers.port_map = {labels.METRICS_PORT_NAME: work.metrics_port}
+    roles = [workers]
+    if work.max_nodes > 1:
+        arguments = ["-m", "genk8s_trainers.rendezvous", "--port", str(labels.RENDEZVOUS_PORT)]
+        server = _role(work, labels.RENDEZVOUS, [*arguments, "--job-id", work.job_id])
+        server.resource = Resource(_UNSET, 0, _UNSET, {"cpu": "50m", "memory": "256Mi"})
+        server.port_map = {labels.RENDEZVOUS: labels.RENDEZVOUS_PORT}
+        roles.append(server)
+    return AppDef(work.name, roles, {_WORK_KEY: json.dumps(dataclasses.asdict(work))})
+
+
+def work_of(app: AppDef) -> Work | None:
+    """None for an app that another component made."""
+    return Work(**json.loads(app.metadata[_WORK_KEY])) if _WORK_KEY in app.metadata else None
+
+
+def completed(app: AppDef, work: Work) -> AppDef:
+    """The app with the image and the run that only the scheduler could know, from the namespace's defaults."""
+    roles = [
+        dataclasses.replace(
+            role, image=role.image or work.image, args=role.args if "--out" in role.args else role.args + _out(work)
+        )
+        for role in app.roles
+    ]
+    return dataclasses.replace(app, roles=roles)
+
+
+def _role(work: Work, name: str, arguments: list[str]) -> Role:
+    return Role(
+        name=name,
+        image=work.image,
+        entrypoint="python",
+        args=arguments + _out(work),
+        env={variable: _literal(value) for variable, value in work.env.items()},
+        mounts=[VolumeMount(volume["claim"], volume["path"], volume["readOnly"]) for volume in work.volumes],
+    )
+
+
+def _launcher_arguments(work: Work) -> list[str]:
+    # The pod looks for a fork's or an import's own settings, since the desk may have no access to the run.
+    preset = ["--preset", _literal(work.preset)] if work.preset else ["--default-preset", MAIN_PRESET]
+    arguments = ["-m", "genk8s_trainers.launcher", work.family, *map(_literal, work.overrides), *preset]
+    arguments += ["--name", macros.app_id, "--job-id", work.job_id, "--nodes", work.nodes, "--procs", str(work.procs)]
+    arguments += ["--grace", str(max(work.grace - _SECONDS_TO_LEAVE, 1))]
+    if work.max_nodes > 1:
+        arguments += ["--rendezvous", f"{labels.rendezvous_name(macros.app_id)}:{labels.RENDEZVOUS_PORT}"]
+    return arguments
+
+
+def _out(work: Work) -> list[str]:
+    return ["--out", _literal(work.out)] if work.out else []
+
+
+def _literal(text: str) -> str:
+    """Hide a user's text from TorchX's macros."""
+    return text.replace("$", "$$")

@@ -1,0 +1,67 @@
+"""The TorchX component `genk8s.train`."""
+
+# TorchX reads this signature as source, and knows only typing's older spellings.
+# ruff: noqa: UP006, UP035, UP045
+from pathlib import Path
+from typing import List, Optional
+
+from torchx.specs import AppDef
+
+from genk8s.submission import app, settings, syntax, work
+
+
+def train(
+    *overrides: str,
+    family: str,
+    preset: Optional[str] = None,
+    config: Optional[str] = None,
+    nodes: str = "1",
+    gpus: int = 0,
+    procs: Optional[int] = None,
+    name: Optional[str] = None,
+    image: Optional[str] = None,
+    out: Optional[str] = None,
+    cpu: Optional[str] = None,
+    memory: Optional[str] = None,
+    env: Optional[List[str]] = None,
+    volumes: Optional[List[str]] = None,
+    grace: int = work.GRACE_SECONDS,
+) -> AppDef:
+    """Train a model family under the elastic launcher.
+
+    Args:
+        overrides: settings, each as key=value
+        family: a model family; see `genk8s families`
+        preset: by default the family's main preset, or the settings of a fork or an import
+        config: a YAML or JSON file of settings
+        nodes: N, or MIN:MAX for an elastic job
+        gpus: GPUs in each pod
+        procs: processes in each pod; by default one for each GPU, or one
+        name: the job's name; by default the family's, with a random ending
+        image: by default the platform's image of the family
+        out: the run; by default <bucket>/runs/<name>
+        cpu: cores that each pod reserves
+        memory: memory of each pod, such as 64Gi
+        env: environment variables, each as NAME=VALUE
+        volumes: volume claims to mount, each as CLAIM:/PATH[:ro]
+        grace: seconds that a pod gets to save when it is told to stop
+    """
+    min_nodes, max_nodes = syntax.node_range(nodes)
+    described = work.Work(
+        family=family,
+        preset=preset or "",
+        overrides=list(overrides),
+        out=syntax.location(out or ""),
+        name=work.new_name(family) if name is None else name,
+        image=syntax.image(image or ""),
+        min_nodes=min_nodes,
+        max_nodes=max_nodes,
+        gpus=syntax.at_least(0, gpus, "--gpus"),
+        procs=max(gpus, 1) if procs is None else syntax.at_least(1, procs, "--procs"),
+        cpu=syntax.cores(cpu or ""),
+        memory=syntax.memory(memory or ""),
+        env=syntax.environment(env or ()),
+        volumes=[syntax.volume(volume) for volume in volumes or ()],
+        grace=syntax.at_least(1, grace, "--grace"),
+    )
+    return app.to_app(settings.with_checked_settings(described, Path(config) if config else None))

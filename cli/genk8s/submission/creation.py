@@ -1,0 +1,53 @@
+"""Creating all of a job's objects, or none."""
+
+import contextlib
+from collections.abc import Iterator
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import Cluster, Manifest, RefusedError, resource_of
+from genk8s_trainers.errors import Genk8sError
+
+
+def create(cluster: Cluster, objects: list[Manifest]) -> None:
+    """The workload, which is the first object, is made last: no GPU is held until all that it needs is there."""
+    workload, *parts = objects
+    tried: list[Manifest] = []
+    with removing_on_failure(cluster, tried):
+        for manifest in (*parts, workload):
+            tried.append(manifest)
+            try:
+                made = cluster.create(manifest)
+            except RefusedError:
+                tried.pop()
+                raise
+        # So that deleting the workload by other means leaves nothing behind either.
+        owner = {key: made[key] for key in ("apiVersion", "kind")}
+        owner |= {key: made["metadata"][key] for key in ("name", "uid")}
+        for part in parts:
+            cluster.patch(resource_of(part), part["metadata"]["name"], {"metadata": {"ownerReferences": [owner]}})
+
+
+@contextlib.contextmanager
+def removing_on_failure(cluster: Cluster, objects: list[Manifest]) -> Iterator[None]:
+    """Ctrl-C and a lost answer count too. An object of the same name from another submission is left alone."""
+    try:
+        yield
+    except BaseException as failure:
+        left = []
+        for manifest in reversed(objects):
+            resource, name = resource_of(manifest), manifest["metadata"]["name"]
+            try:
+                present = cluster.get(resource, name)
+                if present and _submission(present) == _submission(manifest):
+                    cluster.delete(resource, name)
+            except Genk8sError:
+                left.append(f"{resource.kind} {name}")
+        if left and isinstance(failure, Genk8sError):
+            job = objects[0]["metadata"]["labels"][labels.JOB]
+            failure.args = (f"{failure}\n{', '.join(left)} may be left. Remove it with `genk8s cancel {job}`.",)
+        raise
+
+
+def _submission(manifest: Manifest) -> str | None:
+    job_id: str | None = manifest["metadata"].get("annotations", {}).get(labels.JOB_ID)
+    return job_id

@@ -1,0 +1,181 @@
+"""A TorchX app as Kubernetes objects. `charts/genk8s-job` makes the same, and a test holds the two equal."""
+
+import re
+from typing import Any
+
+import yaml
+from torchx.specs import AppDef, Role
+
+from genk8s.cluster import client, labels
+from genk8s.cluster.client import Manifest, Resource
+from genk8s.submission.pods import Job, rendezvous_pod, worker_pod
+from genk8s_trainers.errors import UserError
+
+# Training decides for itself when to give up, so these only end a pod that can never start.
+_TRAINING_FAILURES = 100
+_RENDEZVOUS_FAILURES = 1000
+_TERMINATED = 143
+
+
+def render(job: Job, app: AppDef) -> list[Manifest]:
+    """The workload, then what it needs."""
+    workers, *others = app.roles
+    if others and not (job.work and [role.name for role in others] == [labels.RENDEZVOUS]):
+        raise UserError(f"The genk8s scheduler runs apps of one role, and {app.name} has {len(app.roles)}.")
+    build = {"pytorchjob": _pytorch_job, "job": _indexed_job, "trainjob": _train_job}[job.placement.kind]
+    objects = build(job, workers)
+    for server in others:
+        objects += _rendezvous(job, server)
+    if job.defaults.network_policy and job.work:
+        objects.append(_network_policy(job, workers))
+    return objects
+
+
+def _object(job: Job, resource: Resource, spec: Manifest, role: str = labels.WORKER) -> Manifest:
+    metadata: Manifest = {"name": job.name if role == labels.WORKER else labels.rendezvous_name(job.name)}
+    if job.namespace:
+        metadata["namespace"] = job.namespace
+    metadata |= {"labels": job.labels(role), "annotations": {labels.JOB_ID: job.job_id}}
+    return {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "spec": spec}
+
+
+def _workload(job: Job, role: Role, spec: Manifest) -> Manifest:
+    workload = _object(job, client.WORKLOADS[job.placement.kind], spec)
+    annotations = workload["metadata"]["annotations"]
+    annotations[labels.NODES] = f"{_least(role)}:{role.num_replicas}"
+    if work := job.work:
+        annotations |= {labels.TASK: "train", labels.FAMILY: work.family, labels.RUN: work.out}
+    if job.placement.queue:
+        workload["metadata"]["labels"][labels.QUEUE] = job.placement.queue
+        if job.placement.priority:
+            workload["metadata"]["labels"][labels.QUEUE_PRIORITY] = job.placement.priority
+    return workload
+
+
+def _least(role: Role) -> int:
+    return role.min_replicas or role.num_replicas
+
+
+def _pytorch_job(job: Job, role: Role) -> list[Manifest]:
+    from kubeflow import training as models
+    from kubernetes.client import ApiClient
+
+    elastic = None
+    if job.work and role.num_replicas > 1:
+        elastic = models.KubeflowOrgV1ElasticPolicy(
+            min_replicas=_least(role),
+            max_replicas=role.num_replicas,
+            rdzv_host=labels.rendezvous_name(job.name),
+            rdzv_port=labels.RENDEZVOUS_PORT,
+        )
+    # No Master: any pod may die. ExitCode replaces a pod that exits with 128 or more, and fails the job on less.
+    workers = models.KubeflowOrgV1ReplicaSpec(
+        replicas=role.num_replicas, restart_policy="ExitCode", template=worker_pod(job, role)
+    )
+    spec = models.KubeflowOrgV1PyTorchJobSpec(
+        nproc_per_node=str(_procs(job, role)),
+        elastic_policy=elastic,
+        run_policy=models.KubeflowOrgV1RunPolicy(
+            clean_pod_policy="Running",
+            suspend=bool(job.placement.queue),
+            scheduling_policy=models.KubeflowOrgV1SchedulingPolicy(min_available=_least(role)),
+        ),
+        pytorch_replica_specs={"Worker": workers},
+    )
+    return [_workload(job, role, ApiClient().sanitize_for_serialization(spec))]
+
+
+def _procs(job: Job, role: Role) -> int:
+    return job.work.procs if job.work else max(role.resource.gpu, 1)
+
+
+def _indexed_job(job: Job, role: Role) -> list[Manifest]:
+    size = {"completions": role.num_replicas, "parallelism": role.num_replicas, "suspend": bool(job.placement.queue)}
+    objects = [_workload(job, role, size | _job_spec(job, role))]
+    if not job.work:
+        # Gives the first pod a name, by which the others find it.
+        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": job.labels(labels.WORKER)}
+        objects.append(_object(job, client.SERVICE, service))
+    return objects
+
+
+def _job_spec(job: Job, role: Role) -> Manifest:
+    def on_exit(action: str, code: int) -> Manifest:
+        container = labels.WORKER_CONTAINER[job.placement.kind]
+        return {"action": action, "onExitCodes": {"containerName": container, "operator": "In", "values": [code]}}
+
+    evicted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    rules = [evicted, on_exit("FailJob", UserError.exit_code), on_exit("Ignore", _TERMINATED)]
+    spec = {
+        "completionMode": "Indexed",
+        "backoffLimit": _TRAINING_FAILURES if job.work else role.max_retries,
+        "podFailurePolicy": {"rules": rules},
+    }
+    if job.work and _least(role) < role.num_replicas:
+        # A launcher succeeds only once the run has, and some of the pods may never have found a node.
+        spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
+    return spec | {"template": worker_pod(job, role)}
+
+
+def _train_job(job: Job, role: Role) -> list[Manifest]:
+    """Ports and failure policies fit only in a runtime, so each job has its own."""
+    trainer = {"metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}}
+    nodes = {"name": "node", "replicas": 1, "template": trainer | {"spec": _job_spec(job, role)}}
+    runtime = {
+        "mlPolicy": {"numNodes": role.num_replicas, "torch": {}},
+        "template": {"spec": {"replicatedJobs": [nodes]}},
+    }
+    spec = {
+        "runtimeRef": {"name": job.name, "kind": client.TRAINING_RUNTIME.kind},
+        "suspend": bool(job.placement.queue),
+        "trainer": {"numNodes": role.num_replicas, "numProcPerNode": _procs(job, role)},
+    }
+    return [_workload(job, role, spec), _object(job, client.TRAINING_RUNTIME, runtime)]
+
+
+def _rendezvous(job: Job, role: Role) -> list[Manifest]:
+    server = {"backoffLimit": _RENDEZVOUS_FAILURES, "template": rendezvous_pod(job, role)}
+    service = {
+        "clusterIP": "None",
+        "selector": job.labels(labels.RENDEZVOUS),
+        "ports": [{"name": labels.RENDEZVOUS, "port": labels.RENDEZVOUS_PORT}],
+    }
+    return [
+        _object(job, client.JOB, server, labels.RENDEZVOUS),
+        _object(job, client.SERVICE, service, labels.RENDEZVOUS),
+    ]
+
+
+def _network_policy(job: Job, workers: Role) -> Manifest:
+    """Neither the rendezvous nor the ranks ask who connects, so only the job's own pods may."""
+    own_pods = {"podSelector": {"matchLabels": {labels.JOB: job.name}}}
+    ingress: list[Manifest] = [{"from": [own_pods]}]
+    if labels.METRICS_PORT_NAME in workers.port_map:
+        ingress.append({"ports": [{"port": labels.METRICS_PORT_NAME, "protocol": "TCP"}]})
+    return _object(job, client.NETWORK_POLICY, own_pods | {"policyTypes": ["Ingress"], "ingress": ingress})
+
+
+def worker_template(objects: list[Manifest]) -> Manifest:
+    """The workers' pod template among rendered objects."""
+    spec = objects[0]["spec"]
+    if objects[0]["kind"] == client.TRAIN_JOB.kind:
+        spec = objects[1]["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]
+    template: Manifest = spec.get("pytorchReplicaSpecs", {}).get("Worker", spec)["template"]
+    return template
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Kubernetes reads 1e-4, 089 and y as numbers or truth values, although PyYAML does not.
+        unsafe = re.match(r"[-+]?[.\d]|[yYnN]$", text) or not text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if unsafe else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def to_yaml(objects: list[Manifest]) -> str:
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

@@ -1,0 +1,87 @@
+"""The pod patch: the escape hatch for whatever has no flag. The job chart merges by the same rules."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from genk8s_trainers.config.files import MAX_BYTES, read_config_file
+from genk8s_trainers.errors import UserError, unknown
+
+OWN_CONTAINER = "worker"
+"""What a patch calls our container, whose real name depends on the kind of job."""
+
+_MOST_VALUES = 20_000
+
+
+def read_patch(path: Path) -> dict[str, Any]:
+    try:
+        # That reader bounds size and depth and knows the encodings, but leaves every value as text.
+        read_config_file(path)
+    except UserError as error:
+        raise UserError(str(error).replace("--config", "--pod-patch").replace("config file", "patch")) from None
+    content = path.read_bytes()[:MAX_BYTES]
+    text = content.decode(json.detect_encoding(content))
+    try:
+        patch = json.loads(text) if text.lstrip().startswith('{"') or path.suffix.lower() == ".json" else _load(text)
+    except (ValueError, yaml.YAMLError):
+        raise UserError(f"{path} holds a value that is not plain YAML or JSON. Check --pod-patch.") from None
+    _check_size(patch, path)
+    for key, value in patch.items():
+        if key not in ("metadata", "spec"):
+            raise unknown(f"key in {path}:", str(key), ("metadata", "spec"), "A patch holds metadata, spec or both.")
+        if not isinstance(value, dict):
+            raise UserError(f"{key} in {path} must hold `key: value` lines.")
+    containers = patch.get("spec", {}).get("containers", [])
+    if "containers" in patch.get("spec", {}) and not _is_named_list(containers):
+        raise UserError(f"spec.containers in {path} must list containers by name; ours is called {OWN_CONTAINER}.")
+    for container in containers:
+        if container["name"] != OWN_CONTAINER and "image" not in container:
+            raise UserError(f"Container {container['name']} in {path} has no image. Ours is called {OWN_CONTAINER}.")
+    # Dates and numeric keys become text, as they do for Kubernetes.
+    plain: dict[str, Any] = json.loads(json.dumps(patch, default=str))
+    return plain
+
+
+def _load(text: str) -> Any:
+    return yaml.safe_load(text) or {}
+
+
+def _check_size(patch: Any, path: Path) -> None:
+    """Aliases let a small file stand for a huge one."""
+    waiting, seen = [patch], 0
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list):
+            seen += len(value)
+            waiting += value.values() if isinstance(value, dict) else value
+        if seen > _MOST_VALUES:
+            raise UserError(f"{path} holds more than {_MOST_VALUES} values, too many for a pod. Check --pod-patch.")
+
+
+def apply_patch(base: dict[str, Any], patch: dict[str, Any]) -> dict[str, Any]:
+    """Maps merge, lists of named items merge by name, null removes a key, and anything else replaces."""
+    merged = dict(base)
+    for key, change in patch.items():
+        present = merged.get(key)
+        if change is None:
+            merged.pop(key, None)
+        elif isinstance(present, dict) and isinstance(change, dict):
+            merged[key] = apply_patch(present, change)
+        elif isinstance(present, list) and _is_named_list(present) and _is_named_list(change):
+            items = {item["name"]: item for item in present}
+            for item in change:
+                items[item["name"]] = apply_patch(items[item["name"]], item) if item["name"] in items else item
+            merged[key] = list(items.values())
+        else:
+            merged[key] = change
+    return merged
+
+
+def _is_named_list(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, dict) and isinstance(item.get("name"), str) for item in value)
+    )

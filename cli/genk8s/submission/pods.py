@@ -1,0 +1,189 @@
+"""A TorchX role as a pod template. `charts/genk8s-job/templates/_pods.tpl` makes the same."""
+
+import dataclasses
+from typing import Any
+
+from torchx.specs import Role, VolumeMount, macros
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import Manifest
+from genk8s.submission.defaults import Defaults
+from genk8s.submission.patch import OWN_CONTAINER, apply_patch
+from genk8s.submission.placement import Placement
+from genk8s.submission.work import GRACE_SECONDS, OWN_MOUNTS, Work
+from genk8s_trainers.errors import UserError
+
+SPOT_NODES = {
+    "cloud.google.com/gke-spot": "true",
+    "eks.amazonaws.com/capacityType": "SPOT",
+    "karpenter.sh/capacity-type": "spot",
+    "kubernetes.azure.com/scalesetpriority": "spot",
+}
+"""How each cloud labels its spot nodes. Where they are tainted, it is under the same key."""
+
+_USER = 1000
+_LOST_NODE_SECONDS = 30
+_STAND_IN_FOR_INDEX = "\0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Everything that a job's objects are made from, the roles apart."""
+
+    name: str
+    job_id: str
+    namespace: str | None
+    work: Work | None
+    """None for an app that another component made."""
+    placement: Placement
+    defaults: Defaults
+
+    def labels(self, role: str) -> dict[str, str]:
+        return {labels.JOB: self.name, labels.ROLE: role}
+
+
+def worker_pod(job: Job, role: Role) -> Manifest:
+    placement, defaults = job.placement, job.defaults
+    pod = _pod(job, role, labels.WORKER, OWN_CONTAINER)
+    spec, container = pod["spec"], pod["spec"]["containers"][0]
+
+    devices = {name: str(count) for name, count in role.resource.devices.items()} | placement.resources
+    tolerations = [*defaults.tolerations, *placement.tolerations]
+    if role.resource.gpu > 0:
+        devices[labels.GPU] = str(role.resource.gpu)
+        tolerations.append({"key": labels.GPU, "operator": "Exists", "effect": "NoSchedule"})
+    if placement.spot:
+        tolerations += [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in SPOT_NODES]
+    if devices:
+        container["resources"]["limits"] = container["resources"].get("limits", {}) | devices
+    if placement.ipc_lock:
+        container["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]
+    if placement.priority and not placement.queue:
+        spec["priorityClassName"] = placement.priority
+    if defaults.scrape_annotations and (port := role.port_map.get(labels.METRICS_PORT_NAME)):
+        pod["metadata"]["annotations"] = {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
+    if not job.work and placement.kind == "job":
+        spec["subdomain"] = job.name
+    spec["restartPolicy"] = "Never"
+    spec["terminationGracePeriodSeconds"] = job.work.grace if job.work else GRACE_SECONDS
+    _place(spec, defaults.node_selector | placement.node_selector, tolerations)
+
+    pod = apply_patch(pod, placement.pod_patch)
+    # These are how the job finds its pods, and the operator its container.
+    pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | job.labels(labels.WORKER)
+    pod["spec"]["containers"][0]["name"] = labels.WORKER_CONTAINER[placement.kind]
+    return pod
+
+
+def rendezvous_pod(job: Job, role: Role) -> Manifest:
+    pod = _pod(job, role, labels.RENDEZVOUS, labels.RENDEZVOUS)
+    pod["metadata"]["annotations"] = {
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        "karpenter.sh/do-not-disrupt": "true",
+    }
+    not_spot = [{"key": key, "operator": "NotIn", "values": [value]} for key, value in SPOT_NODES.items()]
+    preference = {"weight": 100, "preference": {"matchExpressions": not_spot}}
+    pod["spec"]["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}}
+    pod["spec"]["restartPolicy"] = "OnFailure"
+    _place(pod["spec"], job.defaults.rendezvous_node_selector, job.defaults.rendezvous_tolerations)
+    return pod
+
+
+def _pod(job: Job, role: Role, role_label: str, container_name: str) -> Manifest:
+    """What all our pods share. It meets the `restricted` Pod Security level."""
+    role = macros.Values("", job.name, _STAND_IN_FOR_INDEX, "MASTER_ADDR").apply(role)
+    volumes, mounts = _volumes(role)
+    secrets = _distinct([job.defaults.secret, *job.placement.secrets])
+    container = {
+        "name": container_name,
+        "image": role.image,
+        "command": [_escape(role.entrypoint)],
+        "args": [_escape(argument) for argument in role.args],
+        "env": _environment(job, role),
+        "envFrom": [{"secretRef": {"name": name}} for name in secrets],
+        "ports": [{"name": name, "containerPort": port} for name, port in role.port_map.items()],
+        "resources": _resources(role),
+        "volumeMounts": mounts,
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pull_secrets = _distinct([*job.defaults.pull_secrets, *job.placement.pull_secrets])
+    spec = {
+        "containers": [_without_empty(container)],
+        "volumes": volumes,
+        "serviceAccountName": job.placement.service_account,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "imagePullSecrets": [{"name": name} for name in pull_secrets],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            # Otherwise each start would walk a whole volume of data.
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    return {"metadata": {"labels": job.labels(role_label)}, "spec": _without_empty(spec)}
+
+
+def _environment(job: Job, role: Role) -> list[Manifest]:
+    fields, variables = {"GENK8S_ADDRESS": "status.podIP"}, job.defaults.environment()
+    if not job.work:
+        kind = job.placement.kind
+        fields["GENK8S_INDEX"] = f"metadata.labels['{labels.INDEX_LABEL[kind]}']"
+        first_pod = {"pytorchjob": "{0}-worker-0", "job": "{0}-0.{0}", "trainjob": "{0}-node-0-0.{0}"}[kind]
+        variables["MASTER_ADDR"] = first_pod.format(job.name)
+    variables |= role.env
+    from_pod = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()]
+    given = [{"name": name, "value": _escape(variables[name])} for name in sorted(variables)]
+    return [*(entry for entry in from_pod if entry["name"] not in variables), *given]
+
+
+def _resources(role: Role) -> Manifest:
+    """No CPU limit, which would only throttle; a memory limit if an amount was named."""
+    wanted = role.resource
+    cpu = wanted.capabilities.get("cpu") or (str(wanted.cpu) if wanted.cpu > 0 else "250m")
+    memory = wanted.capabilities.get("memory") or (f"{wanted.memMB}Mi" if wanted.memMB > 0 else "")
+    return {"requests": {"cpu": cpu, "memory": memory or "1Gi"}} | ({"limits": {"memory": memory}} if memory else {})
+
+
+def _volumes(role: Role) -> tuple[list[Manifest], list[Manifest]]:
+    volumes: list[Manifest] = [
+        {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
+        {"name": "scratch", "emptyDir": {}},
+    ]
+    mounts: list[Manifest] = [{"name": name, "mountPath": path} for name, path in OWN_MOUNTS.items()]
+    # The kubelet cannot mount one claim as two volumes.
+    names: dict[str, str] = {}
+    for mount in role.mounts:
+        if not isinstance(mount, VolumeMount):
+            raise UserError("The genk8s scheduler mounts only volume claims. Use type=volume, or a pod_patch.")
+        if mount.src not in names:
+            names[mount.src] = f"claim-{len(names)}"
+            volumes.append({"name": names[mount.src], "persistentVolumeClaim": {"claimName": mount.src}})
+        mounts.append({"name": names[mount.src], "mountPath": mount.dst_path, "readOnly": mount.read_only})
+    return volumes, mounts
+
+
+def _place(spec: Manifest, node_selector: dict[str, str], tolerations: list[Manifest]) -> None:
+    if node_selector:
+        spec["nodeSelector"] = node_selector
+    # By default a pod stays five minutes on a node that is gone.
+    leave_soon = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+    lost = [{"key": f"node.kubernetes.io/{state}"} | leave_soon for state in ("not-ready", "unreachable")]
+    spec["tolerations"] = [*tolerations, *lost]
+
+
+def _escape(text: str) -> str:
+    """The kubelet expands $(NAME), and turns $$ into $."""
+    return text.replace("$", "$$").replace(_STAND_IN_FOR_INDEX, "$(GENK8S_INDEX)")
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _without_empty(fields: dict[str, Any]) -> Manifest:
+    return {key: value for key, value in fields.items() if value not in ("", [])}

@@ -1,0 +1,89 @@
+"""What a job trains, and with how much: the arguments of the TorchX component."""
+
+import dataclasses
+import posixpath
+import re
+import secrets
+from pathlib import PurePosixPath
+from typing import Any
+
+from genk8s.cluster.lookup import default_run
+from genk8s.submission.defaults import INSTALL_HINT, Defaults
+from genk8s_trainers.config.merge import parse_overrides
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.store import is_remote
+
+GRACE_SECONDS = 120
+METRICS_PORT = 9400
+OWN_MOUNTS = {"shared-memory": "/dev/shm", "scratch": "/tmp"}
+
+# Linux limits one argument to 128 KiB, and Kubernetes an object to about 1 MiB.
+_MOST_TEXT_BYTES = 100_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Work:
+    """An empty `image` or `out` stands for the platform's default."""
+
+    family: str
+    preset: str
+    """If empty, the settings of the fork or import at `out`, or else the family's main preset."""
+    overrides: list[str]
+    out: str
+    name: str
+    job_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    image: str
+    min_nodes: int
+    max_nodes: int
+    gpus: int
+    procs: int
+    cpu: str
+    memory: str
+    env: dict[str, str]
+    volumes: list[dict[str, Any]]
+    grace: int
+
+    def __post_init__(self) -> None:
+        paths = [*OWN_MOUNTS.values(), *(volume["path"] for volume in self.volumes)]
+        if taken := next((path for path in paths if paths.count(path) > 1), None):
+            raise UserError(f"Something else is already mounted at {taken}. Give --volume another path.")
+        if self.gpus and self.procs > self.gpus:
+            raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
+        text = "".join([*self.overrides, *self.env.values(), self.out])
+        if re.search("[\0\ud800-\udfff]", text):
+            raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
+        if len(text.encode()) > _MOST_TEXT_BYTES:
+            raise UserError(
+                f"The settings and --env are over {_MOST_TEXT_BYTES} bytes. Put large values in the bucket."
+            )
+
+    @property
+    def nodes(self) -> str:
+        return f"{self.min_nodes}:{self.max_nodes}"
+
+    @property
+    def metrics_port(self) -> int:
+        """0 if there is none to declare."""
+        port = parse_overrides(self.overrides).get("metrics.port", str(METRICS_PORT))
+        return int(port) if port.isdecimal() else 0
+
+    def mount_of(self, location: str) -> dict[str, Any] | None:
+        """The volume that holds a path of the pod."""
+        path = PurePosixPath(posixpath.normpath(location))
+        holders = [volume for volume in self.volumes if path.is_relative_to(volume["path"])]
+        return max(holders, key=lambda volume: len(volume["path"]), default=None)
+
+    def completed(self, defaults: Defaults, namespace: str | None) -> "Work":
+        if not self.image and not defaults.image_registry:
+            raise UserError(f"Namespace {namespace} has no default image. Pass --image, or {INSTALL_HINT}.")
+        if not self.out and not defaults.bucket:
+            raise UserError(f"Namespace {namespace} has no default bucket. Pass --out, or {INSTALL_HINT}.")
+        out = self.out or default_run(defaults.bucket, self.name)
+        if not is_remote(out) and (self.mount_of(out) or {"readOnly": True})["readOnly"]:
+            raise UserError(f"A run at {out} would be lost with its pod. Use an s3:// URL, or a writable --volume.")
+        return dataclasses.replace(self, image=self.image or defaults.image(self.family), out=out)
+
+
+def new_name(family: str) -> str:
+    stem = re.sub("[^a-z0-9]+", "-", family.lower()).lstrip("-0123456789")[:30].rstrip("-")
+    return f"{stem or 'train'}-{secrets.token_hex(3)}"
