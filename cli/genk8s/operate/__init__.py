@@ -1,0 +1,1 @@
+"""Watching and steering the jobs on a cluster."""

@@ -1,0 +1,185 @@
+"""A job of any of the three kinds, and its pods, read from their manifests."""
+
+import dataclasses
+import time
+from datetime import datetime
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import POD, WORKLOADS, Cluster, Manifest
+from genk8s.cluster.lookup import workloads
+from genk8s_trainers.errors import UserError, unknown
+
+_KINDS = {resource.kind: kind for kind, resource in WORKLOADS.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Object:
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.manifest["metadata"].get("labels") or {}
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return self.manifest["metadata"].get("annotations") or {}
+
+    @property
+    def created(self) -> float:
+        return datetime.fromisoformat(self.manifest["metadata"]["creationTimestamp"]).timestamp()
+
+    @property
+    def age(self) -> float:
+        return max(0.0, time.time() - self.created)
+
+    @property
+    def is_deleted(self) -> bool:
+        return "deletionTimestamp" in self.manifest["metadata"]
+
+    @property
+    def status(self) -> Manifest:
+        return self.manifest.get("status") or {}
+
+    def condition(self, *types: str, status: str = "True") -> Manifest | None:
+        conditions = self.status.get("conditions") or []
+        return next((entry for entry in conditions if entry["type"] in types and entry["status"] == status), None)
+
+
+class Job(_Object):
+    """The PyTorchJob, Job or TrainJob that has the job's name."""
+
+    @property
+    def kind(self) -> str:
+        return _KINDS[self.manifest["kind"]]
+
+    @property
+    def run(self) -> str | None:
+        return self.annotations.get(labels.RUN)
+
+    @property
+    def queue(self) -> str | None:
+        return self.labels.get(labels.QUEUE)
+
+    @property
+    def size(self) -> int:
+        spec = self.manifest["spec"]
+        if self.kind == "pytorchjob":
+            return int(spec["pytorchReplicaSpecs"]["Worker"].get("replicas", 1))
+        return int(spec["parallelism"] if self.kind == "job" else spec.get("trainer", {}).get("numNodes", 1))
+
+    @property
+    def size_range(self) -> tuple[int, int]:
+        least, _, most = self.annotations.get(labels.NODES, "").partition(":")
+        return (int(least), int(most)) if least.isdecimal() and most.isdecimal() else (self.size, self.size)
+
+    @property
+    def is_suspended(self) -> bool:
+        spec = self.manifest["spec"]
+        return bool((spec.get("runPolicy", {}) if self.kind == "pytorchjob" else spec).get("suspend"))
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.condition("Succeeded", "Complete", "SuccessCriteriaMet") is not None
+
+    @property
+    def failure(self) -> Manifest | None:
+        return self.condition("Failed", "FailureTarget")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.has_succeeded or self.failure is not None
+
+    def size_patch(self, size: int) -> Manifest:
+        if self.kind == "pytorchjob":
+            return {"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": size}}}}
+        return {"spec": {"parallelism": size, "completions": size}}
+
+    def suspension_patch(self, suspend: bool) -> Manifest:
+        return {"spec": {"runPolicy": {"suspend": suspend}} if self.kind == "pytorchjob" else {"suspend": suspend}}
+
+
+class Admission(_Object):
+    """The Workload by which Kueue admits a job."""
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.manifest["spec"].get("active", True))
+
+
+class Pod(_Object):
+    @property
+    def is_worker(self) -> bool:
+        return self.labels.get(labels.ROLE) == labels.WORKER
+
+    @property
+    def index(self) -> int:
+        return next((int(self.labels[key]) for key in labels.INDEX_LABEL.values() if key in self.labels), 0)
+
+    @property
+    def phase(self) -> str:
+        return str(self.status.get("phase", "Pending"))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def container(self) -> Manifest:
+        """Ours. A service mesh may put its own before it."""
+        containers: list[Manifest] = self.manifest["spec"]["containers"]
+        return next((one for one in containers if one["name"] in labels.WORKER_CONTAINER.values()), containers[0])
+
+    @property
+    def container_status(self) -> Manifest:
+        statuses = self.status.get("containerStatuses") or []
+        return next((status for status in statuses if status["name"] == self.container["name"]), {})
+
+    @property
+    def is_running(self) -> bool:
+        return "running" in self.container_status.get("state", {}) and not (self.is_deleted or self.has_ended)
+
+    @property
+    def has_log(self) -> bool:
+        return not {"running", "terminated"}.isdisjoint(self.container_status.get("state", {}))
+
+    @property
+    def termination(self) -> Manifest | None:
+        """How the container ended, unless it runs again."""
+        state, before = (self.container_status.get(key, {}) for key in ("state", "lastState"))
+        return None if "running" in state else state.get("terminated") or before.get("terminated")
+
+    def limit(self, resource: str) -> str | None:
+        limits: dict[str, str] = self.container.get("resources", {}).get("limits", {})
+        return limits.get(resource)
+
+    @property
+    def gpus(self) -> int:
+        return int(self.limit(labels.GPU) or 0)
+
+
+def get_job(cluster: Cluster, name: str) -> Job | None:
+    return next(map(Job, workloads(cluster, name)), None) if labels.is_job_name(name) else None
+
+
+def find_job(cluster: Cluster, name: str) -> Job:
+    if job := get_job(cluster, name):
+        return job
+    raise no_such_job(cluster, name)
+
+
+def no_such_job(cluster: Cluster, name: str) -> UserError:
+    names = [workload["metadata"]["name"] for workload in workloads(cluster)]
+    return unknown("job", name, names, f"`genk8s list` shows those of namespace {cluster.namespace}.")
+
+
+def find_pods(cluster: Cluster, job: str | None, role: str | None = None) -> list[Pod]:
+    """The oldest first."""
+    return sorted(map(Pod, cluster.find(POD, labels.selector(job, role))), key=lambda pod: (pod.created, pod.index))

@@ -1,0 +1,136 @@
+"""A job's log: that of its pods, merged, or the one stored in its run."""
+
+import contextlib
+import heapq
+import queue
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from genk8s.cluster.client import Cluster, RefusedError
+from genk8s.operate.job import Job, Pod
+from genk8s.operate.pod_logs import Line, read_log
+from genk8s.operate.progress import Progress
+from genk8s.operate.scene import Scene, observe
+from genk8s.operate.status import State, judge
+from genk8s.operate.watching import note, poll, refresh
+from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import Attempt
+from genk8s_trainers.runs.records import read_all
+
+_POLL_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 5.0
+_MOST_WAITING_LINES = 10_000
+_RANK = re.compile(r"\[rank (\d+)\] ")
+
+
+def stored_lines(run: Run, rank: int | None) -> Iterator[str]:
+    """Attempt by attempt, and in each rank by rank."""
+    for attempt in run.attempts():
+        ranks = [one for one in range(attempt.claim.world_size) if rank in (None, one)]
+        for one, lines in zip(ranks, read_all(Attempt(run.store, attempt.number).logs, ranks), strict=True):
+            yield from (f"[rank {one}] {line}" for line in lines)
+
+
+def pod_lines(cluster: Cluster, pods: list[Pod], rank: int | None, tail: int | None) -> list[str]:
+    def read(pod: Pod) -> list[Line]:
+        lines = read_log(cluster, pod, tail=tail if rank is None else None)
+        return [Line(line.time, text) for line in lines if (text := _shown(pod, line, rank)) is not None]
+
+    with ThreadPoolExecutor(8) as pool:
+        return [line.text for line in heapq.merge(*pool.map(read, pods), key=lambda line: line.time)]
+
+
+def _shown(pod: Pod, line: Line, rank: int | None) -> str | None:
+    if of_rank := _RANK.match(line.text):
+        return line.text if rank in (None, int(of_rank[1])) else None
+    return f"[node {pod.index}] {line.text}" if rank is None else None
+
+
+def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None = None) -> Iterator[str]:
+    """The lines of each pod that the job has or gets, until it has ended or is gone. Says why while none come."""
+    lines: queue.Queue[str | RefusedError] = queue.Queue(_MOST_WAITING_LINES)
+    streams: dict[str, _Stream] = {}
+    said, is_first_look = None, True
+
+    def look() -> Scene | None:
+        current = refresh(cluster, job)
+        return current and observe(cluster, [current])[0]
+
+    def drain(seconds: float) -> Iterator[str]:
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(queue.Empty):
+            while (left := deadline - time.monotonic()) > 0:
+                line = lines.get(timeout=left)
+                if isinstance(line, RefusedError):
+                    raise line
+                yield line
+
+    for scene in poll(look, 0):
+        if scene is None:
+            break
+        for pod in (pod for pod in scene.workers if pod.has_log):
+            if pod.uid not in streams:
+                streams[pod.uid] = _Stream(cluster, rank, lines, tail if is_first_look else None)
+            streams[pod.uid].keep_up(pod)
+        if scene.job.has_ended:
+            break
+        state, reason = judge(scene, Progress(is_training=True))
+        remark = f"{state}: {reason}" if reason and state != State.RUNNING else None
+        if remark and remark != said:
+            note(remark)
+        said, is_first_look = remark, False
+        yield from drain(_POLL_SECONDS)
+
+    deadline = time.monotonic() + _LAST_WORDS_SECONDS
+    while (any(stream.is_open for stream in streams.values()) and time.monotonic() < deadline) or not lines.empty():
+        yield from drain(0.1)
+
+
+class _Stream:
+    """Follows one pod. A proxy may cut the connection at any time, so it goes on from the last line that came."""
+
+    def __init__(
+        self, cluster: Cluster, rank: int | None, lines: "queue.Queue[str | RefusedError]", tail: int | None
+    ) -> None:
+        self._cluster, self._rank, self._lines, self._tail = cluster, rank, lines, tail
+        self._thread: threading.Thread | None = None
+        self._second: str | None = None
+        self._seen: Counter[Line] = Counter()
+        """The lines of the latest second, which is as finely as the API lets a reader go on."""
+        self._is_complete = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def keep_up(self, pod: Pod) -> None:
+        if not self.is_open and not self._is_complete:
+            self._thread = threading.Thread(target=self._read, args=[pod], daemon=True)
+            self._thread.start()
+
+    def _read(self, pod: Pod) -> None:
+        repeated, tail = self._seen.copy(), None if self._second else self._tail
+        try:
+            for line in read_log(self._cluster, pod, tail, self._second, follow=True):
+                if repeated[line]:
+                    repeated[line] -= 1
+                    continue
+                self._remember(line)
+                if (text := _shown(pod, line, self._rank)) is not None:
+                    self._lines.put(text)
+            self._is_complete = pod.has_ended
+        except RefusedError as error:
+            self._lines.put(error)
+        except Genk8sError:
+            pass  # The next look at the job tries again, and reports an outage.
+
+    def _remember(self, line: Line) -> None:
+        second = re.sub(r"\.\d+", "", line.time)
+        if self._second is None or second > self._second:
+            self._second, self._seen = second, Counter()
+        self._seen[line] += 1

@@ -1,0 +1,113 @@
+"""How far a job has trained: from its run or, where the desk cannot read that, from its pods' logs."""
+
+import dataclasses
+import re
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import Cluster
+from genk8s.operate.job import Job, Pod
+from genk8s.operate.pod_logs import read_log
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.summary import summarize
+from genk8s_trainers.store import is_remote
+
+_RETRY_SECONDS = 0.0
+_TAIL_LINES = 500
+_MOST_PODS_READ = 8
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_STEP = re.compile(r"\[rank 0\] \S+ step (\d+)/(\d+) .*s/step  (.+) left")
+_LOSS = re.compile(r"  loss (-?\d[\d.e+-]*) ")
+_SAVED = re.compile(r"\[rank \d+\] \S+ (?:warning: )?Saved step (\d+)")
+_BEGUN = re.compile(r"\[rank \d+\] \S+ Rank \d+ of \d+ trains on \S+ from step (\d+) to (\d+)")
+_ATTEMPT = re.compile(r"\S+ Attempt (\d+) (of|ended)")
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int | None = None
+    total_steps: int | None = None
+    loss: float | None = None
+    seconds_left: float | None = None
+    durable_step: int | None = None
+    restarts: int | None = None
+    """Times that the job's group of processes formed anew."""
+    is_training: bool = False
+    trouble: str | None = None
+    """What went wrong in the latest attempt that ended, or in the latest save."""
+    failure: str | None = None
+    """Why the run gave up."""
+    is_users_mistake: bool = False
+    unread: str | None = None
+    """Why the run could not be read, so that these come from the logs."""
+
+
+def open_run_of(job: Job) -> Run:
+    if not job.run:
+        raise UserError(f"The job {job.name} trains no run.")
+    if not is_remote(job.run):
+        raise UserError(f"{job.run} is on a volume of the cluster.")
+    return Run(job.run, _RETRY_SECONDS)
+
+
+def read_progress(cluster: Cluster, job: Job, workers: list[Pod]) -> Progress:
+    if not job.run:
+        return Progress(is_training=any(pod.is_running for pod in workers))
+    try:
+        return stored_progress(job)
+    except Genk8sError as error:
+        return dataclasses.replace(_logged_progress(cluster, workers), unread=str(error))
+
+
+def stored_progress(job: Job) -> Progress:
+    run, job_id = open_run_of(job), job.annotations.get(labels.JOB_ID, "")
+    outcome = run.outcome(job_id)
+    progress = Progress(restarts=0)
+    if outcome and not outcome.succeeded:
+        progress.failure, progress.is_users_mistake = outcome.message, outcome.is_users_mistake
+    if not run.exists():
+        return progress
+    summary = summarize(run)
+    reached = [attempt["end_step"] for attempt in summary["attempts"] if attempt["end_step"] is not None]
+    own = [attempt for attempt in summary["attempts"] if attempt["job"] == job_id]
+    ended = [attempt for attempt in own if attempt["cause"]]
+    progress.durable_step, progress.total_steps = summary["step"], summary["total_steps"]
+    # An attempt notes its step only every few seconds, so a checkpoint may be ahead of it.
+    progress.step = max((step for step in (*reached[-1:], summary["step"]) if step is not None), default=None)
+    progress.loss, progress.restarts = summary["metrics"].get("loss"), max(len(own) - 1, 0)
+    progress.is_training = bool(own) and own[-1]["cause"] is None and own[-1]["end_step"] is not None
+    progress.seconds_left = summary["seconds_left"] if progress.is_training else None
+    if own and summary["checkpoint_error"]:
+        progress.trouble = f"The latest save failed: {summary['checkpoint_error']}"
+    elif ended and ended[-1]["error"] and not progress.is_training:
+        progress.trouble = f"Attempt {ended[-1]['number']} failed: {ended[-1]['error']['message']}"
+    return progress
+
+
+def _logged_progress(cluster: Cluster, workers: list[Pod]) -> Progress:
+    """Rank 0 logs the steps, and is in one of the oldest pods that run."""
+    best = Progress()
+    for pod in sorted((pod for pod in workers if pod.has_log), key=lambda pod: not pod.is_running)[:_MOST_PODS_READ]:
+        progress = parse_log([line.text for line in read_log(cluster, pod, tail=_TAIL_LINES)])
+        progress.is_training &= pod.is_running
+        if progress.loss is not None:
+            return progress
+        best = max(best, progress, key=lambda found: (found.is_training, found.step or 0))
+    return best
+
+
+def parse_log(lines: list[str]) -> Progress:
+    progress = Progress()
+    for line in lines:
+        if step := _STEP.match(line):
+            progress.step, progress.total_steps, progress.is_training = int(step[1]), int(step[2]), True
+            progress.loss = float(loss[1]) if (loss := _LOSS.search(line)) else None
+            progress.seconds_left = sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"(\d+)([dhms])", step[3]))
+        elif saved := _SAVED.match(line):
+            progress.durable_step = int(saved[1])
+        elif begun := _BEGUN.match(line):
+            progress.step, progress.total_steps, progress.is_training = int(begun[1]), int(begun[2]), True
+            progress.durable_step = progress.step or None
+        elif attempt := _ATTEMPT.match(line):
+            progress.restarts, progress.is_training, progress.seconds_left = int(attempt[1]) - 1, False, None
+    return progress

@@ -1,0 +1,176 @@
+"""Why a job waits, or has failed: the cause and the fix."""
+
+import re
+import signal
+
+from genk8s.cluster import labels
+from genk8s.operate.job import Pod
+from genk8s.operate.scene import Scene, pod_makers
+from genk8s_trainers.wording import counted
+
+_OPERATOR_SECONDS = 10.0
+"""A controller that runs has answered a new object by then."""
+_OPERATORS = {
+    "pytorchjob": "Ask the administrator to start the Kubeflow training operator, or submit with --kind job.",
+    "trainjob": "Ask the administrator to start Kubeflow Trainer and JobSet, or submit with --kind job.",
+    "job": "Ask the administrator whether the cluster's Job controller runs.",
+}
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_CREATE_FAILURES = ("FailedCreate", "FailedCreatePod")
+_KILLED, _LEFT = 128 + signal.SIGKILL, 128 + signal.SIGTERM
+_LONGEST_QUOTE = 400
+
+
+def why_queued(scene: Scene) -> str:
+    refusal = scene.admission and scene.admission.condition("QuotaReserved", status="False")
+    if refusal and refusal.get("message"):
+        return f"Waiting in queue {scene.job.queue}: {_quote(refusal['message'])}."
+    return f"Waiting in queue {scene.job.queue}, until Kueue admits it."
+
+
+def why_waiting(scene: Scene, is_training: bool) -> str | None:
+    """What keeps the job from running at its full size, if anything does."""
+    live = [pod for pod in scene.workers if not pod.has_ended and not pod.is_deleted]
+    done = sum(pod.phase == "Succeeded" for pod in scene.workers)
+    absent = scene.job.size - len(live) - done
+    return (
+        next(filter(None, (_cannot_start(scene, pod) for pod in live)), None)
+        or _unscheduled(scene, live)
+        or (None if is_training else _latest_death(scene))
+        or (_missing_pods(scene, absent) if absent > 0 else None)
+        or _no_rendezvous(scene)
+        or _starting(scene, live)
+    )
+
+
+def why_failed(scene: Scene) -> str | None:
+    """What the pods say, which is more than the job's own condition does."""
+    return out_of_memory(scene) or next(filter(None, map(_death, reversed(scene.workers))), None)
+
+
+def _cannot_start(scene: Scene, pod: Pod) -> str | None:
+    for container in (*pod.status.get("initContainerStatuses", ()), *pod.status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        reason, message = waiting.get("reason"), waiting.get("message", "")
+        if reason in _PULL_FAILURES:
+            return (
+                f"Cannot pull the image {container['image']}: {_quote(message.rpartition(': ')[2] or reason)}. "
+                "Push it, or cancel the job and submit it with another --image or a --pull-secret."
+            )
+        if reason in ("CreateContainerConfigError", "CreateContainerError", "RunContainerError"):
+            return _missing_object(message) or f"Pod {pod.name} cannot start: {_quote(message)}."
+    trouble = scene.latest_event([pod.name], "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+    if trouble and pod.phase == "Pending":
+        return _missing_object(trouble) or f"Pod {pod.name} cannot start: {_quote(trouble)}."
+    return None
+
+
+def _missing_object(message: str) -> str | None:
+    kinds = {
+        "secret": "Secret",
+        "configmap": "ConfigMap",
+        "persistentvolumeclaim": "volume claim",
+        "serviceaccount": "service account",
+    }
+    missing = re.search(rf'({"|".join(kinds)}) "(.+?)" not found', message)
+    return missing and f"The {kinds[missing[1]]} {missing[2]} is missing. Create it, and the pods start by themselves."
+
+
+def _unscheduled(scene: Scene, live: list[Pod]) -> str | None:
+    refused = [(pod, condition) for pod in live if (condition := pod.condition("PodScheduled", status="False"))]
+    if not refused:
+        return None
+    pod, condition = refused[0]
+    verdict = _quote(re.split(r"\. (?:no new claims|preemption:)", condition.get("message", ""))[0])
+    share = f"{len(refused)} of {counted(scene.job.size, 'pod')} found no node"
+    if missing := _missing_object(verdict):
+        return missing
+    if pod.gpus and labels.GPU in verdict:
+        wanted = counted(sum(pod.gpus for pod, _ in refused), "GPU")
+        return f"Waiting for {wanted}: {share} with {pod.gpus} free. The scheduler says: {verdict}."
+    needing = f", each with {counted(pod.gpus, 'GPU')}" if pod.gpus else ""
+    return f"Waiting for nodes{needing}: {share}. The scheduler says: {verdict or condition.get('reason')}."
+
+
+def _latest_death(scene: Scene) -> str | None:
+    if reason := why_failed(scene):
+        return reason
+    # The PyTorchJob's operator removes a pod that died at once, and leaves only this.
+    exited = re.search(r"exited with code (\d+)", scene.latest_event([scene.job.name], "ExitedWithCode") or "")
+    if exited and int(exited[1]) == _KILLED:
+        limit = next((pod.limit("memory") for pod in scene.workers), None)
+        at = f" at its limit of {limit}" if limit else ""
+        return f"A pod was killed (exit code {_KILLED}), probably out of memory{at}. If it recurs, raise --memory."
+    if exited and int(exited[1]) not in (0, _LEFT):
+        return f"A pod exited with code {exited[1]}, and is replaced. If it recurs, watch `genk8s logs --follow`."
+    return None
+
+
+def out_of_memory(scene: Scene) -> str | None:
+    for pod in reversed(scene.workers):
+        if (pod.termination or {}).get("reason") == "OOMKilled":
+            at = f" at its limit of {limit}" if (limit := pod.limit("memory")) else ""
+            return f"Pod {pod.name} ran out of memory{at}. Submit with more --memory or a lower train.micro_batch."
+    return None
+
+
+def _death(pod: Pod) -> str | None:
+    if pod.phase == "Failed" and pod.status.get("message"):
+        return f"Pod {pod.name} was ended by its node: {_quote(pod.status['message'])}."
+    ended = pod.termination
+    if not ended or ended["exitCode"] in (0, _LEFT) or pod.is_deleted:
+        return None
+    # The launcher's own message is two lines at most; the end of a traceback or a log says the most.
+    last_words = " ".join(ended.get("message", "").strip().splitlines()[-2:])
+    return f"Pod {pod.name} exited with code {ended['exitCode']}" + (f": {_quote(last_words)}." if last_words else ".")
+
+
+def _missing_pods(scene: Scene, count: int) -> str:
+    job = scene.job
+    if any(pod.is_deleted and not pod.has_ended for pod in scene.workers):
+        return "Pods are saving and leaving, and new ones will take their place."
+    if refusal := _refusal(scene, pod_makers(job)):
+        return refusal
+    if not job.status and not scene.workers and job.age > _OPERATOR_SECONDS:
+        return f"No operator has taken up this {job.manifest['kind']}. {_OPERATORS[job.kind]}"
+    waiting = f"Waiting for {counted(count, 'pod')} to be created."
+    if job.kind == "pytorchjob" and not scene.workers and job.age > _OPERATOR_SECONDS:
+        return f"{waiting} If the operator gang-schedules, it creates none until {job.size_range[0]} fit at once."
+    return waiting
+
+
+def _refusal(scene: Scene, makers: list[str]) -> str | None:
+    message = scene.latest_event(makers, *_CREATE_FAILURES)
+    if message is None:
+        return None
+    if quota := re.search(r"(?:exceeded|failed) quota: (.*)", message):
+        return f"A quota of the namespace holds pods back: {_quote(quota[1])}. Ask for less, or cancel another job."
+    return _missing_object(message) or f"The cluster refuses the pods: {_quote(message.split('forbidden: ')[-1])}."
+
+
+def _no_rendezvous(scene: Scene) -> str | None:
+    servers = [pod for pod in scene.pods if not pod.is_worker and not pod.is_deleted]
+    if not scene.job.run or scene.job.size_range[1] == 1:
+        return None
+    if any(pod.is_running or pod.phase == "Succeeded" for pod in servers):
+        return None
+    if servers:
+        server = servers[-1]
+        unscheduled = server.condition("PodScheduled", status="False") or {}
+        trouble = _cannot_start(scene, server) or _death(server) or unscheduled.get("message")
+    else:
+        trouble = _refusal(scene, [labels.rendezvous_name(scene.job.name)])
+    return f"Waiting for the rendezvous. {trouble or 'Its pod is starting.'}"
+
+
+def _starting(scene: Scene, live: list[Pod]) -> str | None:
+    count = sum(not pod.is_running for pod in live)
+    return (
+        f"Starting {count} of {counted(scene.job.size, 'pod')}; a first pull of the image takes a while."
+        if count
+        else None
+    )
+
+
+def _quote(text: str) -> str:
+    return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".")

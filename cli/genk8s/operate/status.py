@@ -1,0 +1,150 @@
+"""What `genk8s status` and `genk8s list` report."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from enum import StrEnum
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import Cluster
+from genk8s.cluster.lookup import workloads
+from genk8s.operate import reasons
+from genk8s.operate.job import Job, Pod
+from genk8s.operate.progress import Progress, read_progress
+from genk8s.operate.scene import Scene, observe
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.wording import counted
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    WAITING = "waiting"
+    """Fewer pods run than it needs."""
+    STARTING = "starting"
+    """Its pods run, and do not train yet."""
+    RUNNING = "running"
+    SUSPENDING = "suspending"
+    SUSPENDED = "suspended"
+    CANCELLING = "cancelling"
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Status:
+    name: str
+    namespace: str
+    kind: str
+    task: str | None
+    family: str | None
+    run: str | None
+    created: float
+    state: State
+    reason: str | None
+    nodes: int
+    running_nodes: int
+    min_nodes: int
+    max_nodes: int
+    gpus: int
+    """Held by the pods that run."""
+    step: int | None
+    total_steps: int | None
+    loss: float | None
+    seconds_left: float | None
+    durable_step: int | None
+    restarts: int | None
+    store_error: str | None
+    is_users_mistake: bool
+    pods: list[dict[str, str | None]]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (State.FINISHED, State.FAILED)
+
+    @property
+    def exit_code(self) -> int:
+        """For a command that has waited for the job's end."""
+        return 0 if self.state == State.FINISHED else UserError.exit_code if self.is_users_mistake else 1
+
+
+def status_of(cluster: Cluster, job: Job) -> Status:
+    return _read(cluster, observe(cluster, [job])[0])
+
+
+def all_statuses(cluster: Cluster) -> list[Status]:
+    """The oldest first."""
+    jobs = sorted(map(Job, workloads(cluster)), key=lambda job: (job.created, job.name))
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(lambda scene: _read(cluster, scene), observe(cluster, jobs)))
+
+
+def _read(cluster: Cluster, scene: Scene) -> Status:
+    return assess(scene, read_progress(cluster, scene.job, scene.workers))
+
+
+def assess(scene: Scene, progress: Progress) -> Status:
+    job = scene.job
+    state, reason = judge(scene, progress)
+    return Status(
+        name=job.name,
+        namespace=job.manifest["metadata"]["namespace"],
+        kind=job.kind,
+        task=job.annotations.get(labels.TASK),
+        family=job.annotations.get(labels.FAMILY),
+        run=job.run,
+        created=job.created,
+        state=state,
+        reason=reason,
+        nodes=job.size,
+        running_nodes=scene.running,
+        min_nodes=job.size_range[0],
+        max_nodes=job.size_range[1],
+        gpus=sum(pod.gpus for pod in scene.workers if pod.is_running),
+        step=progress.step,
+        total_steps=progress.total_steps,
+        loss=progress.loss,
+        seconds_left=progress.seconds_left if state == State.RUNNING else None,
+        durable_step=progress.durable_step,
+        restarts=progress.restarts,
+        store_error=progress.unread,
+        is_users_mistake=state == State.FAILED and progress.is_users_mistake,
+        pods=[_describe_pod(pod) for pod in sorted(scene.pods, key=lambda pod: (not pod.is_worker, pod.index))],
+    )
+
+
+def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
+    job = scene.job
+    leaving = sum(not pod.has_ended for pod in scene.workers)
+    saving = f"Waiting for {counted(leaving, 'pod')} to save and leave." if leaving else None
+    if job.is_deleted:
+        return State.CANCELLING, saving
+    if job.has_succeeded:
+        return State.FINISHED, None
+    if failure := job.failure:
+        told = reasons.out_of_memory(scene) or progress.failure or reasons.why_failed(scene)
+        return State.FAILED, told or failure.get("message") or failure.get("reason")
+    is_held = not scene.admission.is_active if scene.admission else job.is_suspended and not job.queue
+    if is_held:
+        return (State.SUSPENDING, saving) if leaving else (State.SUSPENDED, f"`genk8s resume {job.name}` goes on.")
+    if job.is_suspended:
+        return State.QUEUED, reasons.why_queued(scene)
+    # A batch task's pods finish one by one.
+    present = scene.running + sum(pod.phase == "Succeeded" for pod in scene.workers)
+    has_enough = present >= job.size_range[0]
+    is_training = has_enough and progress.is_training
+    reason = reasons.why_waiting(scene, is_training)
+    if not has_enough:
+        return State.WAITING, reason
+    if is_training:
+        return State.RUNNING, progress.trouble or reason
+    return State.STARTING, progress.trouble or reason or "The pods are meeting, and loading the model and the data."
+
+
+def _describe_pod(pod: Pod) -> dict[str, str | None]:
+    state = pod.container_status.get("state", {})
+    detail = (state.get("waiting") or state.get("terminated") or {}).get("reason")
+    return {
+        "name": pod.name,
+        "role": pod.labels.get(labels.ROLE),
+        "state": "Terminating" if pod.is_deleted else detail or pod.phase,
+        "node": pod.manifest["spec"].get("nodeName"),
+    }

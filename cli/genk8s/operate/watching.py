@@ -1,0 +1,67 @@
+"""Looking at a job again and again."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from genk8s.cluster.client import Cluster, RefusedError
+from genk8s.describe import printable
+from genk8s.operate.job import Job, get_job
+from genk8s.operate.status import Status, status_of
+from genk8s_trainers.errors import Genk8sError
+
+T = TypeVar("T")
+
+_OUTAGE_SECONDS = 600.0
+_STATUS_SECONDS = 2.0
+
+
+def note(text: str) -> None:
+    """Our own remarks stay out of what may be piped."""
+    print(printable(f"genk8s: {text}"), file=sys.stderr, flush=True)
+
+
+def poll(look: Callable[[], T], seconds: float) -> Iterator[T]:
+    """For ever. A laptop that changes networks, or an API server that restarts, does not end it."""
+    away_since = None
+    while True:
+        try:
+            seen = look()
+        except RefusedError:
+            raise
+        except Genk8sError as error:
+            if away_since is None:
+                away_since = time.monotonic()
+                note(f"{error} Trying on.")
+            elif time.monotonic() - away_since > _OUTAGE_SECONDS:
+                raise
+        else:
+            away_since = None
+            yield seen
+        time.sleep(seconds)
+
+
+def refresh(cluster: Cluster, job: Job) -> Job | None:
+    """None once it is gone, even if another has taken its name."""
+    current = get_job(cluster, job.name)
+    return current if current and current.uid == job.uid else None
+
+
+def cancelled(job: Job) -> Genk8sError:
+    return Genk8sError(f"The job {job.name} was cancelled.")
+
+
+def watch_status(cluster: Cluster, job: Job) -> Iterator[Status]:
+    """Until the job has ended."""
+
+    def look() -> Status | None:
+        current = refresh(cluster, job)
+        return current and status_of(cluster, current)
+
+    for status in poll(look, _STATUS_SECONDS):
+        if status is None:
+            raise cancelled(job)
+        yield status
+        if status.has_ended:
+            return
