@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build the project's Dockerfile on a small Debian base made here, with no registry, into STATE_DIR/image.tar.
+# Build the project's Dockerfile on a small Debian base made here, with no registry, into STATE_DIR/image.
 #
 #   build-image.sh STATE_DIR IMAGE
 #
@@ -40,11 +40,12 @@ done
 
 echo "Building $image (log: $state/build.log)"
 "${buildah[@]}" build --layers --pull-never --isolation chroot --network host "${volumes[@]}" \
-  --build-arg BASE_IMAGE=$base --build-arg FAMILY=randar --iidfile "$state/image.id" --tag "$image" "$root" \
+  --build-arg BASE_IMAGE=$base --build-arg FAMILY=randar --tag "$image" "$root" \
   >"$state/build.log" 2>&1 || { tail -n 30 "$state/build.log" >&2 && exit 1; }
 
-if [[ ! -e $state/image.tar || $(cat "$state/image.tar.id" 2>/dev/null) != "$image $(cat "$state/image.id")" ]]; then
-  rm -f "$state/image.tar" "$state/image.tar.id"
-  "${buildah[@]}" push --quiet "$image" "docker-archive:$state/image.tar:$image"
-  echo "$image $(cat "$state/image.id")" >"$state/image.tar.id"
-fi
+# An OCI folder has a file for each layer, so only new layers are written. Those of earlier builds are dropped.
+rm -f "$state/image/index.json"
+"${buildah[@]}" push --quiet --disable-compression "$image" "oci:$state/image:$image"
+cd "$state/image/blobs/sha256"
+manifest=$(grep -oE '[0-9a-f]{64}' ../../index.json)
+for blob in *; do grep -q "$blob" ../../index.json "$manifest" || rm "$blob"; done

@@ -5,20 +5,13 @@
 #
 # COMMAND finds the cluster in GENK8S_TEST_KUBECONFIG. Where this host cannot run the cluster, says why and exits 0.
 set -euo pipefail
-
-here=$(realpath "$(dirname "$0")")
-cd "$here/../.."
-state=$(realpath -m "${GENK8S_TEST_CLUSTER_STATE:-.cluster}")
-image=localhost/genk8s-randar:$(.venv/bin/python -c 'import genk8s_trainers; print(genk8s_trainers.__version__)')
-export PATH=$PWD/.tools/kubernetes/bin:$PATH
+source "$(dirname "$0")/settings.sh"
 
 if [[ ${1:?usage: run.sh COMMAND [ARG...]} == --inside ]]; then
   shift
-  if ! cmp --silent "$state/image.tar.id" "$state/containerd/image.id"; then
-    ctr -n k8s.io images import "$state/image.tar" >/dev/null
-    cp "$state/image.tar.id" "$state/containerd/image.id"
-  fi
-  GENK8S_TEST_KUBECONFIG=$KUBECONFIG exec "$@"
+  "$here/load-image.sh" "$state/image"
+  echo "The cluster is up, with the image $image."
+  exec "$@"
 fi
 
 if ! reason=$("$here/check-host.sh"); then
@@ -28,7 +21,12 @@ fi
 
 mkdir -p "$state"
 exec {lock}>"$state/lock"
-flock --nonblock $lock || { echo "Another local cluster is using $state." >&2 && exit 1; }
-"$here/install.sh" "$PWD/.tools/kubernetes"
-"$here/build-image.sh" "$state" "$image"
+flock --nonblock $lock || {
+  echo "A local cluster is already using $state. Stop it, or run this in it with $here/enter.sh." >&2
+  exit 1
+}
+# The lock is this process's and the cluster's; what the installers leave running must not keep it.
+"$here/install.sh" "$root/.tools/kubernetes" {lock}>&-
+"$here/build-image.sh" "$state" "$image" {lock}>&-
+echo $$ >"$state/pid"
 exec "$here/cluster.sh" "$state" "$here/run.sh" --inside "$@"
