@@ -3,7 +3,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
 
-.PHONY: help install demo test lint format chaos lock
+.PHONY: charts help install demo test lint format chaos lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -39,6 +39,9 @@ lint: $(VENV) ## Check style, types and import rules
 format: $(VENV) ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+charts: $(VENV) ## Rewrite the charts' schemas and tables, their list of settings, and k8s/examples
+	$(BIN)/python charts/generate.py
 
 lock: ## Pin what .venv holds now in requirements.lock
 	{ echo '# Written by `make lock`.'; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements.lock

@@ -1,0 +1,55 @@
+{{/* What the schema cannot say. */}}
+{{- define "job.check" }}
+  {{- $longest := eq .kind "trainjob" | ternary 46 52 }}
+  {{- if or (not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" .name)) (gt (len .name) $longest) (hasSuffix "-rdzv" .name) }}
+    {{- fail (printf "%q cannot name a job. Use up to %d lower-case letters, digits and '-', starting with a letter and not ending in -rdzv." .name $longest) }}
+  {{- end }}
+  {{- if or (gt .minNodes .maxNodes) (gt .maxNodes 1000) }}
+    {{- fail (printf "nodes cannot be %v. Write N or MIN:MAX with 1 <= MIN <= MAX <= 1000." .nodes) }}
+  {{- end }}
+  {{- if and .gpus (gt .procs .gpus) }}
+    {{- fail (printf "procs is more than the %d GPUs of a node. Leave it out." .gpus) }}
+  {{- end }}
+  {{- range list "AWS_SECRET_ACCESS_KEY" "AWS_SESSION_TOKEN" "HF_TOKEN" "WANDB_API_KEY" }}
+    {{- if hasKey $.env . }}
+      {{- fail (printf "env would show %s to all who can read the job. Put it in a Secret, and name that in secrets." .) }}
+    {{- end }}
+  {{- end }}
+
+  {{- $mounted := list "/dev/shm" "/tmp" }}
+  {{- $lasts := hasPrefix "s3://" .out }}
+  {{- range .volumes }}
+    {{- if has .path $mounted }}
+      {{- fail (printf "Something else is already mounted at %s. Give the volume another path." .path) }}
+    {{- end }}
+    {{- $mounted = append $mounted .path }}
+    {{- $lasts = or $lasts (and (not .readOnly) (hasPrefix (print .path "/") (print (clean $.out) "/"))) }}
+  {{- end }}
+  {{- if not $lasts }}
+    {{- fail (printf "A run at %s would be lost with its pod. Set out to an s3:// URL, or to a path on a writable volume." .out) }}
+  {{- end }}
+  {{- range dig "spec" "containers" list .podPatch }}
+    {{- if not (or (eq .name "worker") .image) }}
+      {{- fail (printf "Container %v in podPatch has no image. Ours is called worker." .name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes the root. families.yaml is written by `make charts`. */}}
+{{- define "job.checkSettings" }}
+  {{- $families := .Files.Get "families.yaml" | fromYaml }}
+  {{- $name := .Values.family }}
+  {{- $family := get $families $name }}
+  {{- if not $family }}
+    {{- fail (printf "Unknown family %q. Choose from %s, or set checkSettings=false." $name (keys $families | sortAlpha | join ", ")) }}
+  {{- end }}
+  {{- if not (has .Values.preset (concat (list "" "main") $family.presets)) }}
+    {{- fail (printf "Unknown %s preset %q. Choose from %s." $name .Values.preset (join ", " $family.presets)) }}
+  {{- end }}
+  {{- range .Values.overrides }}
+    {{- $key := splitList "=" . | first }}
+    {{- if not (has $key $family.keys) }}
+      {{- fail (printf "Unknown key %q in overrides. `genk8s config %s --explain` lists the keys." $key $name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,210 @@
+{{/* The pod templates, the same as cli/genk8s/submission/pods.py makes. Each takes the completed job. */}}
+
+{{/* How each cloud labels its spot nodes. Where they are tainted, it is under the same key. */}}
+{{- define "job.spotNodes" -}}
+cloud.google.com/gke-spot: "true"
+eks.amazonaws.com/capacityType: SPOT
+karpenter.sh/capacity-type: spot
+kubernetes.azure.com/scalesetpriority: spot
+{{- end }}
+
+{{/* The kubelet expands $(NAME), and turns $$ into $. */}}
+{{- define "job.literal" -}}
+{{ include "job.text" . | replace "$" "$$" | quote }}
+{{- end }}
+
+{{- define "job.workerPod" }}
+  {{- $pod := include "job.plainWorkerPod" . | fromYaml }}
+  {{- include "job.patch" (list $pod .podPatch) }}
+  {{- /* These are how the job finds its pods, and the operator its container. */}}
+  {{- include "job.patch" (list $pod.metadata (dict "labels" (dict "genk8s.io/job" .name "genk8s.io/role" "worker"))) }}
+  {{- $_ := set (first $pod.spec.containers) "name" .container }}
+  {{- toYaml $pod }}
+{{- end }}
+
+{{- define "job.plainWorkerPod" }}
+{{- $limits := dict }}
+{{- range $name, $amount := merge (dict "memory" .memory "nvidia.com/gpu" .gpus) .resources }}
+  {{- if $amount }}
+    {{- $_ := set $limits $name (include "job.text" $amount) }}
+  {{- end }}
+{{- end }}
+{{- $tolerations := concat .platform.tolerations .tolerations }}
+{{- $taints := concat (gt .gpus 0 | ternary (list "nvidia.com/gpu") list) (.spot | ternary (include "job.spotNodes" . | fromYaml | keys | sortAlpha) list) }}
+{{- range $taints }}
+  {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
+{{- end -}}
+metadata:
+  labels: {}
+  {{- if and .platform.scrapeAnnotations .metricsPort }}
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: {{ quote .metricsPort }}
+  {{- end }}
+spec:
+  containers:
+    - name: worker
+      args:
+        - -m
+        - genk8s_trainers.launcher
+        {{- $preset := empty .preset | ternary (list "--default-preset" "main") (list "--preset" .preset) }}
+        {{- $size := list "--nodes" (printf "%d:%d" .minNodes .maxNodes) "--procs" .procs "--grace" (max (sub .grace 5) 1) }}
+        {{- $meeting := gt .maxNodes 1 | ternary (list "--rendezvous" (print .name "-rdzv:29400")) list }}
+        {{- range concat (list .family) .overrides $preset (list "--name" .name "--job-id" .jobId) $size $meeting (list "--out" .out) }}
+        - {{ include "job.literal" . }}
+        {{- end }}
+      {{- with .metricsPort }}
+      ports:
+        - {name: metrics, containerPort: {{ . }}}
+      {{- end }}
+      resources:
+        requests:
+          cpu: {{ include "job.text" .cpu | default "250m" | quote }}
+          memory: {{ .memory | default "1Gi" | quote }}
+        {{- with $limits }}
+        limits: {{ toJson . }}
+        {{- end }}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+          {{- if .ipcLock }}
+          add: [IPC_LOCK]
+          {{- end }}
+      {{- include "job.container" . | nindent 6 }}
+  restartPolicy: Never
+  terminationGracePeriodSeconds: {{ int .grace }}
+  {{- if and .priority (not .queue) }}
+  priorityClassName: {{ quote .priority }}
+  {{- end }}
+  {{- include "job.podSpec" . | nindent 2 }}
+  {{- include "job.place" (list (mergeOverwrite dict .platform.nodeSelector .nodeSelector) $tolerations) | nindent 2 }}
+{{- end }}
+
+{{- define "job.rendezvousPod" -}}
+metadata:
+  labels:
+    {{- include "job.labels" (list . "rendezvous") | nindent 4 }}
+  annotations:
+    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+    karpenter.sh/do-not-disrupt: "true"
+spec:
+  containers:
+    - name: rendezvous
+      args: [-m, genk8s_trainers.rendezvous, --port, "29400", --job-id, {{ quote .jobId }}, --out, {{ include "job.literal" .out }}]
+      ports:
+        - {name: rendezvous, containerPort: 29400}
+      resources:
+        requests: {cpu: 50m, memory: 256Mi}
+        limits: {memory: 256Mi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+      {{- include "job.container" . | nindent 6 }}
+  restartPolicy: OnFailure
+  affinity:
+    nodeAffinity:
+      preferredDuringSchedulingIgnoredDuringExecution:
+        - weight: 100
+          preference:
+            matchExpressions:
+              {{- range $label, $value := include "job.spotNodes" . | fromYaml }}
+              - {key: {{ $label }}, operator: NotIn, values: [{{ quote $value }}]}
+              {{- end }}
+  {{- include "job.podSpec" . | nindent 2 }}
+  {{- include "job.place" (list .platform.rendezvousNodeSelector .platform.rendezvousTolerations) | nindent 2 }}
+{{- end }}
+
+{{/* What both containers share. */}}
+{{- define "job.container" }}
+{{- $env := dict }}
+{{- range $name, $value := dict "GENK8S_BUCKET" .platform.bucket "AWS_ENDPOINT_URL" .platform.endpoint "AWS_DEFAULT_REGION" .platform.region }}
+  {{- if $value }}
+    {{- $_ := set $env $name $value }}
+  {{- end }}
+{{- end }}
+{{- range $name, $value := .env }}
+  {{- $_ := set $env $name $value }}
+{{- end -}}
+image: {{ quote .image }}
+command: [python]
+env:
+  {{- if not (hasKey $env "GENK8S_ADDRESS") }}
+  - name: GENK8S_ADDRESS
+    valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- end }}
+  {{- range $name, $value := $env }}
+  - {name: {{ quote $name }}, value: {{ include "job.literal" $value }}}
+  {{- end }}
+{{- with prepend .secrets .platform.secret | compact | uniq }}
+envFrom:
+  {{- range . }}
+  - secretRef: {name: {{ quote . }}}
+  {{- end }}
+{{- end }}
+volumeMounts:
+  - {name: shared-memory, mountPath: /dev/shm}
+  - {name: scratch, mountPath: /tmp}
+  {{- range $volume := .volumes }}
+  {{- range $number, $claim := include "job.claims" $ | fromJsonArray }}
+  {{- if eq $claim $volume.claim }}
+  - {name: claim-{{ $number }}, mountPath: {{ quote $volume.path }}, readOnly: {{ $volume.readOnly | default false }}}
+  {{- end }}
+  {{- end }}
+  {{- end }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* The kubelet cannot mount one claim as two volumes. */}}
+{{- define "job.claims" }}
+  {{- $claims := list }}
+  {{- range .volumes }}
+    {{- $claims = append $claims .claim }}
+  {{- end }}
+  {{- uniq $claims | toJson }}
+{{- end }}
+
+{{/* What both pods share. It meets the `restricted` Pod Security level. */}}
+{{- define "job.podSpec" -}}
+volumes:
+  - {name: shared-memory, emptyDir: {medium: Memory}}
+  - {name: scratch, emptyDir: {}}
+  {{- range $number, $claim := include "job.claims" . | fromJsonArray }}
+  - {name: claim-{{ $number }}, persistentVolumeClaim: {claimName: {{ quote $claim }}}}
+  {{- end }}
+{{- with .serviceAccount }}
+serviceAccountName: {{ quote . }}
+{{- end }}
+automountServiceAccountToken: false
+enableServiceLinks: false
+{{- with concat .platform.pullSecrets .pullSecrets | compact | uniq }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* Takes a node selector and tolerations. By default a pod stays five minutes on a node that is gone. */}}
+{{- define "job.place" -}}
+tolerations:
+  {{- range last . }}
+  - {{ toJson . }}
+  {{- end }}
+  {{- range list "not-ready" "unreachable" }}
+  - {key: node.kubernetes.io/{{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
+  {{- end }}
+{{- with first . }}
+nodeSelector:
+  {{- range $label, $value := . }}
+  {{ quote $label }}: {{ include "job.text" $value | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}

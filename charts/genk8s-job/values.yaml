@@ -1,0 +1,134 @@
+# After a change here, `make charts` writes the schema and the README's table from these comments.
+
+# The model family.
+# @schema {$ref: label, minLength: 1}
+family: randar
+# By default the family's main preset, or the settings of a fork or an import.
+preset: ""
+# Settings, each as `key=value`.
+# @schema {items: {type: string, pattern: "^[^-=][^=]*="}}
+overrides: []
+# Check the family, the preset and the keys. Turn it off for a family that this chart does not know.
+checkSettings: true
+# Pods: N, or `"MIN:MAX"` for an elastic job.
+# @schema {type: [integer, string], minimum: 1, maximum: 1000, pattern: "^[1-9]\\d{0,3}(:[1-9]\\d{0,3})?$"}
+nodes: 1
+# GPUs in each pod.
+# @schema {minimum: 0}
+gpus: 0
+# Processes in each pod; 0 is one for each GPU, or one.
+# @schema {minimum: 0}
+procs: 0
+# By default the platform's image of the family.
+# @schema image
+image: ""
+# The run: an `s3://` URL, or a path on one of `volumes`. By default `<bucket>/runs/<release>`.
+# @schema {pattern: "^(s3://[-\\w.]+(/.*)?|/.*)?$"}
+out: ""
+# `pytorchjob`, `job` or `trainjob`. By default the platform's.
+# @schema kind
+kind: ""
+# Must be new each time the job is created, as its outcome is stored under it. By default random, and kept by upgrades.
+# @schema tag
+jobId: ""
+# Cores that each pod reserves.
+# @schema {type: [number, string], minimum: 0.001, pattern: "^(\\d+(\\.\\d{1,3})?m?)?$"}
+cpu: ""
+# Memory of each pod, reserved and capped, such as `64Gi`.
+# @schema memory
+memory: ""
+# Environment variables. Quote a value with a fraction or an exponent.
+# @schema {$ref: texts, propertyNames: {pattern: "^[A-Za-z_]\\w*$"}}
+env: {}
+# Volume claims to mount, each with `claim`, `path` and perhaps `readOnly`.
+# @schema volumes
+volumes: []
+# Seconds that a pod gets to save before it is killed.
+# @schema {minimum: 1}
+grace: 120
+# Secrets whose keys become environment variables, beside the platform's.
+# @schema names
+secrets: []
+# By default the platform's.
+# @schema name
+serviceAccount: ""
+# Secrets for pulling the image, beside the platform's.
+# @schema names
+pullSecrets: []
+# Labels that the workers' nodes must have, beside the platform's.
+# @schema labels
+nodeSelector: {}
+# The workers' tolerations, beside the platform's.
+# @schema tolerations
+tolerations: []
+# Tolerate the taints that clouds put on spot nodes.
+spot: false
+# A Kueue LocalQueue. By default the platform's.
+# @schema label
+queue: ""
+# In a queue a WorkloadPriorityClass, otherwise a PriorityClass.
+# @schema label
+priority: ""
+# Further resources of each pod, such as `vpc.amazonaws.com/efa: 4` or `hugepages-2Mi: 5Gi`.
+# @schema resources
+resources: {}
+# Let the workers lock memory, as RDMA needs. Only a privileged namespace allows it.
+ipcLock: false
+
+# Merged over the workers' pod template, in which our container is called `worker`. The API server checks its fields.
+podPatch:
+  # Labels and annotations.
+  # @schema {additionalProperties: true}
+  metadata: {}
+  # Any part of a pod's spec.
+  # @schema {additionalProperties: true}
+  spec: {}
+
+# What is set here replaces the entry of the ConfigMap `genk8s-defaults`.
+platform:
+  # The platform's `bucket`.
+  # @schema {pattern: "^(s3://[-\\w.]+(/.*)?)?$"}
+  bucket: ""
+  # Its `endpoint`.
+  endpoint: ""
+  # Its `region`.
+  region: ""
+  # Its `image.registry`.
+  # @schema image
+  imageRegistry: ""
+  # Its `image.tag`.
+  # @schema tag
+  imageTag: ""
+  # Its `image.pullSecrets`.
+  # @schema names
+  pullSecrets: []
+  # The Secret of its credentials.
+  # @schema name
+  secret: ""
+  # Its `serviceAccount.name`.
+  # @schema name
+  serviceAccount: ""
+  # Its `jobs.kind`.
+  # @schema kind
+  kind: ""
+  # Its `jobs.queue`.
+  # @schema label
+  queue: ""
+  # Its `jobs.nodeSelector`.
+  # @schema labels
+  nodeSelector: {}
+  # Its `jobs.tolerations`.
+  # @schema tolerations
+  tolerations: []
+  # Its `jobs.scrapeAnnotations`.
+  # @schema {type: [boolean, "null"]}
+  scrapeAnnotations: null
+  # Its `rendezvous.nodeSelector`.
+  # @schema labels
+  rendezvousNodeSelector: {}
+  # Its `rendezvous.tolerations`.
+  # @schema tolerations
+  rendezvousTolerations: []
+  # Its `networkPolicy.enabled`.
+  # @schema {type: [boolean, "null"]}
+  networkPolicy: null

@@ -1,0 +1,103 @@
+# After a change here, `make charts` writes the schema and the README's table from these comments.
+
+# Holds runs/, data/ and weights/, as `s3://bucket` or `s3://bucket/prefix`.
+# @schema {pattern: "^(s3://[-\\w.]+(/.*)?)?$"}
+bucket: ""
+# The URL of an S3 server other than AWS's.
+# @schema {pattern: "^(https?://[^@\\s]+)?$"}
+endpoint: ""
+# The bucket's region.
+region: ""
+
+image:
+  # A family's image is `REGISTRY/genk8s-FAMILY:TAG`.
+  # @schema image
+  registry: ""
+  # By default the chart's version.
+  # @schema tag
+  tag: ""
+  # Names of Secrets for pulling.
+  # @schema names
+  pullSecrets: []
+
+credentials:
+  # A Secret whose keys become the pods' environment: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `WANDB_API_KEY`...
+  # @schema name
+  existingSecret: ""
+  # With `secretAccessKey`, makes that Secret instead. Leave all three empty for cloud identity.
+  accessKeyId: ""
+  # Helm keeps this in its release record, so prefer `existingSecret`.
+  secretAccessKey: ""
+
+serviceAccount:
+  # False if it exists already.
+  create: true
+  # The pods' account. It has no role, and its API token is not mounted.
+  # @schema {$ref: name, minLength: 1}
+  name: genk8s
+  # For cloud identity, such as `eks.amazonaws.com/role-arn`.
+  # @schema texts
+  annotations: {}
+
+researchers:
+  # Users who get the role `genk8s-researcher`.
+  # @schema {items: {type: string, minLength: 1}}
+  users: []
+  # Groups that get it.
+  # @schema {items: {type: string, minLength: 1}}
+  groups: []
+  # Service accounts of this namespace that get it.
+  # @schema names
+  serviceAccounts: []
+  # Let them list nodes, so that `submit` and `status` can tell whether a pod fits. Takes a ClusterRole.
+  readNodes: true
+  # Let them write ConfigMaps, this chart's included, where `submit --via helm` records its releases.
+  helm: true
+
+jobs:
+  # What `submit` creates by default. `job` needs no operator.
+  # @schema {enum: [pytorchjob, job, trainjob]}
+  kind: pytorchjob
+  # The default Kueue LocalQueue.
+  # @schema label
+  queue: ""
+  # Added to every worker.
+  # @schema labels
+  nodeSelector: {}
+  # Added to every worker.
+  # @schema tolerations
+  tolerations: []
+  # Nodes come on demand, so a pod that fits none of the present ones gets a warning and is not refused.
+  autoscaling: false
+  # Give workers `prometheus.io/scrape` annotations.
+  scrapeAnnotations: false
+
+rendezvous:
+  # Where each job's small rendezvous pod runs. It avoids spot nodes by itself.
+  # @schema labels
+  nodeSelector: {}
+  # Its tolerations.
+  # @schema tolerations
+  tolerations: []
+
+networkPolicy:
+  # Let only a job's own pods reach its rendezvous and its ranks. `/metrics` stays open.
+  enabled: true
+
+s3:
+  # Run a one-pod MinIO for trying things out. It supplies `bucket`, `endpoint` and the credentials.
+  enabled: false
+  # Needs `sh` and `minio`.
+  # @schema image
+  image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
+  # The size of its volume, which outlives the release.
+  # @schema {$ref: memory, minLength: 1}
+  size: 20Gi
+  # By default the cluster's.
+  # @schema name
+  storageClass: ""
+
+test:
+  # `helm test` writes to the bucket from this family's image.
+  # @schema {$ref: label, minLength: 1}
+  family: randar

@@ -1,0 +1,31 @@
+"""Whether a store takes writes. `helm test` runs this in a pod: python -m genk8s.submission.probe URL."""
+
+import secrets
+import sys
+
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.store import Store, open_store
+
+_START_UP_SECONDS = 60.0
+
+
+def probe(store: Store) -> None:
+    """Do once what a run does, and leave nothing."""
+    key = f".probe-{secrets.token_hex(8)}"
+    store.create(key, b"first")
+    try:
+        if store.create(key, b"second"):
+            raise UserError(
+                f"The server of {store.url} ignores conditional writes, which keep two jobs off one run. Upgrade it."
+            )
+        store.children(f"{key}/")
+    finally:
+        store.delete([key])
+
+
+if __name__ == "__main__":
+    try:
+        probe(open_store(sys.argv[1], _START_UP_SECONDS))
+    except Genk8sError as error:
+        sys.exit(f"genk8s: {error}")
+    print(f"Pods can write to {sys.argv[1]}.")
