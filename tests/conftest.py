@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from tests.support.isolation import isolate
 from tests.support.minio import start_minio
+from tests.support.proxy import start_proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -12,6 +13,8 @@ settings.load_profile("seeded")
 def _isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         isolate(patch, tmp_path_factory.mktemp("home"))
+        # Tests run side by side, and threads that wait for a core are far slower than none.
+        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 
@@ -27,6 +30,30 @@ def bucket(minio, monkeypatch):
     for name, value in minio.environment.items():
         monkeypatch.setenv(name, value)
     return minio.new_bucket()
+
+
+@pytest.fixture
+def proxy(minio, bucket, monkeypatch):
+    """Puts a proxy whose `rule` a test may set between `bucket` and everything that the test starts."""
+    with start_proxy(minio.endpoint) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        yield server
+
+
+@pytest.fixture
+def new_job(tmp_path):
+    """Makes a `Job`, whose processes end with the test."""
+    from tests.support.job import Job
+
+    jobs = []
+
+    def make(out, *overrides, **options):
+        jobs.append(Job(tmp_path / f"job-{len(jobs)}", out, *overrides, **options))
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.close()
 
 
 @pytest.fixture(params=["folder", "s3"])

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def out(proxy, bucket):
+    """A run in the real S3 server, behind the proxy."""
+    return f"{bucket}/runs/faulty"

@@ -1,0 +1,131 @@
+"""Nodes that die, freeze, leave and join. `Job.finish` checks the weights, and that no step was trained twice."""
+
+import signal
+
+import pytest
+
+from tests.support.job import causes
+from tests.support.programs import wait_for
+
+chaos = pytest.mark.chaos
+EACH_OF_THREE = [0, pytest.param(1, marks=chaos), pytest.param(2, marks=chaos)]
+
+
+def node_of_rank(job, rank):
+    return next(node for node in job.nodes if f"Rank {rank} of 3 " in node.output)
+
+
+@pytest.mark.parametrize("rank", EACH_OF_THREE)
+def test_survivors_of_a_killed_node_save_the_last_step(new_job, out, rank):
+    job = new_job(out, nodes="2:3")
+    job.add_nodes(3)
+    job.wait_until_training(3)
+    victim = node_of_rank(job, rank)
+    victim.kill()
+    job.wait_until_training(2)
+    summary = job.finish()
+    assert victim.exit_code() == -signal.SIGKILL
+    assert causes(summary)[-2:] == ["node_lost", "finished"]
+    assert summary["error"] is None
+    assert summary["goodput"]["seconds"]["recovery"] > 0
+
+
+@pytest.mark.parametrize("rank", EACH_OF_THREE)
+def test_a_preempted_node_loses_no_step(new_job, out, rank):
+    job = new_job(out, "recovery.max_failures=1", nodes="2:3")
+    job.add_nodes(3)
+    job.wait_until_training(3)
+    victim = node_of_rank(job, rank)
+    victim.terminate()
+    assert victim.exit_code() == 143
+    job.wait_until_training(2)
+    summary = job.finish()
+    before, after = summary["attempts"][-2:]
+    assert (before["cause"], before["end_step"]) == ("preempted", after["start_step"])
+
+
+def test_sizes_4_2_3(new_job, out):
+    job = new_job(out, "recovery.max_failures=1", nodes="1:2")
+    first, second = job.add_node(procs=2), job.add_node(procs=2)
+    job.wait_until_training(4)
+    first.terminate()
+    job.wait_until_training(2)
+    job.add_node(procs=1)
+    job.wait_until_training(3)
+    assert second.is_running
+    summary = job.finish()
+    assert [attempt["world_size"] for attempt in summary["attempts"]][-3:] == [4, 2, 3]
+    assert causes(summary)[-3:] == ["preempted", "resized", "finished"]
+
+
+def test_a_frozen_node_is_left_behind_and_joins_again_when_it_thaws(new_job, out):
+    job = new_job(out, "recovery.hang_seconds=6", nodes="1:2")
+    job.add_nodes(2)
+    frozen = job.wait_until_training(2).leader
+    frozen.signal_all(signal.SIGSTOP)
+    job.wait_until_training(1)
+    frozen.signal_all(signal.SIGCONT)
+    job.wait_until_training(2)
+    assert causes(job.finish())[-3:] == ["node_lost", "resized", "finished"]
+
+
+def test_training_goes_on_without_the_rendezvous_and_a_new_one_takes_over(new_job, out):
+    job = new_job(out, nodes="1:2")
+    job.add_nodes(2)
+    leader = job.wait_until_training(2).leader
+    attempts = len(job.logged())
+    job.rendezvous.kill()
+    job.wait_for_steps(3)
+    rendezvous = job.start_rendezvous()
+    wait_for(lambda: "2 nodes in all" in rendezvous.output, "the nodes to connect again")
+    job.wait_for_steps(3)
+    assert len(job.logged()) == attempts
+    leader.terminate()
+    job.wait_until_training(1)
+    assert leader.exit_code() == 143
+    assert causes(job.finish())[-2:] == ["preempted", "finished"]
+
+
+@chaos
+def test_a_node_dies_while_the_rendezvous_is_down(new_job, out):
+    job = new_job(out, nodes="1:2")
+    job.add_nodes(2)
+    leader = job.wait_until_training(2).leader
+    job.rendezvous.kill()
+    leader.kill()
+    job.wait_for_output("the last that was finished")
+    job.start_rendezvous()
+    job.wait_until_training(1)
+    assert causes(job.finish())[-2:] == ["node_lost", "finished"]
+
+
+@chaos
+def test_a_spare_takes_the_place_of_a_lost_node_and_a_late_one_sees_the_end(new_job, out):
+    job = new_job(out, nodes="2")
+    job.add_nodes(2)
+    leader = job.wait_until_training(2).leader
+    job.add_node()
+    job.wait_for_output("3 nodes in all")
+    job.wait_for_steps(2)
+    assert len(job.logged()) == 1
+    leader.kill()
+    job.wait_until_training(2)
+    assert causes(job.finish()) == ["node_lost", "finished"]
+    assert job.add_node().exit_code() == 0
+    assert job.start_rendezvous().exit_code() == 0
+    assert len(job.summary()["attempts"]) == 2
+
+
+@chaos
+def test_when_every_node_dies_the_run_goes_back_to_its_last_checkpoint(new_job, out):
+    job = new_job(out, "checkpoint.keep_steps=[3]")
+    node = job.add_node(procs=2)
+    job.wait_until_training(2)
+    wait_for(lambda: job.summary()["attempts"][0]["end_step"] > 5, "progress to be recorded")
+    node.kill()
+    job.add_node()
+    job.wait_until_training(1)
+    summary = job.finish(may_redo=True)
+    assert causes(summary) == ["lost", "finished"]
+    assert summary["attempts"][1]["start_step"] == 3
+    assert summary["goodput"]["seconds"]["redone"] > 0

@@ -1,0 +1,151 @@
+"""A store that misbehaves while a job runs."""
+
+import itertools
+import random
+import subprocess
+import threading
+
+import pytest
+
+from genk8s_trainers.runs import Run
+from tests.support.job import RECIPE, causes
+from tests.support.programs import genk8s, wait_for
+from tests.support.proxy import RESET, refusal
+
+chaos = pytest.mark.chaos
+REQUESTS_OF_AN_UPLOAD = 9
+"""A multipart upload's start, two parts and end; four small shards; the manifest."""
+
+
+def test_uploads_go_through_errors_resets_lost_answers_and_expired_credentials(new_job, out, proxy):
+    rng, fired = random.Random(0), set()
+    faults = {"503": refusal(503, "SlowDown"), "reset": RESET, "lost": RESET, "expired": refusal(400, "ExpiredToken")}
+
+    def flaky(exchange):
+        if not exchange.writes_checkpoint or rng.random() < 0.6:
+            return None
+        fired.add(kind := rng.choice(list(faults)))
+        if kind == "lost":
+            exchange.forward()
+        return faults[kind]
+
+    proxy.rule = flaky
+    job = new_job(out, "checkpoint.keep_every=30")
+    job.add_node(procs=2)
+    summary = job.finish()
+    assert fired == set(faults)
+    assert (causes(summary), summary["checkpoint_failures"]) == (["finished"], 0)
+    assert [checkpoint["step"] for checkpoint in summary["checkpoints"]] == list(range(30, 301, 30))
+
+
+@pytest.mark.parametrize(
+    "fatal", [pytest.param(number, marks=() if number == 5 else chaos) for number in range(REQUESTS_OF_AN_UPLOAD + 1)]
+)
+def test_the_writer_is_killed_at_each_request_of_an_upload(new_job, out, proxy, minio, fatal):
+    job = new_job(out, "checkpoint.every_steps=4", recipe=(*RECIPE, "ballast_mib=40"))
+    node, requests, lock, killed = job.add_node(), itertools.count(), threading.Lock(), threading.Event()
+
+    def kill(exchange):
+        """Exactly `fatal` requests of the second save reach the store."""
+        if not exchange.writes_checkpoint or "/0000000004-" in exchange.path:
+            return None
+        with lock:
+            number = next(requests)
+            if number < fatal:
+                exchange.forward()
+            if number + 1 >= fatal:
+                node.kill()
+                killed.set()
+                return RESET
+        return None
+
+    proxy.rule = kill
+    assert killed.wait(120)
+    proxy.rule = lambda exchange: None
+    durable = job.summary()["step"]
+    assert (durable > 4) == (fatal == REQUESTS_OF_AN_UPLOAD)
+    job.add_node("checkpoint.every_steps=0")
+    summary = job.finish(may_redo=True)
+    assert summary["attempts"][1]["start_step"] == durable
+    assert summary["damaged_checkpoints"] == []
+    assert all(entry.manifest for entry in Run(out).checkpoints.entries())
+    assert not minio.client().list_multipart_uploads(Bucket=out.split("/")[2]).get("Uploads")
+
+
+def test_a_changed_byte_is_reported_and_each_file_is_read_by_one_rank(new_job, out, proxy):
+    job = new_job(out, "checkpoint.every_steps=10")
+    job.switch("slow").unlink()
+    assert job.add_node("train.stop_at=20", "checkpoint.keep_steps=[10]").exit_code() == 0
+    run = Run(out)
+    newest, before = run.checkpoints.good()
+    key = newest.folder + next(file.name for file in newest.files if file.group == "optimizer")
+    content = bytearray(run.store.read(key))
+    content[-1] ^= 1
+    run.store.write(key, bytes(content))
+
+    proxy.seen.clear()
+    job = new_job(out)
+    job.add_node(procs=3)
+    job.wait_until_training(3)
+    reads = [path.rpartition("/")[2] for method, path in proxy.seen if method == "GET" and before.folder in path]
+    assert sorted(name for name in reads if name.endswith(".safetensors")) == [file.name for file in before.files]
+    assert "The checkpoint of step 20 is damaged" in job.nodes[0].output
+    assert "DAMAGED" in genk8s("inspect", out).stdout
+    assert job.finish(may_redo=True)["attempts"][1]["start_step"] == 10
+
+
+def test_a_full_store_is_loud_and_training_goes_on(new_job, out, proxy):
+    full = refusal(507, "XMinioStorageFull")
+    proxy.rule = lambda exchange: full if exchange.writes_checkpoint and "/optimizer-" in exchange.path else None
+    job = new_job(out, "checkpoint.every_steps=3", "checkpoint.retry_seconds=0.3", "metrics.port=0")
+    node = job.add_node(procs=2)
+    job.wait_for_output("CHECKPOINT OF STEP 3 FAILED")
+    wait_for(lambda: job.summary()["checkpoint_failures"], "the record")
+    assert "XMinioStorageFull" in genk8s("inspect", out).stdout
+    assert node.metrics()["genk8s_checkpoint_failures_total"][0].value >= 1
+    assert job.summary()["step"] is None
+    proxy.rule = lambda exchange: None
+    summary = job.finish()
+    assert (causes(summary), summary["checkpoint_error"]) == (["finished"], None)
+
+
+def test_a_run_cannot_succeed_without_its_final_checkpoint(new_job, out, proxy):
+    proxy.rule = lambda exchange: refusal(503, "SlowDown") if exchange.writes_checkpoint else None
+    job = new_job(out, "checkpoint.retry_seconds=0", "train.steps=2", "recovery.max_failures=2")
+    assert job.add_node(procs=2).exit_code() == 2
+    summary = job.summary()
+    assert (summary["state"], summary["step"]) == ("failed", None)
+    assert "checkpoint of step 2 could not be stored" in summary["error"]["message"]
+
+
+@chaos
+def test_a_full_disk(new_job, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("Mounting a small disk needs root.")
+    try:
+        job = new_job(disk / "run", "checkpoint.every_steps=3")
+        job.add_node(procs=2)
+        job.wait_for_output("Saved step 3")
+        with pytest.raises(OSError, match="No space"):
+            (disk / "filler").write_bytes(bytes(9 * 2**20))
+        job.wait_for_output("FAILED. Cannot write")
+        assert job.summary()["step"] >= 3
+        (disk / "filler").unlink()
+        assert job.finish()["checkpoint_failures"] >= 1
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_of_two_jobs_on_one_run_only_the_later_commits(new_job, out):
+    earlier, later = new_job(out, "checkpoint.every_steps=2"), new_job(out, "checkpoint.keep_last=1000")
+    node = earlier.add_node("checkpoint.keep_last=1000")
+    earlier.wait_for_output("Saved step 2")
+    later.add_node()
+    assert node.exit_code() == 2
+    assert "Another job has taken over" in node.output
+    summary = later.finish(may_redo=True)
+    assert causes(summary) == ["superseded", "finished"]
+    earlier_steps = [checkpoint["step"] for checkpoint in summary["checkpoints"] if checkpoint["attempt"] == 1]
+    assert max(earlier_steps) == summary["attempts"][1]["start_step"]

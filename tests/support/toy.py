@@ -1,0 +1,107 @@
+"""A family that trains in milliseconds, uses every kind of state, and misbehaves when a file tells it to."""
+
+import ctypes
+import dataclasses
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from genk8s_trainers.config import Config, setting
+from genk8s_trainers.engine.task import Task
+
+SWITCHES_VARIABLE = "TOY_SWITCHES"
+SLICE_SECONDS = 0.1
+
+
+@dataclasses.dataclass
+class ToyConfig(Config):
+    width: int = setting(16, "Hidden units.", fixed=True)
+    points: int = setting(100, "Size of the training set.")
+    ballast_mib: int = setting(0, "Makes the checkpoint larger.", fixed=True)
+
+
+def _switch(name):
+    return Path(os.environ.get(SWITCHES_VARIABLE, "/nonexistent"), name)
+
+
+def _fires(fault):
+    """A switch named `FAULT-RANK` fires once, and `FAULT-always` for every rank until it is removed."""
+    once = _switch(f"{fault}-{os.environ.get('RANK', 0)}")
+    if once.exists():
+        once.unlink()
+        return True
+    return _switch(f"{fault}-always").exists()
+
+
+def _hold(place):
+    while _switch(f"hold-{place}").exists():
+        _switch(f"in-{place}").touch()
+        time.sleep(0.05)
+
+
+def stuck_in_forward():
+    time.sleep(3600)
+
+
+class Points:
+    def __init__(self, count):
+        self.inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def batch(self, indices, rng):
+        inputs = self.inputs[indices] + torch.from_numpy(rng.normal(0, 0.01, (len(indices), 4))).float()
+        return {"inputs": inputs, "targets": inputs.sum(1, keepdim=True).sin()}
+
+
+class Regressor(nn.Module):
+    def __init__(self, width, offset):
+        super().__init__()
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.layers = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Dropout(0.1), nn.Linear(width, 1))
+        self.register_buffer("offset", offset.clone())
+
+    def forward(self, inputs, targets):
+        if _switch("slow").exists():
+            time.sleep(SLICE_SECONDS)
+        if _fires("raise"):
+            raise ZeroDivisionError("the toy was told to <fail>")
+        if _fires("segfault"):
+            ctypes.string_at(0)
+        if _fires("hang"):
+            stuck_in_forward()
+        errors = self.layers(self.frozen(inputs) + self.offset) - targets
+        loss = errors.square().mean()
+        return {"loss": loss * torch.nan if _fires("nan") else loss, "error": errors.abs().mean()}
+
+
+class Toy(Task[ToyConfig]):
+    presets = {  # noqa: RUF012
+        "demo": {
+            "train": {"steps": 30, "global_batch": 16, "micro_batch": 4},
+            "optim": {"lr": 0.01, "weight_decay": 0.01},
+            "schedule": {"name": "cosine", "warmup_steps": 3},
+            "ema": {"decay": 0.9},
+            "log": {"every_steps": 1},
+            "metrics": {"port": None},
+        }
+    }
+
+    @classmethod
+    def derive(cls, config):
+        return {"offset": torch.randn(4), "ballast": torch.ones(config.ballast_mib * 2**20, dtype=torch.uint8)}
+
+    def load_data(self):
+        _hold("startup")
+        return Points(self.config.points)
+
+    def build_model(self):
+        return Regressor(self.config.width, self.derived["offset"])
+
+    def sample(self, model, count):
+        _hold("preview")
+        yield "outputs.txt", repr(model.layers(torch.randn(count, 4)).tolist()).encode()

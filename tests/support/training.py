@@ -1,0 +1,28 @@
+"""Training the toy family inside the test's own process."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from genk8s_trainers.family import find_family
+from genk8s_trainers.runs import Run
+
+TOY = f"{Path(__file__).with_name('toy.py')}:Toy"
+
+
+def train(out, *overrides, family=TOY, preset="demo"):
+    from genk8s_trainers.engine.worker import train_alone
+
+    found = find_family(family)
+    return train_alone(found, found.resolve(preset, None, overrides), str(out))
+
+
+def weights_of(out):
+    return Run(str(out)).checkpoints.good()[0].weights_sha256
+
+
+@functools.cache
+def undisturbed_weights(*overrides):
+    with tempfile.TemporaryDirectory() as folder:
+        train(folder, *overrides)
+        return weights_of(folder)
