@@ -18,7 +18,6 @@ FamilyName = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML or JSON file of settings.")]
-RunLocation = Annotated[str, typer.Argument(metavar="RUN", help="A run: a folder, an s3:// URL or a job's name.")]
 Step = Annotated[int | None, typer.Option(min=0, help="The checkpoint's step; by default the newest.")]
 FamilyFile = Annotated[
     str | None, typer.Option("--family", metavar="FILE.py:Name", help="The run's family, if it is not installed.")
@@ -33,6 +32,10 @@ def _complete_job(ctx: typer.Context) -> list[str]:
 
 
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A job; see `genk8s list`.", autocompletion=_complete_job)]
+RunLocation = Annotated[
+    str,
+    typer.Argument(metavar="RUN", help="A run: a folder, an s3:// URL or a job's name.", autocompletion=_complete_job),
+]
 
 
 def print_json(value: Any) -> None:
