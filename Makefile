@@ -3,7 +3,7 @@ BIN := .venv/bin
 VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
 
-.PHONY: charts help install demo test lint format chaos lock
+.PHONY: charts help install demo test lint format chaos bench lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -29,6 +29,10 @@ test: $(VENV) $(PROGRAMS) ## Run the tests that need no cluster
 
 chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faults
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not cluster' tests/faults
+
+bench: $(VENV) $(PROGRAMS) ## Run the benchmarks, each beside its peer (ONLY="name ..." picks some)
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: $(VENV) ## Check style, types and import rules
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Each module measures one thing beside its peer, in one run. `python -m benchmarks [NAME...]` runs them."""

@@ -1,0 +1,17 @@
+"""Agents without workers, all in one process, meet at a real rendezvous: form, lose the first, take in another."""
+
+import asyncio
+
+from tests.support.agents import form_and_reform
+from tests.support.job import Job
+
+
+def measure(folder):
+    for count in (8, 32, 64):
+        job = Job(folder / str(count), folder / "run", nodes=f"{count // 2}:{count}")
+        try:
+            job.wait_for_output("Listening")
+            *seconds, _ = asyncio.run(form_and_reform(job.id, job.port, count))
+        finally:
+            job.rendezvous.kill()
+        yield f"{count} agents", ", ".join(f"{value:.2f} s" for value in seconds)
