@@ -82,7 +82,7 @@ class Job:
         self.out, self.nodes, self.id = str(out), [], uuid.uuid4().hex
         self._folder, self._recipe, self._range, self._family = folder, recipe, nodes, family
         self._overrides = [*recipe, *overrides]
-        self._port, self._processes, self._seen = free_port(), [], 0
+        self.port, self._processes, self._seen = free_port(), [], 0
         self.switch("slow").touch()
         self.rendezvous = self.start_rendezvous() if nodes != "1" else None
 
@@ -95,14 +95,14 @@ class Job:
         return self._processes[-1]
 
     def start_rendezvous(self):
-        options = ["--host", "127.0.0.1", "--port", str(self._port), "--out", self.out, "--job-id", self.id]
+        options = ["--host", "127.0.0.1", "--port", str(self.port), "--out", self.out, "--job-id", self.id]
         self.rendezvous = self.start(sys.executable, "-m", "genk8s_trainers.rendezvous", *options)
         return self.rendezvous
 
     def add_node(self, *options, procs=1):
         command = [sys.executable, "-m", "genk8s_trainers.launcher", self._family, "--out", self.out]
         command += ["--job-id", self.id, "--nodes", self._range, "--procs", str(procs), "--address", "127.0.0.1"]
-        self.nodes.append(self.start(*command, "--rendezvous", f"127.0.0.1:{self._port}", *self._overrides, *options))
+        self.nodes.append(self.start(*command, "--rendezvous", f"127.0.0.1:{self.port}", *self._overrides, *options))
         return self.nodes[-1]
 
     def add_nodes(self, count):

@@ -1,0 +1,77 @@
+import asyncio
+import dataclasses
+import socket
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from genk8s_trainers.launcher.protocol import Member, Presence, Start, encode
+from genk8s_trainers.launcher.rounds import LAST_CALL_SECONDS, Rounds
+from genk8s_trainers.runs.causes import Cause
+from tests.support.agents import form_and_reform
+
+
+def presence(number, **fields):
+    return Presence("job", Member(f"node-{number}", "", 1, number), 2, 4, 15, **fields)
+
+
+def test_64_agents_form_and_reform_beside_strangers(new_job, tmp_path):
+    job = new_job(tmp_path / "run", nodes="32:64")
+    job.wait_for_output("Listening")
+    for message in (b"GET / HTTP/1.1\r\n\r\n", b"[]\n", b'{"job": 1}\n', encode(presence(0))):
+        with socket.create_connection(("127.0.0.1", job.port)) as stranger:
+            stranger.sendall(message)
+    *_, group = asyncio.run(form_and_reform(job.id, job.port, 64))
+    assert [member.node for member in group.members] == [*(f"node-{n}" for n in range(1, 64)), "newcomer"]
+    assert {member.address for member in group.members} == {"127.0.0.1"}
+    assert "Traceback" not in job.rendezvous.output
+
+
+def test_a_group_that_is_not_full_waits_for_the_last_call():
+    rounds = Rounds()
+    rounds.hear(presence(0), 0)
+    assert rounds.decide(100).round is None
+    rounds.hear(presence(1), 100)
+    assert rounds.decide(100 + LAST_CALL_SECONDS / 2).round is None
+    assert len(rounds.decide(100 + LAST_CALL_SECONDS).round.members) == 2
+
+
+def test_a_new_coordinator_waits_a_while_for_the_members_of_a_running_round():
+    first, second = Rounds(), Rounds()
+    for number in range(4):
+        first.hear(presence(number), 0)
+    running = dataclasses.replace(first.decide(0).round, start=Start(1, 1234))
+    for number in range(3):
+        second.hear(presence(number, round=running, is_busy=True), 0)
+    assert second.decide(14).round == running
+    assert second.decide(16).round.ending == Cause.NODE_LOST
+
+
+@given(st.lists(st.tuples(st.sampled_from(["arrive", "vanish", "follow", "wait"]), st.integers(0, 5)), max_size=80))
+def test_rounds_never_overlap_and_always_come_back(events):
+    rounds, nodes, now, names = Rounds(), {}, 0, iter(range(1000))
+
+    def follow(slot):
+        group, own = rounds.decide(now).round, nodes[slot]
+        if group and group.includes(own.member.node):
+            nodes[slot] = dataclasses.replace(own, round=group, is_busy=not group.ending)
+            rounds.hear(nodes[slot], now)
+
+    for event, slot in events:
+        if event == "arrive" and slot not in nodes:
+            nodes[slot] = presence(next(names))
+            rounds.hear(nodes[slot], now)
+        elif event == "vanish" and slot in nodes:
+            rounds.lose(nodes.pop(slot).member.node)
+        elif event == "follow" and slot in nodes:
+            follow(slot)
+        now += slot * (event == "wait")
+        group = rounds.decide(now).round
+        assert group is None or 2 <= len(group.members) <= 4
+        assert all(group and own.round.id == group.id for own in nodes.values() if own.is_busy)
+
+    now += LAST_CALL_SECONDS
+    for slot in [*nodes] * 3:
+        follow(slot)
+    group = rounds.decide(now).round
+    assert (len(group.members), group.ending) == (min(4, len(nodes)), None) if len(nodes) > 1 else group is None

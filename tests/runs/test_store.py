@@ -1,0 +1,77 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.journal import Journal, read_lines
+from genk8s_trainers.store import MissingKeyError, StoreAccessError, StoreError, open_store
+from genk8s_trainers.store.s3 import PART_BYTES
+from tests.support.proxy import RESET, refusal
+from tests.support.training import train
+
+
+def test_both_stores_behave_alike(location):
+    store = open_store(location)
+    assert (store.sizes(), store.children(), store.read_json("a.json")) == ({}, [], None)
+    store.write("a/b c/é+%.bin", b"0123456789")
+    store.write("a/empty", b"")
+    store.write("ab", memoryview(b"x"))
+    assert store.sizes("a/") == {"a/b c/é+%.bin": 10, "a/empty": 0}
+    assert (store.children(), store.children("a/")) == (["a", "ab"], ["b c", "empty"])
+    assert [store.read_range("a/b c/é+%.bin", start, 4) for start in (2, 8, 12)] == [b"2345", b"89", b""]
+    store.delete(["ab", "never"])
+    with pytest.raises(MissingKeyError):
+        store.read("ab")
+
+
+def test_one_of_many_creators_wins(location):
+    store = open_store(location)
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: store.create("key", b"%d" % number), range(8)))
+    assert [b"%d" % number for number, has_won in enumerate(won) if has_won] == [store.read("key")]
+
+
+def test_a_large_object_survives_the_loss_of_each_first_answer(proxy, bucket):
+    answered = set()
+
+    def lose_first_answer(exchange):
+        if (exchange.method, exchange.path) in answered:
+            return None
+        answered.add((exchange.method, exchange.path))
+        exchange.forward()
+        return RESET
+
+    proxy.rule = lose_first_answer
+    store, content = open_store(bucket, 30), os.urandom(PART_BYTES + 5)
+    store.write("large", content)
+    assert store.read("large") == content
+    assert proxy.faults >= 5
+
+
+def test_a_store_error_is_never_read_as_no_checkpoint(proxy, bucket):
+    train(bucket, "train.stop_at=3")
+    for marker in ("prefix=checkpoints", "manifest.json", "model-"):
+        proxy.rule = lambda exchange, marker=marker: refusal(500, "InternalError") if marker in exchange.path else None
+        with pytest.raises(StoreError):
+            train(bucket, "checkpoint.retry_seconds=0")
+    proxy.rule = lambda exchange: None
+    assert [manifest.step for manifest in Run(bucket).checkpoints.good()] == [3]
+
+
+def test_refused_credentials_are_named_but_not_quoted(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    with pytest.raises(StoreAccessError, match="refused the credentials") as caught:
+        open_store(bucket).read("key")
+    assert "a-wrong-secret" not in str(caught.value)
+
+
+def test_a_journal_keeps_every_line_in_order(tmp_path):
+    store = open_store(str(tmp_path))
+    journal = Journal(store, "log-", ".txt")
+    for number in range(2500):
+        journal.append(str(number))
+        if number % 700 == 0:
+            journal.flush()
+    journal.flush()
+    assert read_lines(store, list(store.sizes())) == [str(number) for number in range(2500)]
