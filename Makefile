@@ -23,6 +23,7 @@ $(PROGRAMS): scripts/install-programs.sh
 demo: $(VENV) ## Train RandAR on handwritten digits and draw samples
 	$(BIN)/genk8s run randar --out runs/demo
 	$(BIN)/genk8s sample runs/demo --count 100 --out samples/demo
+	$(BIN)/genk8s report runs/demo --out samples/demo/report.html
 
 test: $(VENV) $(PROGRAMS) ## Run the tests that need no cluster
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
@@ -44,8 +45,9 @@ format: $(VENV) ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-charts: $(VENV) ## Rewrite the charts' schemas and tables, their list of settings, and k8s/examples
+charts: $(VENV) ## Rewrite the charts' schemas, tables and dashboards, their list of settings, and k8s/examples
 	$(BIN)/python charts/generate.py
+	$(BIN)/python scripts/dashboards.py
 
 lock: ## Pin what .venv holds now in requirements.lock
 	{ echo '# Written by `make lock`.'; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } >requirements.lock

@@ -84,6 +84,28 @@ networkPolicy:
   # Let only a job's own pods reach its rendezvous and its ranks. `/metrics` stays open.
   enabled: true
 
+monitoring:
+  # Whether to make the Prometheus operator's PodMonitor and PrometheusRule. `auto` does where its CRDs exist.
+  # @schema {enum: [auto, always, never]}
+  operator: auto
+  # By which the operator's Prometheus selects those two, such as `release: kube-prometheus-stack`.
+  # @schema labels
+  labels: {}
+  # Between two scrapes.
+  # @schema {pattern: "^[1-9][0-9]*[sm]$"}
+  interval: 15s
+  alerts:
+    # Make the PrometheusRule.
+    enabled: true
+    # Where people can read the manual's monitoring page. Each alert links to its section there.
+    runbook: docs/monitoring.md
+  dashboards:
+    # Put the Grafana dashboards in a ConfigMap.
+    enabled: true
+    # By which Grafana's sidecar finds it.
+    # @schema labels
+    labels: {grafana_dashboard: "1"}
+
 s3:
   # Run a one-pod MinIO for trying things out. It supplies `bucket`, `endpoint` and the credentials.
   enabled: false

@@ -1,5 +1,63 @@
 """Commands that show how runs went."""
 
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from genk8s import syncing
+from genk8s.commands.options import KubeContext, Namespace, RunLocation, open_run
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import missing_extra
+from genk8s_trainers.store import open_store
+from genk8s_trainers.wording import counted
+
 app = typer.Typer()
+
+
+@app.command()
+def report(
+    locations: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders, s3:// URLs or jobs' names.")],
+    out: Annotated[str, typer.Option(help="The page: a file or an s3:// URL.")] = "report.html",
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Write one self-contained HTML page about these runs: curves, previews, attempts, goodput and settings."""
+    from genk8s.report.page import render
+
+    folder, slash, name = out.rpartition("/")
+    if not name.lower().endswith((".html", ".htm")):
+        raise UserError(f"--out must name an .html file, such as {out.rstrip('/')}/report.html.")
+    page = render([open_run(location, namespace, context) for location in locations])
+    open_store(folder or slash or ".").write(name, page.encode(errors="replace"))
+    print(f"Open {out} in a browser.")
+
+
+@app.command()
+def sync(
+    location: RunLocation,
+    to: Annotated[Path | None, typer.Option(help="Send nothing; put the W&B and TensorBoard files here.")] = None,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Send to W&B what a run recorded offline."""
+    run = open_run(location, namespace, context)
+    family, segments = run.family, syncing.wandb_segments(run, unsynced_only=to is None)
+    if to is not None:
+        try:
+            events = syncing.fetch_tensorboard(run, to / "tensorboard")
+            for segment in segments:
+                syncing.unpack_wandb(run, segment, to / "wandb")
+        except OSError as error:
+            raise UserError(f"Cannot write to {to}: {error.strerror}. Choose another --to.") from None
+        print(f"Put {counted(len(segments), 'W&B segment')} and {counted(events, 'TensorBoard file')} in {to}")
+    elif not segments:
+        print(f"This {family} run has nothing for W&B that was not sent. It records with track.wandb=true.")
+    elif importlib.util.find_spec("wandb") is None:
+        raise missing_extra("wandb", "train")
+    else:
+        with tempfile.TemporaryDirectory(prefix="genk8s-sync-") as scratch:
+            syncing.send_to_wandb(run, segments, Path(scratch))
+        print(f"Sent {counted(len(segments), 'segment')} to W&B.")

@@ -1,0 +1,56 @@
+"""A run's previews over time, as data that a page can embed."""
+
+import base64
+import dataclasses
+from pathlib import PurePosixPath
+
+from genk8s_trainers.runs import Run
+
+MOST_STEPS, MOST_FILES = 6, 4
+LARGEST_FILE_BYTES = 4 * 2**20
+_LONGEST_TEXT_BYTES = 2000
+# No SVG and no HTML: they could hold scripts.
+_MEDIA_TYPES = {
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".mp4": "video/mp4",
+    ".webm": "video/webm",
+}
+_TEXTS = (".txt", ".md", ".json", ".csv", ".tsv")
+
+
+@dataclasses.dataclass
+class Preview:
+    step: int
+    kind: str
+    """`image`, `video` or `text`."""
+    content: str
+    """The text, or a data URL."""
+
+
+def previews_of(run: Run) -> dict[str, list[Preview]]:
+    """By file name, at a few evenly spaced steps that include the first and the last."""
+    stored = run.previews()
+    steps = sorted(stored)
+    chosen = sorted({steps[(len(steps) - 1) * n // (MOST_STEPS - 1)] for n in range(MOST_STEPS)}) if steps else []
+    found: dict[str, list[Preview]] = {}
+    for step in chosen:
+        shown = [key for key in stored[step] if PurePosixPath(key).suffix.lower() in (*_MEDIA_TYPES, *_TEXTS)]
+        # Single samples are numbered, and say less than a grid of them.
+        named = [key for key in shown if not PurePosixPath(key).stem.isdecimal()]
+        for key in (named or shown)[:MOST_FILES]:
+            found.setdefault(key.split("/", 2)[2], []).append(_read(run, step, key))
+    return found
+
+
+def _read(run: Run, step: int, key: str) -> Preview:
+    media_type = _MEDIA_TYPES.get(PurePosixPath(key).suffix.lower())
+    if media_type is None:
+        return Preview(step, "text", run.store.read_range(key, 0, _LONGEST_TEXT_BYTES).decode(errors="replace"))
+    content = run.store.read_range(key, 0, LARGEST_FILE_BYTES + 1)
+    if len(content) > LARGEST_FILE_BYTES:
+        return Preview(step, "text", f"Too large for this page: {key}")
+    return Preview(step, media_type.partition("/")[0], f"data:{media_type};base64,{base64.b64encode(content).decode()}")
