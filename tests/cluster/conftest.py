@@ -1,4 +1,5 @@
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from tests.cluster.api import Api
 from tests.cluster.desk import NODE_IP, Desk
 from tests.support.minio import start_minio
 from tests.support.programs import ROOT
+from tests.support.proxy import start_proxy
 
 CRDS = {
     "pytorchjob": ["kubeflow.org_pytorchjobs.yaml"],
@@ -63,3 +65,22 @@ def bare_desk(api, pod_store, tmp_path, monkeypatch):
 def desk(bare_desk):
     with bare_desk.operators():
         yield bare_desk
+
+
+@pytest.fixture
+def brake(pod_store):
+    """A job with `brake.options` takes 1.5 s a step until `brake.set()`, however fast or busy the machine is.
+
+    It stores a preview at each step, through a proxy that keeps previews waiting.
+    """
+    released = threading.Event()
+
+    def hold(exchange):
+        if "/previews/" in exchange.path:
+            released.wait(1.5)
+
+    with start_proxy(pod_store.endpoint, NODE_IP) as proxy:
+        proxy.rule = hold
+        released.options = ["--env", f"AWS_ENDPOINT_URL={proxy.endpoint}", "train.steps=200", "log.every_steps=1"]
+        released.options += ["preview.every_steps=1", "preview.count=1", "sample.steps=1"]
+        yield released

@@ -58,7 +58,7 @@ def _follow(cluster: Cluster, job: Job, rank: int | None, tail: int | None) -> N
     try:
         _print(follow_lines(cluster, job, rank, tail), None)
     except KeyboardInterrupt:
-        note(f"The job goes on. `genk8s logs --follow {job.name}` watches it again, and `genk8s cancel` ends it.")
+        note(f"The job {job.name} goes on. `genk8s logs --follow` watches it again, and `genk8s cancel` ends it.")
         raise
 
 

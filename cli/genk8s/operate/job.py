@@ -132,6 +132,11 @@ class Pod(_Object):
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def has_succeeded(self) -> bool:
+        """The phase follows the container's end by a second or two."""
+        return self.phase == "Succeeded" or (self.termination or {}).get("exitCode") == 0
+
+    @property
     def container(self) -> Manifest:
         """Ours. A service mesh may put its own before it."""
         containers: list[Manifest] = self.manifest["spec"]["containers"]

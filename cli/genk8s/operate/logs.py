@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import math
 import queue
 import re
 import threading
@@ -25,15 +26,37 @@ from genk8s_trainers.runs.records import read_all
 _POLL_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 5.0
 _MOST_WAITING_LINES = 10_000
+_HOUR, _DAY = 3600, 86400
 _RANK = re.compile(r"\[rank (\d+)\] ")
 
 
 def stored_lines(run: Run, rank: int | None) -> Iterator[str]:
-    """Attempt by attempt, and in each rank by rank."""
+    """Attempt by attempt."""
     for attempt in run.attempts():
         ranks = [one for one in range(attempt.claim.world_size) if rank in (None, one)]
-        for one, lines in zip(ranks, read_all(Attempt(run.store, attempt.number).logs, ranks), strict=True):
-            yield from (f"[rank {one}] {line}" for line in lines)
+        logs = read_all(Attempt(run.store, attempt.number).logs, ranks)
+        yield from merge_by_clock(dict(zip(ranks, logs, strict=True)))
+
+
+def merge_by_clock(logs: dict[int, list[str]]) -> Iterator[str]:
+    """Stored lines have a time of day at most. One without stays behind the line before it."""
+    clocks = (_clock(line) for lines in logs.values() for line in lines)
+    start = next((clock for clock in clocks if clock is not None), 0)
+
+    def timed(rank: int) -> Iterator[tuple[float, str]]:
+        latest, place = start, -math.inf
+        for line in logs[rank]:
+            if (clock := _clock(line)) is not None:
+                # Past midnight the clock falls by most of a day, and between threads or nodes by seconds.
+                place = latest = latest + (clock - latest + _HOUR) % _DAY - _HOUR
+            yield place, f"[rank {rank}] {line}"
+
+    return (line for _, line in heapq.merge(*map(timed, logs), key=lambda entry: entry[0]))
+
+
+def _clock(line: str) -> int | None:
+    found = re.match(r"(\d\d):(\d\d):(\d\d) ", line)
+    return int(found[1]) * _HOUR + int(found[2]) * 60 + int(found[3]) if found else None
 
 
 def pod_lines(cluster: Cluster, pods: list[Pod], rank: int | None, tail: int | None) -> list[str]:

@@ -18,6 +18,7 @@ _OPERATORS = {
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATE_FAILURES = ("FailedCreate", "FailedCreatePod")
 _KILLED, _LEFT = 128 + signal.SIGKILL, 128 + signal.SIGTERM
+_WAS_KILLED = f"was killed (exit code {_KILLED}), probably for running out of memory."
 _LONGEST_QUOTE = 400
 
 
@@ -30,8 +31,8 @@ def why_queued(scene: Scene) -> str:
 
 def why_waiting(scene: Scene, is_training: bool) -> str | None:
     """What keeps the job from running at its full size, if anything does."""
-    live = [pod for pod in scene.workers if not pod.has_ended and not pod.is_deleted]
-    done = sum(pod.phase == "Succeeded" for pod in scene.workers)
+    live = [pod for pod in scene.workers if not (pod.has_ended or pod.termination or pod.is_deleted)]
+    done = sum(pod.has_succeeded for pod in scene.workers)
     absent = scene.job.size - len(live) - done
     return (
         next(filter(None, (_cannot_start(scene, pod) for pod in live)), None)
@@ -98,9 +99,7 @@ def _latest_death(scene: Scene) -> str | None:
     # The PyTorchJob's operator removes a pod that died at once, and leaves only this.
     exited = re.search(r"exited with code (\d+)", scene.latest_event([scene.job.name], "ExitedWithCode") or "")
     if exited and int(exited[1]) == _KILLED:
-        limit = next((pod.limit("memory") for pod in scene.workers), None)
-        at = f" at its limit of {limit}" if limit else ""
-        return f"A pod was killed (exit code {_KILLED}), probably out of memory{at}. If it recurs, raise --memory."
+        return f"A pod {_WAS_KILLED}"
     if exited and int(exited[1]) not in (0, _LEFT):
         return f"A pod exited with code {exited[1]}, and is replaced. If it recurs, watch `genk8s logs --follow`."
     return None
@@ -109,9 +108,19 @@ def _latest_death(scene: Scene) -> str | None:
 def out_of_memory(scene: Scene) -> str | None:
     for pod in reversed(scene.workers):
         if (pod.termination or {}).get("reason") == "OOMKilled":
-            at = f" at its limit of {limit}" if (limit := pod.limit("memory")) else ""
-            return f"Pod {pod.name} ran out of memory{at}. Submit with more --memory or a lower train.micro_batch."
+            return f"Pod {pod.name} ran out of memory."
     return None
+
+
+def with_memory_advice(scene: Scene, reason: str) -> str:
+    """Whether the kubelet, the launcher or torch said it, only the desk knows the limit and the flags."""
+    if "CUDA out of memory" in reason:
+        return f"{reason} Submit it again with a lower train.micro_batch."
+    if "out of memory" not in reason:
+        return reason
+    limit = scene.memory_limit
+    at = f"Each pod's memory limit is {limit}" if limit else "The pods have no memory limit, so the node ran short"
+    return f"{reason} {at}: submit it again with more --memory, or a lower train.micro_batch or data.workers."
 
 
 def _death(pod: Pod) -> str | None:
@@ -120,6 +129,8 @@ def _death(pod: Pod) -> str | None:
     ended = pod.termination
     if not ended or ended["exitCode"] in (0, _LEFT) or pod.is_deleted:
         return None
+    if ended["exitCode"] == _KILLED:
+        return f"Pod {pod.name} {_WAS_KILLED}"
     # The launcher's own message is two lines at most; the end of a traceback or a log says the most.
     last_words = " ".join(ended.get("message", "").strip().splitlines()[-2:])
     return f"Pod {pod.name} exited with code {ended['exitCode']}" + (f": {_quote(last_words)}." if last_words else ".")
@@ -152,7 +163,7 @@ def _no_rendezvous(scene: Scene) -> str | None:
     servers = [pod for pod in scene.pods if not pod.is_worker and not pod.is_deleted]
     if not scene.job.run or scene.job.size_range[1] == 1:
         return None
-    if any(pod.is_running or pod.phase == "Succeeded" for pod in servers):
+    if any(pod.is_running or pod.has_succeeded for pod in servers):
         return None
     if servers:
         server = servers[-1]

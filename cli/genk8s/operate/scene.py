@@ -28,6 +28,13 @@ class Scene:
     def running(self) -> int:
         return sum(pod.is_running for pod in self.workers)
 
+    @property
+    def memory_limit(self) -> str | None:
+        """A PyTorchJob's pod is gone as soon as it has died, so its template must tell."""
+        replicas = self.job.manifest["spec"].get("pytorchReplicaSpecs", {})
+        pods = [*self.workers, *(Pod(replica["template"]) for replica in replicas.values())]
+        return next((pod.limit("memory") for pod in pods), None)
+
     def latest_event(self, names: Sequence[str], *reasons: str) -> str | None:
         about = (event for event in reversed(self.events) if event["involvedObject"].get("name") in names)
         return next((event.get("message", "") for event in about if event.get("reason") in reasons), None)

@@ -25,6 +25,7 @@ class State(StrEnum):
     SUSPENDING = "suspending"
     SUSPENDED = "suspended"
     CANCELLING = "cancelling"
+    FINISHING = "finishing"
     FINISHED = "finished"
     FAILED = "failed"
 
@@ -93,7 +94,7 @@ def assess(scene: Scene, progress: Progress) -> Status:
         run=job.run,
         created=job.created,
         state=state,
-        reason=reason,
+        reason=reason and reasons.with_memory_advice(scene, reason),
         nodes=job.size,
         running_nodes=scene.running,
         min_nodes=job.size_range[0],
@@ -124,12 +125,14 @@ def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
         return State.FAILED, told or failure.get("message") or failure.get("reason")
     is_held = not scene.admission.is_active if scene.admission else job.is_suspended and not job.queue
     if is_held:
-        return (State.SUSPENDING, saving) if leaving else (State.SUSPENDED, f"`genk8s resume {job.name}` goes on.")
+        return (State.SUSPENDING, saving) if leaving else (State.SUSPENDED, "`genk8s resume` goes on.")
     if job.is_suspended:
         return State.QUEUED, reasons.why_queued(scene)
-    # A batch task's pods finish one by one.
-    present = scene.running + sum(pod.phase == "Succeeded" for pod in scene.workers)
-    has_enough = present >= job.size_range[0]
+    # One launcher's success is the run's, while the pods of another task finish one by one.
+    succeeded = sum(pod.has_succeeded for pod in scene.workers)
+    if succeeded >= (1 if job.run else job.size):
+        return State.FINISHING, None
+    has_enough = scene.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
     reason = reasons.why_waiting(scene, is_training)
     if not has_enough:

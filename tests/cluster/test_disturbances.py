@@ -1,0 +1,98 @@
+"""Kill any pod, resize the job, get the same model."""
+
+import itertools
+import json
+import re
+
+import pytest
+
+from genk8s_trainers.runs import Run
+from tests.cluster.desk import SECONDS
+from tests.support.programs import assert_refused, genk8s, wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def undisturbed(api, tmp_path_factory):
+    """The weights of one process at the desk, which draws no previews."""
+    run = tmp_path_factory.mktemp("undisturbed") / "run"
+    genk8s(
+        "run", "randar", "--preset", "tiny", "--out", run, "train.steps=200", "train.exact=true", "metrics.port=null"
+    )
+    return json.loads(genk8s("inspect", run, "--json").stdout)["weights_sha256"]
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(("kind", "route"), [("pytorchjob", "torchx"), ("job", "helm")])
+def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
+    desk, needs_kind, brake, undisturbed, kind, route
+):
+    needs_kind(kind)
+    run, sizes = Run(f"{desk.bucket}/runs/hardy"), []
+
+    def trains_on(size):
+        """Wait for a new attempt of this size, and its first step."""
+        earlier = sizes[-1][0] if sizes else 0
+
+        def has_stepped(_):
+            latest = run.attempts()[-1:]
+            return any(
+                (attempt.number > earlier and attempt.claim.world_size == size and attempt.cause is None)
+                and attempt.progress.step != attempt.progress.start_step
+                for attempt in latest
+            )
+
+        desk.wait("hardy", has_stepped)
+        sizes.append((run.attempt_numbers()[-1], size))
+
+    def delete(pod):
+        desk.api.delete("pods", desk.namespace, pod["metadata"]["name"])
+
+    desk.submit("hardy", "--nodes", "2:3", "--kind", kind, "--via", route, "train.exact=true", *brake.options)
+    desk.genk8s("scale", "hardy", "2")
+    with desk.start("logs", "hardy", "--follow", "--rank", "0") as logs, desk.start("status", "hardy", "-w") as watch:
+        trains_on(2)
+        assert_refused(desk.genk8s("scale", "hardy", "4", check=False), "2 to 3 nodes")
+
+        (first,) = (pod for pod in desk.pods("hardy") if re.match("hardy-(worker-)?0", pod["metadata"]["name"]))
+        delete(first)
+        trains_on(2)
+        assert first["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in desk.pods("hardy")]
+
+        # The newcomer can join only through a new rendezvous, at a new address.
+        delete(*desk.pods("hardy", "rendezvous"))
+        assert "from 2 to 3 nodes" in desk.genk8s("scale", "hardy", "3").stdout
+        trains_on(3)
+        desk.genk8s("scale", "hardy", "2")
+        trains_on(2)
+
+        said = desk.genk8s("suspend", "hardy").stdout
+        wait_for(lambda: not desk.pods("hardy") and not desk.pods("hardy", "rendezvous"), "no pods", SECONDS, 0.5)
+        suspended = desk.json("status", "hardy")
+        assert (suspended["state"], suspended["step"]) == ("suspended", suspended["durable_step"])
+        assert f"Step {suspended['step']} is saved." in said
+        assert f"step {suspended['step']}/200" in desk.genk8s("logs", "hardy").stdout
+
+        brake.set()
+        desk.genk8s("resume", "hardy")
+        desk.wait("hardy", lambda status: status.state == "finished")
+        assert (watch.wait(SECONDS), logs.wait(SECONDS)) == (0, 0)
+
+    summary = desk.json("inspect", "hardy")
+    assert (summary["step"], summary["weights_sha256"]) == (200, undisturbed)
+    attempts = [attempt for attempt in summary["attempts"] if attempt["start_step"] is not None]
+    assert {attempt["cause"] for attempt in summary["attempts"]} == {"preempted", "resized", "finished"}
+    assert all(before["end_step"] == after["start_step"] for before, after in itertools.pairwise(attempts))
+    assert attempts[-1]["start_step"] == suspended["step"]
+
+    followed = [int(step) for step in re.findall(r"^\[rank 0\] \S+ step (\d+)/200", logs.output(), re.MULTILINE)]
+    assert sorted(followed) == list(range(1, 201))
+    assert "[rank 1]" not in logs.output()
+    for words in ("running  nodes 3/3", "suspended", "loss ", "time left ", f"restarts {len(summary['attempts']) - 1}"):
+        assert words in watch.output()
+
+    # Nothing is left running, and cancel takes the rest.
+    wait_for(lambda: desk.pods("hardy", "rendezvous")[0]["status"]["phase"] == "Succeeded", "its end", SECONDS, 0.5)
+    desk.genk8s("cancel", "hardy")
+    assert desk.leftovers("hardy") == []

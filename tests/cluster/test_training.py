@@ -1,0 +1,103 @@
+"""The main job in real pods."""
+
+import urllib.request
+
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from genk8s_trainers.runs import Run
+from tests.support.programs import assert_refused, wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+def scrape(pod):
+    (port,) = (port for port in pod["spec"]["containers"][0]["ports"] if port["name"] == "metrics")
+    with urllib.request.urlopen(f"http://{pod['status']['podIP']}:{port['containerPort']}/metrics", timeout=60) as page:
+        families = text_string_to_metric_families(page.read().decode())
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
+@pytest.mark.parametrize("kind", ["pytorchjob", "job"])
+def test_the_demo_trains_in_two_pods_and_cancel_saves_it(desk, needs_kind, kind):
+    needs_kind(kind)
+    desk.submit(
+        "digits", "--nodes", "2", "--kind", kind, "checkpoint.every_steps=20", "log.every_steps=10", preset="demo"
+    )
+    status = desk.wait("digits", lambda status: status.state == "running" and (status.durable_step or 0) >= 60)
+    assert status.seconds_left > 0
+
+    pods = desk.pods("digits")
+    assert len(pods) == 2
+    for pod in pods:
+        metrics = scrape(pod)
+        assert metrics["genk8s_world_size"] == 2
+        assert metrics["genk8s_step"] >= 60
+        assert pod["status"]["containerStatuses"][0]["image"].startswith("localhost/genk8s-randar:")
+
+    cancelled = desk.genk8s("cancel", "digits").stdout
+    assert desk.leftovers("digits") == []
+    run = desk.json("inspect", "digits")
+    (attempt,) = run["attempts"]
+    assert (attempt["world_size"], attempt["cause"], attempt["end_step"]) == (2, "preempted", run["step"])
+    assert f"Step {run['step']} is saved." in cancelled
+    assert run["run"] == f"{desk.bucket}/runs/digits"
+    losses = [row["loss"] for row in Run(run["run"]).history()]
+    assert max(losses[5:]) < 0.7 * losses[0]
+
+    stored = desk.genk8s("logs", "digits", "--rank", "1").stdout.splitlines()
+    assert all(line.startswith("[rank 1] ") for line in stored)
+    assert any("Rank 1 of 2 trains" in line and "16 samples of each 32" in line for line in stored)
+
+    drawn = desk.json("sample", run["run"], "--count", "4", "--out", "drawn")
+    pictures = [Image.open(desk.folder / "drawn" / name) for name in drawn["files"] if "grid" not in name]
+    assert [picture.size for picture in pictures] == [(28, 28)] * 4
+    assert any(picture.convert("L").getextrema()[1] > 200 for picture in pictures)
+
+
+def test_a_trainjob_is_suspended_resumed_and_cancelled(desk, needs_kind, brake):
+    needs_kind("trainjob")
+    desk.submit("modern", "--nodes", "1:2", "--kind", "trainjob", *brake.options)
+    desk.wait("modern", lambda status: status.running_nodes == 2 and status.step)
+    assert desk.genk8s("list").stdout.splitlines()[1].split()[:3] == ["modern", "trainjob", "randar"]
+    assert_refused(desk.genk8s("scale", "modern", "1", check=False), "cannot resize a TrainJob")
+
+    desk.genk8s("suspend", "modern")
+    suspended = desk.json("status", "modern")
+    assert suspended["state"] == "suspended"
+    assert suspended["step"] == suspended["durable_step"] > 0
+
+    desk.genk8s("resume", "modern")
+    desk.wait("modern", lambda status: status.state == "running" and status.step > suspended["step"])
+    assert f"from step {suspended['step']} to 200" in desk.genk8s("logs", "modern", "--rank", "0").stdout
+    desk.genk8s("cancel", "modern")
+    assert desk.leftovers("modern") == []
+    run = desk.json("inspect", "modern")
+    assert run["step"] == run["attempts"][-1]["end_step"] > suspended["step"]
+
+
+def test_status_reads_the_pods_where_the_desk_cannot_read_the_bucket(desk, brake):
+    desk.submit("blind", "--nodes", "1", "--kind", "job", "checkpoint.every_steps=2", *brake.options)
+    before = desk.wait("blind", lambda status: (status.durable_step or 0) >= 4)
+
+    seen = desk.json("status", "blind", AWS_SECRET_ACCESS_KEY="not-the-secret-key")
+    assert "refused the credentials" in seen["store_error"]
+    assert (seen["state"], seen["total_steps"], seen["restarts"]) == ("running", 200, 0)
+    assert seen["step"] >= seen["durable_step"] >= before.durable_step - 2
+    assert seen["seconds_left"] > 200
+    row = wait_for(
+        lambda: [row for row in Run(seen["run"]).history() if row["step"] == seen["step"]], "history", pause=1
+    )
+    assert seen["loss"] == pytest.approx(row[0]["loss"], rel=1e-3)
+
+
+def test_submit_follows_a_job_to_its_end(desk):
+    followed = desk.submit("brief", "--nodes", "1", "--kind", "job", "--follow")
+    assert "[rank 0]" in followed.stdout
+    assert "Finished at step 40." in followed.stdout
+    assert "brief has finished" in followed.stderr
+    assert "step 40/40" in desk.genk8s("logs", "brief", "--follow").stdout
+    assert_refused(desk.genk8s("suspend", "brief", check=False), "has finished")
+    desk.genk8s("cancel", "brief")
+    assert desk.leftovers("brief") == []
