@@ -45,7 +45,8 @@ echo "Building $image (log: $state/build.log)"
 
 # An OCI folder has a file for each layer, so only new layers are written. Those of earlier builds are dropped.
 rm -f "$state/image/index.json"
-"${buildah[@]}" push --quiet --disable-compression "$image" "oci:$state/image:$image"
+skopeo copy --quiet --dest-oci-accept-uncompressed-layers \
+  "containers-storage:[overlay@$state/buildah+$state/buildah-run]$image" "oci:$state/image:$image"
 cd "$state/image/blobs/sha256"
 manifest=$(grep -oE '[0-9a-f]{64}' ../../index.json)
 for blob in *; do grep -q "$blob" ../../index.json "$manifest" || rm "$blob"; done

@@ -8,6 +8,7 @@ conda_packages=(kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.
 declare -A debian_packages=(
   [containerd]=ctr [runc]=runc [containernetworking-plugins]=/usr/lib/cni/bridge [buildah]=buildah
   [busybox-static]=busybox [mmdebstrap]=mmdebstrap [iptables]=iptables [iproute2]=ip [openssl]=openssl
+  [skopeo]=skopeo [procps]=ps
 )
 
 missing=()
