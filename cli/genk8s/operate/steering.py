@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import JOB, JOB_PARTS, WORKLOADS, Cluster, Manifest, RefusedError, Resource, resource_of
+from genk8s.cluster.releases import forget_release
 from genk8s.operate.job import Job, Pod, find_pods, get_job, no_such_job
 from genk8s.operate.scene import find_admissions
 from genk8s.operate.watching import note, poll
@@ -62,6 +63,7 @@ def cancel(cluster: Cluster, name: str) -> Job | None:
     _await_workers(cluster, name)
     for part in _parts(cluster, name):
         cluster.delete(resource_of(part), part["metadata"]["name"])
+    forget_release(cluster, name)
 
     def remains() -> list[str]:
         left = [*_parts(cluster, name), *(pod.manifest for pod in find_pods(cluster, name))]
