@@ -57,7 +57,7 @@ def _section(node: Any, values: dict[str, Any], lines: list[str], prefix: str, r
     for key, child in node.value:
         name, default = prefix + key.value, values[key.value]
         meaning, rules = _comment_above(lines, key.start_mark.line)
-        if isinstance(default, dict) and default:
+        if isinstance(default, dict) and default and not rules:
             rows += [f"| `{name}` | | {meaning} |\n"] if meaning else []
             properties[key.value] = _section(child, default, lines, f"{name}.", rows)
         elif not meaning:

@@ -25,13 +25,16 @@
     {{- $mounted = append $mounted .path }}
     {{- $lasts = or $lasts (and (not .readOnly) (hasPrefix (print .path "/") (print (clean $.out) "/"))) }}
   {{- end }}
-  {{- if not $lasts }}
-    {{- fail (printf "A run at %s would be lost with its pod. Set out to an s3:// URL, or to a path on a writable volume." .out) }}
-  {{- end }}
   {{- range dig "spec" "containers" list .podPatch }}
     {{- if not (or (eq .name "worker") .image) }}
       {{- fail (printf "Container %v in podPatch has no image. Ours is called worker." .name) }}
     {{- end }}
+    {{- range eq .name "worker" | ternary .volumeMounts list }}
+      {{- $lasts = or $lasts (and (not .readOnly) (hasPrefix (print .mountPath "/") (print (clean $.out) "/"))) }}
+    {{- end }}
+  {{- end }}
+  {{- if not $lasts }}
+    {{- fail (printf "A run at %s would be lost with its pod. Set out to an s3:// URL, or to a path on a writable volume." .out) }}
   {{- end }}
 {{- end }}
 

@@ -3,6 +3,16 @@
 {{ kindIs "string" . | ternary . (toJson .) }}
 {{- end }}
 
+{{/* toYaml fails on some control characters, and Helm deletes "<no value>" from its output. JSON can escape both. */}}
+{{- define "job.toYaml" }}
+  {{- $json := toJson . }}
+  {{- $awkward := regexFindAll `[\x7f-\x9f\x{feff}\x{fffe}\x{ffff}]` $json -1 | uniq }}
+  {{- range $awkward }}
+    {{- $json = replace . (printf "%+q" . | trimAll `"`) $json }}
+  {{- end }}
+  {{- if or $awkward (regexMatch `no value|\\u202[89]` $json) }}{{ $json }}{{ else }}{{ toYaml . }}{{ end }}
+{{- end }}
+
 {{/* Sets .platform: the namespace's ConfigMap, under the `platform` values. */}}
 {{- define "job.readPlatform" }}
   {{- $published := (lookup "v1" "ConfigMap" .namespace "genk8s-defaults").data | default dict }}

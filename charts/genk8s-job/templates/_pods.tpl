@@ -10,7 +10,7 @@ kubernetes.azure.com/scalesetpriority: spot
 
 {{/* The kubelet expands $(NAME), and turns $$ into $. */}}
 {{- define "job.literal" -}}
-{{ include "job.text" . | replace "$" "$$" | quote }}
+{{ include "job.text" . | replace "$" "$$" | quote | replace "<no value>" `\x3cno value>` }}
 {{- end }}
 
 {{- define "job.workerPod" }}
@@ -19,7 +19,7 @@ kubernetes.azure.com/scalesetpriority: spot
   {{- /* These are how the job finds its pods, and the operator its container. */}}
   {{- include "job.patch" (list $pod.metadata (dict "labels" (dict "genk8s.io/job" .name "genk8s.io/role" "worker"))) }}
   {{- $_ := set (first $pod.spec.containers) "name" .container }}
-  {{- toYaml $pod }}
+  {{- include "job.toYaml" $pod }}
 {{- end }}
 
 {{- define "job.plainWorkerPod" }}

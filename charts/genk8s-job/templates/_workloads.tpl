@@ -28,7 +28,7 @@ labels:
       {{- $_ := set $metadata.labels "kueue.x-k8s.io/priority-class" . }}
     {{- end }}
   {{- end }}
-  {{- toYaml $metadata }}
+  {{- include "job.toYaml" $metadata }}
 {{- end }}
 
 {{- define "job.kind.pytorchjob" -}}

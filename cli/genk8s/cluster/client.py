@@ -89,9 +89,16 @@ class Cluster:
         kind = {"apiVersion": resource.api_version, "kind": resource.kind}
         return [kind | item for item in found["items"] or []] if found else []
 
-    def create(self, manifest: Manifest, dry_run: bool = False) -> Manifest:
-        query = {"fieldValidation": "Strict", "dryRun": "All" if dry_run else ""}
-        return self._json("POST", self.path(resource_of(manifest)), query, manifest)
+    def create(self, manifest: Manifest) -> Manifest:
+        return self._json("POST", self.path(resource_of(manifest)), {"fieldValidation": "Strict"}, manifest)
+
+    def try_out(self, manifest: Manifest) -> list[str]:
+        """Have the server validate and admit an object without storing it. Returns its warnings."""
+        query = {"fieldValidation": "Strict", "dryRun": "All"}
+        response = self.request("POST", self.path(resource_of(manifest)), query, manifest)
+        response.drain_conn()
+        warnings = (re.sub(r'^\d+ \S+ "|"$', "", header) for header in response.headers.getlist("Warning"))
+        return [_one_line(warning.replace('\\"', '"')) for warning in warnings]
 
     def patch(self, resource: Resource, name: str, change: Manifest) -> Manifest:
         """Apply a JSON merge patch."""

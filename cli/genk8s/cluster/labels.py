@@ -23,6 +23,7 @@ JOB_ID = "genk8s.io/job-id"
 QUEUE = "kueue.x-k8s.io/queue-name"
 QUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"
 GPU = "nvidia.com/gpu"
+POD_SECURITY = "pod-security.kubernetes.io/enforce"
 
 DEFAULTS_CONFIG_MAP = "genk8s-defaults"
 METRICS_PORT_NAME = "metrics"

@@ -1,5 +1,6 @@
 """The commands that send work to a cluster, and that check a cluster for it."""
 
+import dataclasses
 import shlex
 import sys
 from pathlib import Path
@@ -7,15 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from genk8s.commands.options import ConfigFile, FamilyName, KubeContext, Namespace, Overrides
+from genk8s.cluster.client import Cluster
+from genk8s.commands.options import AsJson, ConfigFile, FamilyName, KubeContext, Namespace, Overrides, print_json
+from genk8s.describe import printable
+from genk8s.submission.checks.finding import Level
 from genk8s.submission.placement import OPTIONS
 from genk8s.submission.work import GRACE_SECONDS
+from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.wording import counted
 
 if TYPE_CHECKING:
     from genk8s.submission.scheduler import Submission
 
 app = typer.Typer()
+
+_CHARTS = ("genk8s", "genk8s-job")
 
 
 def _placing(option: str, *flags: str, metavar: str | None = None) -> Any:
@@ -38,6 +45,7 @@ def submit(
     kind: Annotated[str | None, _placing("kind")] = None,
     via: Annotated[str, _placing("via")] = "torchx",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the objects as YAML, and create nothing.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Print the log until the job ends.")] = False,
     namespace: Namespace = None,
     context: KubeContext = None,
     cpu: Annotated[str | None, typer.Option(help="Cores that each pod reserves, such as 16 or 500m.")] = None,
@@ -100,12 +108,49 @@ def submit(
     scheduler = Genk8sScheduler("genk8s")
     planned = scheduler.submit_dryrun(described, options)
     if dry_run:
+        shown = str(planned)
         if missed := planned.request.missed_defaults:
             print(f"genk8s: shown without the namespace's defaults. {missed}", file=sys.stderr)
-        print(planned, end="")
+        print(shown, end="")
         return
     scheduler.schedule(planned)
     print(_describe(planned.request, namespace, context), flush=True)
+    if follow:
+        from genk8s.operate.follow import follow_job
+
+        follow_job(Cluster(namespace, context), planned.request.job.name)
+
+
+@app.command()
+def doctor(
+    kind: Annotated[str | None, _placing("kind")] = None,
+    gpus: Annotated[int, typer.Option(min=0, help="GPUs of the pod that should fit a node.")] = 1,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Check that jobs can run in this namespace, and say how to mend what is wrong. Exits 2 if a check fails."""
+    from genk8s.submission.checks.doctor import examine_cluster
+
+    findings = []
+    for finding in examine_cluster(namespace, context, kind, gpus):
+        findings.append(finding)
+        if not as_json:
+            print(printable(f"{finding.level:<9}{finding.check:<17}{finding.message}"), flush=True)
+    if as_json:
+        print_json([dataclasses.asdict(finding) for finding in findings])
+    if any(finding.level == Level.FAILED for finding in findings):
+        raise typer.Exit(UserError.exit_code)
+
+
+@app.command()
+def chart(name: Annotated[str, typer.Argument(help="genk8s (the platform) or genk8s-job.")] = "genk8s") -> None:
+    """Print the folder of a Helm chart of this version, as in: helm install genk8s "$(genk8s chart)"."""
+    from genk8s.submission.helm import chart_folder
+
+    if name not in _CHARTS:
+        raise unknown("chart", name, _CHARTS)
+    print(chart_folder(name))
 
 
 def _describe(submission: "Submission", namespace: str | None, context: str | None) -> str:

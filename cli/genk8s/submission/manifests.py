@@ -53,7 +53,7 @@ def _workload(job: Job, role: Role, spec: Manifest) -> Manifest:
 
 
 def _least(role: Role) -> int:
-    return role.min_replicas or role.num_replicas
+    return int(role.min_replicas or role.num_replicas)
 
 
 def _pytorch_job(job: Job, role: Role) -> list[Manifest]:

@@ -1,6 +1,7 @@
 """The pod patch: the escape hatch for whatever has no flag. The job chart merges by the same rules."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,9 @@ def read_patch(path: Path) -> dict[str, Any]:
     content = path.read_bytes()[:MAX_BYTES]
     text = content.decode(json.detect_encoding(content))
     try:
-        patch = json.loads(text) if text.lstrip().startswith('{"') or path.suffix.lower() == ".json" else _load(text)
+        patch = json.loads(text) if re.match(r'\s*{\s*"', text) else _load(text)
     except (ValueError, yaml.YAMLError):
-        raise UserError(f"{path} holds a value that is not plain YAML or JSON. Check --pod-patch.") from None
+        raise _not_plain(path) from None
     _check_size(patch, path)
     for key, value in patch.items():
         if key not in ("metadata", "spec"):
@@ -39,9 +40,20 @@ def read_patch(path: Path) -> dict[str, Any]:
     for container in containers:
         if container["name"] != OWN_CONTAINER and "image" not in container:
             raise UserError(f"Container {container['name']} in {path} has no image. Ours is called {OWN_CONTAINER}.")
-    # Dates and numeric keys become text, as they do for Kubernetes.
-    plain: dict[str, Any] = json.loads(json.dumps(patch, default=str))
+        if "volumeMounts" in container and not _is_named_list(container["volumeMounts"]):
+            raise UserError(f"volumeMounts in {path} must list mounts by name.")
+    if not isinstance(patch.get("metadata", {}).get("labels", {}), dict):
+        raise UserError(f"metadata.labels in {path} must hold `key: value` lines.")
+    try:
+        # Dates and numeric keys become text, as they do for Kubernetes.
+        plain: dict[str, Any] = json.loads(json.dumps(patch, default=str, allow_nan=False))
+    except (TypeError, ValueError):
+        raise _not_plain(path) from None
     return plain
+
+
+def _not_plain(path: Path) -> UserError:
+    return UserError(f"{path} holds a value that is not plain YAML or JSON. Check --pod-patch.")
 
 
 def _load(text: str) -> Any:

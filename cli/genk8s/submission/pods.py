@@ -1,6 +1,8 @@
 """A TorchX role as a pod template. `charts/genk8s-job/templates/_pods.tpl` makes the same."""
 
 import dataclasses
+import posixpath
+from pathlib import PurePosixPath
 from typing import Any
 
 from torchx.specs import Role, VolumeMount, macros
@@ -12,6 +14,7 @@ from genk8s.submission.patch import OWN_CONTAINER, apply_patch
 from genk8s.submission.placement import Placement
 from genk8s.submission.work import GRACE_SECONDS, OWN_MOUNTS, Work
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.store import is_remote
 
 SPOT_NODES = {
     "cloud.google.com/gke-spot": "true",
@@ -72,7 +75,20 @@ def worker_pod(job: Job, role: Role) -> Manifest:
     # These are how the job finds its pods, and the operator its container.
     pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | job.labels(labels.WORKER)
     pod["spec"]["containers"][0]["name"] = labels.WORKER_CONTAINER[placement.kind]
+    if job.work and not is_remote(out := job.work.out):
+        mount = mount_of(pod, out)
+        if mount is None or mount.get("readOnly"):
+            raise UserError(f"A run at {out} would be lost with its pod. Use an s3:// URL, or a writable --volume.")
     return pod
+
+
+def mount_of(pod: Manifest, location: str) -> Manifest | None:
+    """The mount that holds a path of the worker, unless it is one of our own, which end with the pod."""
+    path = PurePosixPath(posixpath.normpath(location))
+    mounts = pod["spec"]["containers"][0].get("volumeMounts", ())
+    holders = [mount for mount in mounts if path.is_relative_to(mount.get("mountPath", "-"))]
+    nearest = max(holders, key=lambda mount: len(mount["mountPath"]), default=None)
+    return nearest if nearest and nearest["name"] not in OWN_MOUNTS else None
 
 
 def rendezvous_pod(job: Job, role: Role) -> Manifest:

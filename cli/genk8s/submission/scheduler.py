@@ -1,23 +1,27 @@
 """The TorchX scheduler `genk8s`: an app becomes a PyTorchJob, an Indexed Job or a TrainJob."""
 
 import dataclasses
+import itertools
 import secrets
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
-from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler
+from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
 from torchx.specs import AppDef, AppDryRunInfo, runopts
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster, Manifest, NoClusterError, RefusedError, check_namespace
-from genk8s.submission import creation, manifests
+from genk8s.describe import printable
+from genk8s.submission import creation, helm, manifests
 from genk8s.submission.app import completed, work_of
+from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.placement import OPTIONS, Placement
 from genk8s.submission.pods import Job
 from genk8s.submission.work import new_name
-from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.errors import Genk8sError, UserError
 
 _GLANCE_SECONDS = 3.0
 
@@ -31,16 +35,12 @@ class Submission:
     """Why the namespace's defaults could not be read. The objects can then be shown, but not created."""
 
 
-def _to_stderr(warning: str) -> None:
-    print(f"genk8s: warning: {warning}", file=sys.stderr)
-
-
-class Genk8sScheduler(Scheduler):  # type: ignore[type-arg]
+class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types.
     """An app's id is NAMESPACE:NAME."""
 
-    def __init__(self, session_name: str, warn: Callable[[str], None] = _to_stderr) -> None:
+    def __init__(self, session_name: str) -> None:
         super().__init__("genk8s", session_name)
-        self._warn = warn
+        self._context: str | None = None
 
     def _run_opts(self) -> runopts:
         options = runopts()
@@ -74,7 +74,7 @@ class Genk8sScheduler(Scheduler):  # type: ignore[type-arg]
             app = completed(app, work)
         job = Job(name, work.job_id if work else secrets.token_hex(8), namespace, work, placement, defaults)
         objects = manifests.render(job, app)
-        return AppDryRunInfo(Submission(job, objects, cfg, missed), lambda request: manifests.to_yaml(request.objects))
+        return AppDryRunInfo(Submission(job, objects, cfg, missed), _as_yaml)
 
     def schedule(self, dryrun_info: AppDryRunInfo[Submission]) -> str:
         submission = dryrun_info.request
@@ -82,17 +82,72 @@ class Genk8sScheduler(Scheduler):  # type: ignore[type-arg]
             raise submission.missed_defaults
         job = submission.job
         cluster = Cluster(job.namespace, submission.options.get("context"))
-        creation.create(cluster, submission.objects)
+        _check(cluster, submission)
+        if submission.options.get("via") == "helm":
+            helm.install(cluster, job, submission.objects)
+        else:
+            creation.create(cluster, submission.objects)
+        self._context = cluster.context
         return f"{job.namespace}:{job.name}"
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
-        raise NotImplementedError
+        from genk8s.submission.following import describe_job
+
+        return describe_job(*self._locate(app_id))
 
     def list(self) -> list[ListAppResponse]:
-        raise NotImplementedError
+        from genk8s.submission.following import list_jobs
+
+        return list_jobs(Cluster(None, self._context))
+
+    def log_iter(
+        self,
+        app_id: str,
+        role_name: str,
+        k: int = 0,
+        regex: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        should_tail: bool = False,
+        streams: Stream | None = None,
+    ) -> Iterable[str]:
+        from genk8s.submission.following import replica_lines
+
+        if until or streams not in (None, Stream.COMBINED):
+            raise UserError("Kubernetes keeps one stream of a pod's log, and reads it to its end.")
+        return replica_lines(*self._locate(app_id), k, regex, since, should_tail)
 
     def _cancel_existing(self, app_id: str) -> None:
-        raise NotImplementedError
+        from genk8s.operate.steering import cancel
+
+        cancel(*self._locate(app_id))
+
+    def _locate(self, app_id: str) -> tuple[Cluster, str]:
+        namespace, _, name = app_id.rpartition(":")
+        return Cluster(namespace, self._context), name
+
+
+def _check(cluster: Cluster, submission: Submission) -> None:
+    from genk8s.submission.checks.before_submit import examine_job
+    from genk8s.submission.checks.cluster import check_is_new
+
+    # Two jobs of one name would share their pods' labels, so that check is never skipped.
+    findings: Iterable[Finding] = check_is_new(cluster, submission.job)
+    if not submission.options.get("skip_checks"):
+        findings = itertools.chain(findings, examine_job(cluster, submission.job, submission.objects))
+    warnings = []
+    for finding in findings:
+        if finding.level == Level.FAILED:
+            raise UserError(printable(finding.message))
+        if finding.level == Level.WARNING:
+            warnings.append(finding.message)
+    for warning in warnings:
+        print(f"genk8s: warning: {printable(warning)}", file=sys.stderr)
+
+
+def _as_yaml(submission: Submission) -> str:
+    is_chart = submission.options.get("via") == "helm"
+    return helm.template(submission.job) if is_chart else manifests.to_yaml(submission.objects)
 
 
 def create_scheduler(session_name: str, **_: object) -> Genk8sScheduler:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from genk8s.cluster.labels import MOST_NODES
+from genk8s.cluster.labels import GPU, MOST_NODES
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.store import is_remote
 
@@ -80,9 +80,12 @@ def node_selector(pairs: Iterable[str]) -> dict[str, str]:
 
 def resources(pairs: Iterable[str]) -> dict[str, str]:
     name = rf"{_OBJECT_NAME}/{_LABEL_VALUE}|hugepages-\w+|ephemeral-storage"
-    pattern = rf"(?P<name>{name})=(?P<amount>\d{{1,15}}([KMGT]i|[kMGT])?)"
+    pattern = rf"(?P<name>{name})=(?P<amount>[1-9]\d{{0,14}}([KMGT]i|[kMGT])?)"
     found = (_match(pattern, pair, "--resource", "NAME=AMOUNT, such as vpc.amazonaws.com/efa=4") for pair in pairs)
-    return {pair["name"]: pair["amount"] for pair in found}
+    amounts = {pair["name"]: pair["amount"] for pair in found}
+    if GPU in amounts:
+        raise UserError(f"Ask for {GPU} with --gpus, which also sets the number of processes.")
+    return amounts
 
 
 def toleration(text: str) -> dict[str, Any]:

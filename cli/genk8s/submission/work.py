@@ -1,17 +1,14 @@
 """What a job trains, and with how much: the arguments of the TorchX component."""
 
 import dataclasses
-import posixpath
 import re
 import secrets
-from pathlib import PurePosixPath
 from typing import Any
 
 from genk8s.cluster.lookup import default_run
 from genk8s.submission.defaults import INSTALL_HINT, Defaults
 from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.store import is_remote
 
 GRACE_SECONDS = 120
 METRICS_PORT = 9400
@@ -67,20 +64,12 @@ class Work:
         port = parse_overrides(self.overrides).get("metrics.port", str(METRICS_PORT))
         return int(port) if port.isdecimal() else 0
 
-    def mount_of(self, location: str) -> dict[str, Any] | None:
-        """The volume that holds a path of the pod."""
-        path = PurePosixPath(posixpath.normpath(location))
-        holders = [volume for volume in self.volumes if path.is_relative_to(volume["path"])]
-        return max(holders, key=lambda volume: len(volume["path"]), default=None)
-
     def completed(self, defaults: Defaults, namespace: str | None) -> "Work":
         if not self.image and not defaults.image_registry:
             raise UserError(f"Namespace {namespace} has no default image. Pass --image, or {INSTALL_HINT}.")
         if not self.out and not defaults.bucket:
             raise UserError(f"Namespace {namespace} has no default bucket. Pass --out, or {INSTALL_HINT}.")
         out = self.out or default_run(defaults.bucket, self.name)
-        if not is_remote(out) and (self.mount_of(out) or {"readOnly": True})["readOnly"]:
-            raise UserError(f"A run at {out} would be lost with its pod. Use an s3:// URL, or a writable --volume.")
         return dataclasses.replace(self, image=self.image or defaults.image(self.family), out=out)
 
 

@@ -18,6 +18,10 @@ class StoreAccessError(StoreError, UserError):
     exit_code = UserError.exit_code
 
 
+class NoAccessError(StoreAccessError):
+    """We have no credentials, or valid ones that are not allowed this. Someone else's may be."""
+
+
 class MissingKeyError(Genk8sError):
     """The store answered that it has no such key."""
 

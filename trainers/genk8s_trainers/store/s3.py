@@ -19,7 +19,7 @@ import urllib3.exceptions
 from boto3.exceptions import Boto3Error
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.store.base import MissingKeyError, Store, StoreAccessError, StoreError
+from genk8s_trainers.store.base import MissingKeyError, NoAccessError, Store, StoreAccessError, StoreError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -236,11 +236,11 @@ class S3Store(Store):
         if code in ("NoSuchBucket", "InvalidBucketName") or isinstance(error, boto_errors.ParamValidationError):
             return StoreAccessError(f"There is no bucket {self._bucket!r}. Create it, or check AWS_ENDPOINT_URL.")
         if isinstance(error, _NO_CREDENTIALS):
-            return StoreAccessError(
+            return NoAccessError(
                 f"{failed}: no S3 credentials found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
             )
         if code in _EXPIRED | _REFUSED:
-            return StoreAccessError(
+            return (NoAccessError if code == "AccessDenied" else StoreAccessError)(
                 f"{failed}: the store refused the credentials ({code}). Check or renew them, and the bucket's policy."
             )
         return StoreError(f"{failed}: {_describe(error)}. Check that the store is up, and AWS_ENDPOINT_URL.")

@@ -1,0 +1,1 @@
+"""What `submit` checks before a GPU is held, and `doctor` reports of a cluster."""

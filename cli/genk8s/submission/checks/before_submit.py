@@ -1,0 +1,28 @@
+"""All checks of one job, the cheapest and most basic first."""
+
+from collections.abc import Iterator
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import Cluster, Manifest, resource_of
+from genk8s.submission.checks import cluster as namespace
+from genk8s.submission.checks.finding import Finding
+from genk8s.submission.checks.nodes import check_nodes
+from genk8s.submission.checks.store import check_run_and_data
+from genk8s.submission.manifests import worker_template
+from genk8s.submission.pods import Job
+
+
+def examine_job(cluster: Cluster, job: Job, objects: list[Manifest]) -> Iterator[Finding]:
+    """Stop at the first failure: each check relies on those before it."""
+    pod, least = worker_template(objects), int(objects[0]["metadata"]["annotations"][labels.NODES].partition(":")[0])
+    yield from namespace.check_kind(cluster, job.placement.kind)
+    resources = dict.fromkeys(map(resource_of, objects))
+    yield from namespace.check_permissions(
+        cluster, [(verb, resource) for verb in ("create", "patch", "delete") for resource in resources]
+    )
+    yield from namespace.check_pod(cluster, job.name, pod)
+    yield from namespace.check_references(cluster, pod)
+    yield from namespace.check_queue(cluster, job.placement.queue)
+    yield from check_nodes(cluster, pod, least, job.defaults.autoscaling or bool(job.placement.queue))
+    if job.work:
+        yield from check_run_and_data(job.work, job.defaults, pod)

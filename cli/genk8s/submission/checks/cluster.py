@@ -1,0 +1,117 @@
+"""Whether the namespace will take a job's objects, and has what its pods refer to."""
+
+from collections.abc import Iterable, Iterator
+
+from genk8s.cluster import client, labels
+from genk8s.cluster.client import Cluster, Manifest, RefusedError, Resource
+from genk8s.cluster.lookup import workloads
+from genk8s.operate.job import Job as LiveJob
+from genk8s.submission.checks.finding import Finding, Level
+from genk8s.submission.pods import Job
+
+_NAMESPACE = Resource("v1", "Namespace", "namespaces", namespaced=False)
+_PRIORITY_CLASS = Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
+_QUEUES = [Resource(f"kueue.x-k8s.io/{version}", "LocalQueue", "localqueues") for version in ("v1beta2", "v1beta1")]
+_OPERATORS = {"pytorchjob": "the Kubeflow training operator (v1)", "trainjob": "Kubeflow Trainer (v2)"}
+_KEYS = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
+
+
+def check_kind(cluster: Cluster, kind: str) -> Iterator[Finding]:
+    resource = client.WORKLOADS[kind]
+    if cluster.serves(resource):
+        yield Finding("kind", Level.OK, f"The cluster knows {resource.kind}s.")
+    else:
+        fix = f"Use --kind job, which needs no operator, or have {_OPERATORS[kind]} installed."
+        yield Finding("kind", Level.FAILED, f"The cluster has no {resource.kind} CRD. {fix}")
+
+
+def check_permissions(cluster: Cluster, needs: Iterable[tuple[str, Resource]]) -> Iterator[Finding]:
+    denied = [f"{verb} {resource.plural}" for verb, resource in needs if not cluster.allows(verb, resource)]
+    if denied:
+        listed = ", ".join(denied[:4]) + (f" and {len(denied) - 4} more" if denied[4:] else "")
+        fix = "Check --namespace, or ask the administrator for the role genk8s-researcher."
+        yield Finding("permissions", Level.FAILED, f"You may not {listed} in namespace {cluster.namespace}. {fix}")
+    else:
+        yield Finding("permissions", Level.OK, "You may submit, watch and cancel jobs.")
+
+
+def check_is_new(cluster: Cluster, job: Job) -> Iterator[Finding]:
+    for other in map(LiveJob, workloads(cluster)):
+        remove = f"`genk8s cancel {other.name}`"
+        if other.name == job.name:
+            text = f"There is already a job {job.name}. Choose another --name, or {remove}, which keeps its run."
+            yield Finding("name", Level.FAILED, text)
+        elif job.work and other.run == job.work.out and not other.has_ended:
+            text = f"The job {other.name} is training {other.run}. Choose another --out, or {remove} first."
+            yield Finding("run", Level.FAILED, text)
+
+
+def check_references(cluster: Cluster, pod: Manifest) -> Iterator[Finding]:
+    """A pod waits without end for any of these."""
+    spec = pod["spec"]
+    sources = [source for container in spec["containers"] for source in container.get("envFrom", ())]
+    secrets = [source["secretRef"] for source in sources if "secretRef" in source]
+    claims = filter(None, (volume.get("persistentVolumeClaim") for volume in spec.get("volumes", ())))
+    wanted = [
+        *((client.SECRET, secret["name"], "--secret") for secret in secrets if not secret.get("optional")),
+        *((client.SECRET, secret["name"], "--pull-secret") for secret in spec.get("imagePullSecrets", ())),
+        *((client.VOLUME_CLAIM, claim["claimName"], "--volume") for claim in claims),
+        (client.SERVICE_ACCOUNT, spec.get("serviceAccountName"), "--service-account"),
+        (_PRIORITY_CLASS, spec.get("priorityClassName"), "--priority"),
+    ]
+    for resource, name, flag in wanted:
+        if name:
+            yield _check_exists(cluster, resource, name, flag)
+
+
+def check_queue(cluster: Cluster, queue: str) -> Iterator[Finding]:
+    if not queue:
+        return
+    if resource := next(filter(cluster.serves, _QUEUES), None):
+        yield _check_exists(cluster, resource, queue, "--queue")
+    else:
+        text = f"Kueue is not installed, so nothing would admit a job to queue {queue}. Install it, or name no queue."
+        yield Finding("queue", Level.FAILED, text)
+
+
+def _check_exists(cluster: Cluster, resource: Resource, name: str, flag: str) -> Finding:
+    check, described = flag.strip("-").replace("-", " "), f"{resource.kind} {name}"
+    try:
+        found = cluster.get(resource, name)
+    except RefusedError:
+        return Finding(check, Level.WARNING, f"You may not read the {described}, so it was not checked.")
+    if found is None:
+        where = f" in namespace {cluster.namespace}" if resource.namespaced else ""
+        fix = f"Create it, or correct {flag} or the platform's values."
+        return Finding(check, Level.FAILED, f"There is no {described}{where}. {fix}")
+    if len(lacking := _KEYS - set(found.get("data") or ())) == 1:
+        return Finding(check, Level.FAILED, f"The {described} holds half of a pair of keys. Add {lacking.pop()}.")
+    return Finding(check, Level.OK, f"The {described} exists.")
+
+
+def check_pod(cluster: Cluster, name: str, pod: Manifest) -> Iterator[Finding]:
+    """Kubeflow's CRDs check little of a pod, and Pod Security refuses it only later. A trial Job shows both now."""
+    trial = {"apiVersion": client.JOB.api_version, "kind": client.JOB.kind, "metadata": {"generateName": f"{name}-"}}
+    try:
+        warnings = cluster.try_out(trial | {"spec": {"template": pod}})
+    except RefusedError as error:
+        # Any other refusal concerns the trial, not the pod.
+        if error.status in (400, 422):
+            yield Finding("pod", Level.FAILED, f"{error} Correct the flag or the --pod-patch that sets this.")
+        return
+    for warning in warnings:
+        if f'PodSecurity "{_enforced_level(cluster)}:' in warning:
+            fix = "Leave that out, or use a namespace that allows it."
+            yield Finding("pod", Level.FAILED, f"Namespace {cluster.namespace} refuses a pod that {warning}. {fix}")
+        else:
+            yield Finding("pod", Level.WARNING, f"The cluster warns of the pods: {warning}.")
+    if not warnings:
+        yield Finding("pod", Level.OK, "The namespace's policies accept the pods.")
+
+
+def _enforced_level(cluster: Cluster) -> str | None:
+    try:
+        namespace = cluster.get(_NAMESPACE, cluster.namespace)
+    except RefusedError:
+        return None
+    return namespace["metadata"].get("labels", {}).get(labels.POD_SECURITY) if namespace else None

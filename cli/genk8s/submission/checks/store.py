@@ -1,0 +1,100 @@
+"""Whether the run can be written and the data read, as far as the desk can see."""
+
+import os
+from collections.abc import Callable, Iterator
+
+from genk8s.cluster.client import Manifest
+from genk8s.submission import settings
+from genk8s.submission.checks.finding import Finding, Level
+from genk8s.submission.defaults import Defaults
+from genk8s.submission.pods import mount_of
+from genk8s.submission.probe import probe
+from genk8s.submission.work import Work
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import default_data_path, exists
+from genk8s_trainers.runs import Run
+from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
+from genk8s_trainers.store.base import NoAccessError
+
+_RETRY_SECONDS = 1.0
+
+
+class _Desk:
+    """The pods have credentials and a network of their own, so what the desk cannot reach is only a warning."""
+
+    def __init__(self, pods_endpoint: str | None) -> None:
+        self.obstacle: str | None = None
+        self._is_cut_off = bool(pods_endpoint) and not any(map(os.getenv, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")))
+        if self._is_cut_off:
+            self.obstacle = f"The pods use {pods_endpoint}; set AWS_ENDPOINT_URL to that server's address from here."
+
+    def ask(self, action: Callable[[], object]) -> bool:
+        """Whether the store answered."""
+        if self._is_cut_off:
+            return False
+        try:
+            action()
+        except StoreError as error:
+            if isinstance(error, StoreAccessError) and not isinstance(error, NoAccessError):
+                raise
+            self.obstacle, self._is_cut_off = self.obstacle or str(error), not isinstance(error, NoAccessError)
+            return False
+        return True
+
+    def warning(self, unchecked: str) -> Finding:
+        return Finding("bucket", Level.WARNING, f"From here, {unchecked} could not be checked. {self.obstacle}")
+
+
+def check_bucket(defaults: Defaults) -> Iterator[Finding]:
+    desk = _Desk(defaults.endpoint)
+    try:
+        is_writable = desk.ask(lambda: probe(open_store(defaults.bucket, _RETRY_SECONDS)))
+    except UserError as error:
+        yield Finding("bucket", Level.FAILED, str(error))
+    else:
+        yield Finding("bucket", Level.OK, f"{defaults.bucket} is writable.") if is_writable else desk.warning("it")
+
+
+def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterator[Finding]:
+    """Raises `UserError` at the first mistake."""
+    environment = defaults.environment() | work.env
+    desk, unchecked = _Desk(environment.get("AWS_ENDPOINT_URL")), []
+    run = Run(work.out, _RETRY_SECONDS)
+    is_visible = is_remote(work.out) and desk.ask(run.exists)
+    is_ours = is_visible and run.exists() and run.family == work.family
+    config = settings.resolve(work, run.base_config() if is_ours else None)
+    default_data_path(config, environment.get("GENK8S_BUCKET"))
+    if is_visible:
+        run.check_resumable(work.family, config)
+        _check_is_idle(run)
+    if is_remote(work.out) and not (is_visible and desk.ask(lambda: probe(run.store))):
+        unchecked.append(work.out)
+
+    for key, location in config.inputs().items():
+        if location is None:
+            raise UserError(f"This preset needs {key}. Add {key}=s3://..., or a path on a --volume.")
+        if not is_remote(location):
+            if not mount_of(pod, location):
+                raise UserError(
+                    f"The pods do not have {location}. Put it in the bucket or on a --volume, and correct {key}; "
+                    "if it is in the image, add --skip-checks."
+                )
+        elif not desk.ask(lambda: _check_exists(key, location)):  # noqa: B023  (It is called at once.)
+            unchecked.append(location)
+    if unchecked:
+        yield desk.warning(" and ".join(unchecked))
+
+
+def _check_exists(key: str, location: str) -> None:
+    if not exists(location):
+        raise UserError(f"There is nothing at {location}. Put the data there with `genk8s prepare`, or correct {key}.")
+
+
+def _check_is_idle(run: Run) -> None:
+    """Its trainer may be in another namespace, or on a laptop."""
+    attempts = run.attempts()
+    if attempts and attempts[-1].cause is None:
+        raise UserError(
+            f"Something is training {run.url}. Stop that or choose another --out; "
+            "if it has just been killed, wait a minute or add --skip-checks."
+        )

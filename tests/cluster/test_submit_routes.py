@@ -1,0 +1,78 @@
+"""The platform chart's own pods, and TorchX's own command, on the local cluster."""
+
+import os
+import shutil
+import subprocess
+import uuid
+
+import pytest
+
+from genk8s_trainers import __version__
+from tests.support.programs import ROOT, program, wait_for
+
+pytestmark = pytest.mark.cluster
+
+IMAGE = f"localhost/genk8s-randar:{__version__}"
+
+
+def test_helm_test_passes_only_if_pods_can_write_to_the_bucket(bare_desk):
+    assert f"Pods can write to {bare_desk.bucket}" in bare_desk.helm("test", "genk8s", "--logs").stdout
+    bare_desk.store.client().delete_bucket(Bucket=bare_desk.bucket.removeprefix("s3://"))
+    with pytest.raises(AssertionError, match="There is no bucket"):
+        bare_desk.helm("test", "genk8s", "--logs")
+
+
+def test_the_charts_own_s3_server_takes_writes_from_pods(bare_desk, tmp_path):
+    """MinIO's image cannot be pulled here, so its real program is put on the volume of a pod of ours."""
+    desk, name = bare_desk, f"s3-{uuid.uuid4().hex[:8]}"
+    (volume := tmp_path / "volume").mkdir(mode=0o777)
+    volume.chmod(0o777)
+    shutil.copy(program("minio"), volume / "minio")
+    claim = {"namespace": desk.namespace, "name": "genk8s-s3"}
+    spec = {"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "claimRef": claim}
+    desk.api.create(
+        "persistentvolumes", None, {"metadata": {"name": name}, "spec": spec | {"hostPath": {"path": str(volume)}}}
+    )
+    deployment = f"{desk.api.server}/apis/apps/v1/namespaces/{desk.namespace}/deployments/genk8s-s3"
+    try:
+        upgrade = [
+            "upgrade",
+            "genk8s",
+            ROOT / "charts/genk8s",
+            "--set",
+            f"image.registry=localhost,s3.enabled=true,s3.image={IMAGE}",
+        ]
+        desk.helm(*upgrade)
+        keys = desk.api.get("secrets", desk.namespace, "genk8s-credentials")["data"]
+        desk.helm(*upgrade)
+        assert desk.api.get("secrets", desk.namespace, "genk8s-credentials")["data"] == keys
+        path = {"name": "PATH", "value": "/data:/usr/bin:/bin"}
+        change = [{"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": path}]
+        desk.api.request("PATCH", deployment, json=change, headers={"Content-Type": "application/json-patch+json"})
+        wait_for(lambda: desk.api.request("GET", deployment)["status"].get("readyReplicas"), "MinIO", 240, pause=1)
+        assert "Pods can write to s3://genk8s" in desk.helm("test", "genk8s", "--logs").stdout
+    finally:
+        desk.api.request("DELETE", deployment, allow=[404])
+        desk.api.delete("persistentvolumes", None, name)
+
+
+def test_torchx_submits_reports_and_cancels(bare_desk):
+    def torchx(*arguments):
+        options = {"env": os.environ | bare_desk.environment, "cwd": bare_desk.folder, "timeout": 300}
+        result = subprocess.run([program("torchx"), *arguments], capture_output=True, text=True, **options)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    job = "genk8s.train --family randar --preset tiny --name job1 --cpu 50m train.steps=3"
+    handle = torchx("run", "-s", "genk8s", "-cfg", "kind=job", *job.split()).strip()
+    assert handle == f"genk8s://torchx/{bare_desk.namespace}:job1"
+    assert bare_desk.wait("job1", lambda status: status.has_ended).durable_step == 3
+    assert "SUCCEEDED" in torchx("status", handle)
+    assert handle in torchx("list", "-s", "genk8s")
+    assert "[rank 0]" in torchx("log", handle)
+    torchx("cancel", handle)
+    assert bare_desk.leftovers("job1") == []
+
+    echo = ["utils.echo", "--image", IMAGE, "--msg", "hello ${replica_id}"]
+    handle = torchx("run", "-s", "genk8s", "-cfg", "kind=job", "--wait", *echo).split()[0]
+    assert "hello 0" in torchx("log", handle)
