@@ -27,9 +27,9 @@ def say(line: str) -> None:
         pass
 
 
-def log_to_stdout() -> None:
+def log_to_stdout(warnings_only: bool = False) -> None:
     handler = _Handler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("genk8s_trainers")
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.WARNING if warnings_only else logging.INFO)

@@ -123,7 +123,7 @@ def _zip_members(archive: SourceFile) -> Iterator[SourceFile]:
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2):
                 raise UserError(f"{archive.name} is compressed by an unusual method. Unpack it yourself.")
             if not member.filename.endswith(("/", "\\")):
-                reader = functools.partial(_read_zipped, archive, member)
+                reader: Callable[[int, int], bytes] = functools.partial(_read_zipped, archive, member)
                 if member.compress_type != zipfile.ZIP_STORED and stem(name) is not None:
                     reader = _unreadable("it is an archive, compressed inside a zip; unpack the outer one")
                 yield SourceFile(name, member.file_size, archive.version, reader, archive.remote)

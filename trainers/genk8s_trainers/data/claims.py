@@ -7,13 +7,35 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.store import MissingKeyError, Store
 
 BEAT_SECONDS = 3.0
 STALE_SECONDS = 20.0
+_WAIT_SECONDS = 0.5
+
+
+def share_out(store: Store, prefix: str, count: int, work: Callable[[int], bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each part's number and receipt, as they come. This process does the parts that nobody else does."""
+    claims = Claims(store, f"{prefix}claims/")
+    left = {f"{part:05}": part for part in range(count)}
+    folder = f"{prefix}done/"
+    while True:
+        for name in store.children(folder):
+            if name in left:
+                yield left.pop(name), store.read(folder + name)
+        if not left:
+            return
+        free = next((name for name, part in left.items() if claims.take(part)), None)
+        if free is None:
+            time.sleep(_WAIT_SECONDS)
+            continue
+        with claims.holding(left[free]):
+            # Its last holder may have finished since we looked.
+            if free not in store.children(folder):
+                store.create(folder + free, work(left[free]))
 
 
 class Claims:

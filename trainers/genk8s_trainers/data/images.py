@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer, Record
@@ -48,7 +48,7 @@ def decode_picture(content: bytes) -> Image.Image:
         return _to_rgb(_upright(picture))
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BrokenItem("it is not a picture" if content else "it is empty") from None
     except (BrokenItem, MemoryError):
         raise

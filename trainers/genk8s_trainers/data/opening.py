@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from genk8s_trainers.config import Config
 from genk8s_trainers.data.layout import MANIFEST
 from genk8s_trainers.data.preparer import Preparer
-from genk8s_trainers.data.preparing import PLAN, Preparation
+from genk8s_trainers.data.preparing import MARK, Preparation
 from genk8s_trainers.data.reader import PreparedData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
@@ -27,7 +27,7 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
     if location is None:
         raise UserError("This needs data. Add data.path=PATH, with a path or an s3:// URL.")
     if not _has(location, MANIFEST):
-        if _has(location, PLAN) and "work" in open_store(location).children():
+        if _has(location, MARK):
             raise UserError(f"{location} is only partly prepared. Run the same `genk8s prepare` again to finish it.")
         preparation = Preparation(preparer, location, config.data)
         place = config.data.prepare_in or str(cache_folder("prepared"))

@@ -1,12 +1,13 @@
 """Prepare a source. Any number of processes may do so at once, and any of them may be killed and started again."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import DataConfig
-from genk8s_trainers.data.claims import Claims
+from genk8s_trainers.data.claims import share_out
 from genk8s_trainers.data.layout import FORMAT, MANIFEST, digest_of, fingerprint_of, read_manifest
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Preparer
 from genk8s_trainers.data.sources import Source
@@ -20,10 +21,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PLAN = "plan.json"
+MARK = "genk8s-prepare.json"
 BROKEN = "broken.json"
 MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
-_WAIT_SECONDS = 0.5
 
 Progress = Callable[[int, int], None]
 """Is told the items done, by all processes, and their total."""
@@ -60,42 +60,30 @@ class Preparation:
     def run(self, out: str, device: "torch.device", progress: Progress | None = None) -> dict[str, Any]:
         """Do the parts that nobody else does, wait for the rest, and return the manifest."""
         store = open_store(out, RETRY_SECONDS)
-        self._check_place(store)
-        claims = Claims(store, "work/claims/")
-        progress = progress or LoggedProgress()
-        while (manifest := read_manifest(store)) is None:
-            self._collect_receipts(store)
-            progress(self._done, len(self._items))
-            left = [part for part in self._parts if part not in self._receipts]
-            if not left:
-                return self._commit(store)
-            part = next((part for part in left if claims.take(part)), None)
-            if part is None:
-                time.sleep(_WAIT_SECONDS)
-                continue
-            with claims.holding(part):
-                # Its last holder may have finished since we looked.
-                if store.read_json(_receipt_key(part)) is None:
-                    store.create_json(_receipt_key(part), self._write(store, part, device, progress))
-        return manifest
+        if (manifest := read_manifest(store)) is None:
+            _mark_place(store)
+            progress = progress or LoggedProgress()
 
-    def _check_place(self, store: Store) -> None:
-        names = [name for name in store.children() if not name.startswith(".")]
-        if names and PLAN not in names and store.read_json(PLAN) is None:
-            raise UserError(f"{store.url} already holds other files. Give --out a new or empty place.")
-        if not store.create_json(PLAN, {"format": FORMAT, "identity": self.identity}):
+            def write(part: int) -> bytes:
+                return json.dumps(self._write(store, part, device, progress)).encode()
+
+            for part, receipt in share_out(store, self._work, len(self._parts), write):
+                self._receipts[part] = json.loads(receipt)
+                self._broken += self._receipts[part]["broken"]
+                self._done += min(self._part_items, len(self._items) - part * self._part_items)
+                self._check_broken([])
+                progress(self._done, len(self._items))
+            manifest = self._commit(store)
+        if manifest.get("source") != self.identity:
             raise UserError(
                 f"{store.url} was prepared from other files or with other settings. Remove it, or give another --out."
             )
+        return manifest
 
-    def _collect_receipts(self, store: Store) -> None:
-        for name in store.children("work/parts/"):
-            number = name.removesuffix(".json")
-            if number.isdigit() and (part := int(number)) not in self._receipts:
-                self._receipts[part] = store.read_json(_receipt_key(part)) or {}
-                self._broken += self._receipts[part]["broken"]
-                self._done += min(self._part_items, len(self._items) - part * self._part_items)
-        self._check_broken([])
+    @property
+    def _work(self) -> str:
+        """Apart for each identity, so that a stopped job is no obstacle once its source has been mended."""
+        return f"work/{self.identity[:16]}/"
 
     def _write(self, store: Store, part: int, device: "torch.device", progress: Progress) -> dict[str, Any]:
         import torch
@@ -133,6 +121,7 @@ class Preparation:
             "format": FORMAT,
             "kind": kind,
             "fingerprint": fingerprint_of(kind, info, splits),
+            "source": self.identity,
             "recipe": dict(self._preparer.recipe()),
             "info": dict(info),
             "broken": len(self._broken),
@@ -140,12 +129,19 @@ class Preparation:
         }
         if self._broken:
             store.write_json(BROKEN, {"broken": [item for receipt in receipts for item in receipt["broken"]]})
-        store.write_json(MANIFEST, manifest)
+        if not store.create_json(MANIFEST, manifest):
+            return read_manifest(store) or manifest
+        used = {shard["key"] for split in splits.values() for shard in split["shards"]}
+        store.delete([key for key in store.sizes("shards/") if key not in used])
+        store.delete([key for key in store.sizes("work/") if not key.startswith(self._work)])
         return manifest
 
 
-def _receipt_key(part: int) -> str:
-    return f"work/parts/{part:05}.json"
+def _mark_place(store: Store) -> None:
+    names = [name for name in store.children() if not name.startswith(".")]
+    if names and store.read_json(MARK) is None:
+        raise UserError(f"{store.url} already holds other files. Give --out a new or empty place.")
+    store.create_json(MARK, {"format": FORMAT})
 
 
 def _joined(pieces: list[Mapping[str, Any]]) -> dict[str, Any]:
