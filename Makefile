@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
+MODELS := .tools/models/.installed
 
 .PHONY: charts help install demo test lint format chaos bench lock
 
@@ -20,12 +21,17 @@ $(PROGRAMS): scripts/install-programs.sh
 	scripts/install-programs.sh .tools
 	touch $@
 
+$(MODELS): | $(VENV)
+	$(BIN)/python -c "from huggingface_hub import snapshot_download; \
+		snapshot_download('facebook/dinov2-small', cache_dir='$(@D)', allow_patterns=['*.json', '*.safetensors'])"
+	touch $@
+
 demo: $(VENV) ## Train RandAR on handwritten digits and draw samples
 	$(BIN)/genk8s run randar --out runs/demo
 	$(BIN)/genk8s sample runs/demo --count 100 --out samples/demo
 	$(BIN)/genk8s report runs/demo --out samples/demo/report.html
 
-test: $(VENV) $(PROGRAMS) ## Run the tests that need no cluster
+test: $(VENV) $(PROGRAMS) $(MODELS) ## Run the tests that need no cluster
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faults

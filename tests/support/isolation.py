@@ -2,6 +2,8 @@
 
 import os
 
+from tests.support.programs import ROOT
+
 
 def isolate(patch, folder):
     """Hide ambient credentials through a `pytest.MonkeyPatch`."""
@@ -18,6 +20,8 @@ def isolate(patch, folder):
         "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
         "KUBECONFIG": missing,
         "GENK8S_CACHE": str(folder / "cache"),
+        "HF_HUB_CACHE": str(ROOT / ".tools/models"),
+        "HF_HUB_OFFLINE": "1",
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
     }

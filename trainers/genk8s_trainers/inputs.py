@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -30,11 +31,16 @@ def default_data_path(config: Config, bucket: str | None) -> None:
         config.data.path = f"{bucket.rstrip('/')}/data/{config.data.name}"
     if config.data.prepare_in is None and bucket:
         config.data.prepare_in = f"{bucket.rstrip('/')}/data/prepared"
+    if bucket:
+        config.use_bucket(bucket.rstrip("/"))
 
 
 def check_inputs(config: Config) -> None:
     """Raise `UserError` unless everything that training reads is there."""
-    for key, location in config.inputs().items():
+    inputs, scoring = config.inputs(), config.eval
+    if scoring.every_steps and scoring.count and not is_hub_name(scoring.encoder):
+        inputs["eval.encoder"] = scoring.encoder
+    for key, location in inputs.items():
         if location is None:
             raise UserError(f"This preset needs {key}. Add {key}=PATH, with a path or an s3:// URL.")
         if not exists(location):
@@ -46,6 +52,11 @@ def exists(location: str) -> bool:
         return Path(open_store(location).url).exists()
     store, name = split_url(location)
     return name in store.children() if name else bool(store.children())
+
+
+def is_hub_name(location: str) -> bool:
+    """Whether a pretrained model is named as on the Hugging Face hub, and not as a folder here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location)) and not Path(location).exists()
 
 
 def fetch(location: str) -> Path:

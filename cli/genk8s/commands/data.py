@@ -2,11 +2,25 @@
 
 import dataclasses
 import shlex
+import tempfile
 from typing import Annotated
 
 import typer
 
-from genk8s.commands.options import AsJson, ConfigFile, FamilyName, Overrides, needs_training_extra, print_json
+from genk8s.commands.options import (
+    AsJson,
+    ConfigFile,
+    FamilyFile,
+    FamilyName,
+    KubeContext,
+    Namespace,
+    Overrides,
+    RunLocation,
+    Step,
+    needs_training_extra,
+    open_run,
+    print_json,
+)
 from genk8s.progress import showing_progress
 from genk8s_trainers.family import LOCAL_PRESET, find_family
 
@@ -40,3 +54,36 @@ def prepare(
         print_json(report)
     else:
         print(f"{work.describe(report)}\nTrain on them by adding: {shlex.quote(f'data.path={out}')}")
+
+
+@app.command("eval")
+def evaluate(
+    location: RunLocation,
+    overrides: Overrides = None,
+    step: Step = None,
+    procs: Procs = None,
+    family_file: FamilyFile = None,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Score a run's model: held-out loss, and for pictures FD-DINOv2, precision and recall.
+
+    eval.count=50000 draws more pictures, and eval.guidance=1,2,4 sweeps the guidance scale.
+    """
+    run = open_run(location, namespace, context)
+    needs_training_extra()
+    from genk8s_trainers.batch.meeting import StoredModel
+    from genk8s_trainers.batch.processes import count_processes, helped_by
+    from genk8s_trainers.batch.score import Score
+
+    model = StoredModel(run.url, step, overrides or [], family_file)
+    processes = count_processes(procs, model.train_settings().device)
+    with tempfile.TemporaryDirectory() as meeting, showing_progress("Scoring", as_json) as bar:
+        work = Score(model, meeting)
+        with helped_by(work, processes):
+            report = work(bar)
+    if as_json:
+        print_json(report)
+    else:
+        print(work.describe(report))

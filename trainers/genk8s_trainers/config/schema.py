@@ -122,11 +122,16 @@ class Config:
         """Raise `UserError` if settings contradict each other. Families extend this."""
         if (self.train.steps is None) == (self.train.epochs is None):
             raise UserError("Set exactly one of train.steps and train.epochs.")
+        if 0 < self.eval.count < 4:
+            raise UserError("Precision and recall need 4 pictures or more. Raise eval.count, or set it to 0.")
 
     def inputs(self) -> dict[str, str | None]:
         """The paths or URLs that training reads, by key; None for one that is needed but not set."""
         needed = self.data.path is not None or self.data.name is not None
         return {"data.path": self.data.path} if needed else {}
+
+    def use_bucket(self, bucket: str) -> None:
+        """On a cluster, point settings that are not set into the platform's bucket, such as to <bucket>/weights."""
 
     def check_world_size(self, ranks: int) -> None:
         """Raise `UserError` if a step cannot be shared by this many processes."""

@@ -1,9 +1,7 @@
 """Prepare a source. Any number of processes may do so at once, and any of them may be killed and started again."""
 
 import json
-import logging
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import DataConfig
@@ -14,30 +12,15 @@ from genk8s_trainers.data.sources import Source
 from genk8s_trainers.data.writer import ShardWriter, check_same_fields, write_part
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.progress import LoggedProgress, Progress
 from genk8s_trainers.store import Store, open_store
 
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger(__name__)
-
 MARK = "genk8s-prepare.json"
 BROKEN = "broken.json"
 MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
-
-Progress = Callable[[int, int], None]
-"""Is told the items done, by all processes, and their total."""
-
-
-class LoggedProgress:
-    def __init__(self, every_seconds: float = 10.0) -> None:
-        self._every_seconds = every_seconds
-        self._last = time.monotonic()
-
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() - self._last >= self._every_seconds:
-            self._last = time.monotonic()
-            log.info("Prepared %d of %d items (%d%%)", done, total, 100 * done // total)
 
 
 class Preparation:
@@ -62,7 +45,7 @@ class Preparation:
         store = open_store(out, RETRY_SECONDS)
         if (manifest := read_manifest(store)) is None:
             _mark_place(store)
-            progress = progress or LoggedProgress()
+            progress = progress or LoggedProgress("Prepared", "items")
 
             def write(part: int) -> bytes:
                 return json.dumps(self._write(store, part, device, progress)).encode()

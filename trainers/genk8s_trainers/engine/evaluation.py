@@ -1,19 +1,175 @@
-"""Scoring a model. All ranks call `evaluate` together."""
+"""Scoring a model. Each batch seeds itself, so the scores do not depend on how many processes share the work."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import numpy as np
+import safetensors.torch
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
+from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.sampling import evaluating
-from genk8s_trainers.engine.seeding import seed_all
-from genk8s_trainers.engine.task import Task
+from genk8s_trainers.engine.seeding import seed_all, seed_of
+from genk8s_trainers.engine.sharing import OverRanks, Sharing
+from genk8s_trainers.engine.task import Batch, Dataset, Task
 from genk8s_trainers.engine.world import World
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.places import cache_folder
+from genk8s_trainers.scoring.distances import FEWEST, coverage, frechet_distance
+from genk8s_trainers.scoring.encoder import Encoder, load_encoder
+from genk8s_trainers.store import Store, open_store
+
+DISTANCE = "fd_dinov2"
+Indices = NDArray[np.int64]
 
 
-def evaluate(
-    task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None] | None = None
-) -> dict[str, float]:
-    seed_all(task.config.sample.seed, "score")
-    with evaluating(model):
-        return world.from_first(lambda: dict(task.score(model)))
+@dataclasses.dataclass
+class Evaluation:
+    scores: dict[str, float]
+    """Of a sweep, those at the guidance scale with the lowest distance."""
+    sweep: list[dict[str, float]]
+    counts: dict[str, int]
+
+
+def evaluate(task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None]) -> dict[str, float]:
+    """During training, where all ranks call it together."""
+    result = Evaluator(task, model, world.device, OverRanks(world), lambda *_: on_progress()).run()
+    return result.scores | {f"{DISTANCE}_at_{row['guidance']:g}": row[DISTANCE] for row in result.sweep}
+
+
+class Evaluator:
+    def __init__(
+        self,
+        task: Task[Any],
+        model: nn.Module,
+        device: torch.device,
+        sharing: Sharing,
+        progress: Callable[[int, int], None],
+        cache: Store | None = None,
+    ) -> None:
+        """`progress` is told the batches done and their total. `cache` keeps the features of real pictures."""
+        self._task, self._model, self._device, self._sharing, self._progress = task, model, device, sharing, progress
+        self._cache = cache or open_store(str(cache_folder("features")))
+        self._settings, self._seed = task.config.eval, task.config.sample.seed
+        self._done = self._total = 0
+
+    def run(self) -> Evaluation:
+        task, settings = self._task, self._settings
+        seed_all(self._seed, "evaluation")
+        held_out = task.load_held_out() if settings.held_out_count else None
+        real = task.load_real_pictures() if settings.count else None
+        counts = {
+            "held_out": 0 if held_out is None else min(len(held_out), settings.held_out_count),
+            "real": 0 if real is None else min(len(real), settings.count),
+            "drawn": 0 if real is None else settings.count,
+        }
+        if real is not None and counts["real"] < FEWEST:
+            raise UserError(f"Scoring needs {FEWEST} real pictures, not {len(real)}. Add some, or set eval.count=0.")
+        sizes = [counts["held_out"], counts["real"], *[counts["drawn"]] * (len(settings.guidance) or 1)]
+        self._total = sum(-(-size // settings.batch) for size in sizes)
+        with evaluating(self._model):
+            scores = self._measure(held_out, counts["held_out"]) if held_out else {}
+            rows = self._compare(real, counts["real"]) if real else []
+            scores |= json.loads(self._sharing.map("score", 1, self._score)[0])
+        best = min(rows, key=lambda row: row[DISTANCE]) if rows else {}
+        return Evaluation(scores | best, rows if settings.guidance else [], counts)
+
+    def _measure(self, dataset: Dataset, count: int) -> dict[str, float]:
+        def sums(indices: Indices) -> bytes:
+            means = self._task.measure(self._model, on_device(_batch(dataset, indices), self._device))
+            return json.dumps({name: float(mean.detach()) * len(indices) for name, mean in means.items()}).encode()
+
+        batches = [json.loads(result) for result in self._map("held-out", "held-out", _spread(dataset, count), sums)]
+        return {name: sum(batch[name] for batch in batches) / count for name in batches[0]}
+
+    def _score(self, _: int) -> bytes:
+        seed_all(self._seed, "score")
+        return json.dumps({name: float(value) for name, value in self._task.score(self._model).items()}).encode()
+
+    def _compare(self, dataset: Dataset, count: int) -> list[dict[str, float]]:
+        rows = []
+        with self._encoder() as encoder:
+            work = functools.partial(self._real_features, encoder, dataset)
+            real = self._map("real", "real", _spread(dataset, count), work)
+            for number, guidance in enumerate(self._settings.guidance or [None]):
+                work = functools.partial(self._drawn_features, encoder, guidance)
+                drawn = self._map(f"drawn-{number}", "drawn", np.arange(self._settings.count), work)
+                (row,) = self._sharing.map(f"distance-{number}", 1, functools.partial(self._distances, real, drawn))
+                rows.append(json.loads(row) | ({} if guidance is None else {"guidance": guidance}))
+        return rows
+
+    @contextlib.contextmanager
+    def _encoder(self) -> Iterator[Encoder]:
+        encoder = load_encoder(self._settings.encoder, self._settings.resolution)
+        try:
+            yield encoder.to(self._device)
+        finally:
+            # Training goes on, and needs the GPU's memory.
+            encoder.cpu()
+
+    def _real_features(self, encoder: Encoder, dataset: Dataset, indices: Indices) -> bytes:
+        pixels = _checked(_batch(dataset, indices)["pixels"], len(indices), "load_real_pictures").cpu().contiguous()
+        # By content, so that no change of data, crop or tokenizer can bring back the wrong features.
+        digest = xxhash.xxh3_128_hexdigest(pixels.numpy().data)
+        key = f"v1-{encoder.identity}/{digest}-{'x'.join(map(str, pixels.shape))}.safetensors"
+        with contextlib.suppress(Genk8sError, safetensors.SafetensorError):
+            safetensors.torch.load(content := self._cache.read(key))
+            return content
+        content = self._features(encoder, pixels)
+        with contextlib.suppress(Genk8sError):
+            self._cache.write(key, content)
+        return content
+
+    def _drawn_features(self, encoder: Encoder, guidance: float | None, indices: Indices) -> bytes:
+        pixels = self._task.draw_pictures(self._model, indices, guidance)
+        return self._features(encoder, _checked(pixels, len(indices), "draw_pictures"))
+
+    def _features(self, encoder: Encoder, pixels: Tensor) -> bytes:
+        return safetensors.torch.save({"features": encoder(pixels.to(self._device)).cpu().contiguous()})
+
+    def _distances(self, real_batches: list[bytes], drawn_batches: list[bytes], _: int) -> bytes:
+        real, drawn = (
+            torch.cat([safetensors.torch.load(batch)["features"] for batch in batches]).to(self._device)
+            for batches in (real_batches, drawn_batches)
+        )
+        distance = frechet_distance(real, drawn)
+        scores = {DISTANCE: distance, "precision": coverage(drawn, real), "recall": coverage(real, drawn)}
+        return json.dumps(scores).encode()
+
+    def _map(self, name: str, noise: str, indices: Indices, work: Callable[[Indices], bytes]) -> list[bytes]:
+        """`work` on each batch of `indices`. Calls with the same `noise` draw the same random numbers."""
+        batches = np.split(indices, range(self._settings.batch, len(indices), self._settings.batch))
+
+        def do(number: int) -> bytes:
+            seed_all(self._seed, noise, number)
+            result = work(batches[number])
+            self._progress(self._done + number + 1, self._total)
+            return result
+
+        results = self._sharing.map(name, len(batches), do)
+        self._done += len(batches)
+        return results
+
+
+def _spread(dataset: Dataset, count: int) -> Indices:
+    """Always the same samples, from all over a set that may be sorted by class."""
+    return np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
+
+
+def _batch(dataset: Dataset, indices: Indices) -> Batch:
+    return dataset.batch(indices, np.random.default_rng(seed_of("evaluation", int(indices[0]))))
+
+
+def _checked(pixels: Tensor, count: int, hook: str) -> Tensor:
+    if pixels.dtype != torch.uint8 or pixels.ndim != 4 or (len(pixels), pixels.shape[-1]) != (count, 3):
+        raise UserError(
+            f"{hook} gave {pixels.dtype} {list(pixels.shape)}. Make it give torch.uint8 [{count}, height, width, 3]."
+        )
+    return pixels

@@ -6,7 +6,7 @@ simply uses `torch.rand` and dropout, and gets the same numbers however the run 
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,10 @@ from torch import Tensor, nn
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.data import Preparer
+
+if TYPE_CHECKING:
+    from genk8s_trainers.original import Original
+    from genk8s_trainers.weights import Weights
 
 C = TypeVar("C", bound=Config)
 
@@ -70,6 +74,10 @@ class Task(ABC, Generic[C]):
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         """Draw `count` samples, as the files that a user wants. `model` is in eval mode and gradients are off."""
 
+    def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
+        """Some of the samples of a job that is split over pods. Override it if a sample depends on its number."""
+        return self.sample(model, len(indices))
+
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         """A few files that show how training goes. `batch` is always the same `preview.count` training samples."""
         return self.sample(model, self.config.preview.count)
@@ -94,3 +102,21 @@ class Task(ABC, Generic[C]):
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
         """These of `eval.count` pictures, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
         raise NotImplementedError
+
+    @classmethod
+    def import_settings(cls, original: "Original") -> Mapping[str, Any]:
+        """For `genk8s import`: our settings, by dotted key, from the original project's keys, flags and weights."""
+        return {}
+
+    @classmethod
+    def derive_imported(cls, config: C, weights: "Weights") -> dict[str, Tensor]:
+        """Stands in for `derive` when a run begins from imported weights, perhaps far from the data."""
+        return cls.derive(config)
+
+    def import_weights(self, weights: "Weights") -> Mapping[str, Tensor]:
+        """The original's tensors under the names of our model's."""
+        return weights.tensors
+
+    def export(self, weights: "Weights") -> "Weights":
+        """For `genk8s export`: our model's tensors as the original project loads them."""
+        return weights

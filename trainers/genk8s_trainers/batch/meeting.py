@@ -1,0 +1,73 @@
+"""Where the processes that sample or score one model agree on its step, share parts and leave the report."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from genk8s_trainers.batch.processes import configure_process
+from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.engine.sharing import ThroughStore
+from genk8s_trainers.engine.stored import Trained, load_trained
+from genk8s_trainers.engine.world import World
+from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.runs import Run
+from genk8s_trainers.store import MissingKeyError, open_store
+
+Report = dict[str, Any]
+_REPORT, _STEP, _WORK = "report.json", "step.json", "work/"
+
+
+class _Over(Exception):
+    """Another process has finished the whole."""
+
+
+@dataclasses.dataclass
+class StoredModel:
+    run: str
+    step: int | None
+    overrides: list[str]
+    family_file: str | None = None
+
+    def train_settings(self) -> TrainConfig:
+        """As they hold for this machine."""
+        if self.family_file:
+            find_family(self.family_file)
+        family = find_stored_family(Run(self.run).family)
+        return family.restore(Run(self.run).config(), ["train.device=auto", "train.exact=false", *self.overrides]).train
+
+    def load(self, step: int | None) -> Trained:
+        world = World.alone(configure_process(self.train_settings()))
+        return load_trained(Run(self.run, RETRY_SECONDS), step, self.overrides, world)
+
+
+class Meeting:
+    def __init__(self, url: str) -> None:
+        """The place must be new for each piece of work."""
+        self._store = open_store(url, RETRY_SECONDS)
+
+    def hold(self, model: StoredModel, work: Callable[[Trained, ThroughStore], Report]) -> Report:
+        """Do `work` with whoever else comes, unless they have finished it."""
+        try:
+            self._leave_if_over()
+            report = work(self._load(model), ThroughStore(self._store, _WORK, self._leave_if_over))
+        except (_Over, MissingKeyError):
+            # The first to finish has cleared away the parts.
+            if (finished := self._store.read_json(_REPORT)) is None:
+                raise
+            return finished
+        self._store.create_json(_REPORT, report)
+        self._store.delete(self._store.sizes(_WORK))
+        return report
+
+    def _load(self, model: StoredModel) -> Trained:
+        """The newest step is that of whoever came first, since the run may still be training."""
+        while True:
+            agreed = self._store.read_json(_STEP)
+            trained = model.load(agreed["step"] if agreed else model.step)
+            if self._store.create_json(_STEP, {"step": trained.step}):
+                return trained
+
+    def _leave_if_over(self) -> None:
+        if self._store.read_json(_REPORT) is not None:
+            raise _Over

@@ -1,0 +1,1 @@
+"""How close drawn pictures are to real ones."""
