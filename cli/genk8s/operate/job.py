@@ -12,6 +12,10 @@ from genk8s_trainers.errors import UserError, unknown
 _KINDS = {resource.kind: kind for kind, resource in WORKLOADS.items()}
 
 
+def seconds_since(timestamp: str) -> float:
+    return time.time() - datetime.fromisoformat(timestamp).timestamp()
+
+
 @dataclasses.dataclass(frozen=True)
 class _Object:
     manifest: Manifest
@@ -135,6 +139,21 @@ class Pod(_Object):
     def has_succeeded(self) -> bool:
         """The phase follows the container's end by a second or two."""
         return self.phase == "Succeeded" or (self.termination or {}).get("exitCode") == 0
+
+    @property
+    def seconds_unchanged(self) -> float:
+        changes = (condition.get("lastTransitionTime") for condition in self.status.get("conditions") or [])
+        return min(map(seconds_since, filter(None, changes)), default=self.age)
+
+    @property
+    def seconds_overdue(self) -> float:
+        """How long it has outstayed its grace period."""
+        return max(0.0, seconds_since(self.manifest["metadata"]["deletionTimestamp"])) if self.is_deleted else 0.0
+
+    @property
+    def node(self) -> str | None:
+        name: str | None = self.manifest["spec"].get("nodeName")
+        return name
 
     @property
     def container(self) -> Manifest:

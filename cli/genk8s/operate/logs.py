@@ -82,7 +82,7 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
 
     def look() -> Scene | None:
         current = refresh(cluster, job)
-        return current and observe(cluster, [current])[0]
+        return observe(cluster, [current])[0] if current else None
 
     def drain(seconds: float) -> Iterator[str]:
         deadline = time.monotonic() + seconds

@@ -105,6 +105,7 @@ def parse_log(lines: list[str]) -> Progress:
             progress.seconds_left = sum(int(n) * _UNITS[unit] for n, unit in re.findall(r"(\d+)([dhms])", step[3]))
         elif saved := _SAVED.match(line):
             progress.durable_step = int(saved[1])
+            progress.step = max(progress.step or 0, progress.durable_step)
         elif begun := _BEGUN.match(line):
             progress.step, progress.total_steps, progress.is_training = int(begun[1]), int(begun[2]), True
             progress.durable_step = progress.step or None

@@ -5,11 +5,12 @@ import signal
 
 from genk8s.cluster import labels
 from genk8s.operate.job import Pod
-from genk8s.operate.scene import Scene, pod_makers
+from genk8s.operate.scene import RECENT_SECONDS, Scene, pod_makers
 from genk8s_trainers.wording import counted
 
 _OPERATOR_SECONDS = 10.0
 """A controller that runs has answered a new object by then."""
+_STUCK_SECONDS = 30.0
 _OPERATORS = {
     "pytorchjob": "Ask the administrator to start the Kubeflow training operator, or submit with --kind job.",
     "trainjob": "Ask the administrator to start Kubeflow Trainer and JobSet, or submit with --kind job.",
@@ -44,9 +45,14 @@ def why_waiting(scene: Scene, is_training: bool) -> str | None:
     )
 
 
-def why_failed(scene: Scene) -> str | None:
+def why_leaving(scene: Scene) -> str | None:
+    leaving = [pod for pod in scene.workers if not pod.has_ended]
+    return (_stuck(leaving) or f"Waiting for {counted(len(leaving), 'pod')} to save and leave.") if leaving else None
+
+
+def why_died(pods: list[Pod]) -> str | None:
     """What the pods say, which is more than the job's own condition does."""
-    return out_of_memory(scene) or next(filter(None, map(_death, reversed(scene.workers))), None)
+    return out_of_memory(pods) or next(filter(None, map(_death, reversed(pods))), None)
 
 
 def _cannot_start(scene: Scene, pod: Pod) -> str | None:
@@ -94,7 +100,7 @@ def _unscheduled(scene: Scene, live: list[Pod]) -> str | None:
 
 
 def _latest_death(scene: Scene) -> str | None:
-    if reason := why_failed(scene):
+    if reason := why_died([pod for pod in scene.workers if pod.seconds_unchanged < RECENT_SECONDS]):
         return reason
     # The PyTorchJob's operator removes a pod that died at once, and leaves only this.
     exited = re.search(r"exited with code (\d+)", scene.latest_event([scene.job.name], "ExitedWithCode") or "")
@@ -105,8 +111,8 @@ def _latest_death(scene: Scene) -> str | None:
     return None
 
 
-def out_of_memory(scene: Scene) -> str | None:
-    for pod in reversed(scene.workers):
+def out_of_memory(pods: list[Pod]) -> str | None:
+    for pod in reversed(pods):
         if (pod.termination or {}).get("reason") == "OOMKilled":
             return f"Pod {pod.name} ran out of memory."
     return None
@@ -139,7 +145,7 @@ def _death(pod: Pod) -> str | None:
 def _missing_pods(scene: Scene, count: int) -> str:
     job = scene.job
     if any(pod.is_deleted and not pod.has_ended for pod in scene.workers):
-        return "Pods are saving and leaving, and new ones will take their place."
+        return _stuck(scene.workers) or "Pods are saving and leaving, and new ones will take their place."
     if refusal := _refusal(scene, pod_makers(job)):
         return refusal
     if not job.status and not scene.workers and job.age > _OPERATOR_SECONDS:
@@ -148,6 +154,11 @@ def _missing_pods(scene: Scene, count: int) -> str:
     if job.kind == "pytorchjob" and not scene.workers and job.age > _OPERATOR_SECONDS:
         return f"{waiting} If the operator gang-schedules, it creates none until {job.size_range[0]} fit at once."
     return waiting
+
+
+def _stuck(pods: list[Pod]) -> str | None:
+    pod = next((pod for pod in pods if pod.seconds_overdue > _STUCK_SECONDS), None)
+    return f"Pod {pod.name} does not leave. Ask the administrator whether node {pod.node} is down." if pod else None
 
 
 def _refusal(scene: Scene, makers: list[str]) -> str | None:
@@ -171,7 +182,7 @@ def _no_rendezvous(scene: Scene) -> str | None:
         trouble = _cannot_start(scene, server) or _death(server) or unscheduled.get("message")
     else:
         trouble = _refusal(scene, [labels.rendezvous_name(scene.job.name)])
-    return f"Waiting for the rendezvous. {trouble or 'Its pod is starting.'}"
+    return f"Waiting for the rendezvous. {trouble or ('Its pod is starting.' if servers else 'It has no pod yet.')}"
 
 
 def _starting(scene: Scene, live: list[Pod]) -> str | None:

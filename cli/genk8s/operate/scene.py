@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import EVENT, Cluster, Manifest, RefusedError, Resource
-from genk8s.operate.job import Admission, Job, Pod, find_pods
+from genk8s.operate.job import Admission, Job, Pod, find_pods, seconds_since
 
+RECENT_SECONDS = 1200.0
+"""Longer than a controller's longest pause between tries, so trouble that is older has passed."""
 _KUEUE_VERSIONS = [Resource(f"kueue.x-k8s.io/{version}", "Workload", "workloads") for version in ("v1beta2", "v1beta1")]
 
 
@@ -36,7 +38,8 @@ class Scene:
         return next((pod.limit("memory") for pod in pods), None)
 
     def latest_event(self, names: Sequence[str], *reasons: str) -> str | None:
-        about = (event for event in reversed(self.events) if event["involvedObject"].get("name") in names)
+        recent = (event for event in reversed(self.events) if seconds_since(_last_seen(event)) < RECENT_SECONDS)
+        about = (event for event in recent if event["involvedObject"].get("name") in names)
         return next((event.get("message", "") for event in about if event.get("reason") in reasons), None)
 
 
@@ -75,4 +78,8 @@ def _own(events: dict[str, list[Manifest]], job: Job, pods: list[Pod]) -> list[M
     own = [event for name in (*pod_makers(job), labels.rendezvous_name(job.name)) for event in events[name]]
     own = [event for event in own if event["metadata"]["creationTimestamp"] >= began]
     own += [event for pod in pods for event in events[pod.name] if event["involvedObject"].get("uid") == pod.uid]
-    return sorted(own, key=lambda event: event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])
+    return sorted(own, key=_last_seen)
+
+
+def _last_seen(event: Manifest) -> str:
+    return str(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])

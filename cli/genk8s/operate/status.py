@@ -12,7 +12,6 @@ from genk8s.operate.job import Job, Pod
 from genk8s.operate.progress import Progress, read_progress
 from genk8s.operate.scene import Scene, observe
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.wording import counted
 
 
 class State(StrEnum):
@@ -114,18 +113,17 @@ def assess(scene: Scene, progress: Progress) -> Status:
 
 def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
     job = scene.job
-    leaving = sum(not pod.has_ended for pod in scene.workers)
-    saving = f"Waiting for {counted(leaving, 'pod')} to save and leave." if leaving else None
+    saving = reasons.why_leaving(scene)
     if job.is_deleted:
         return State.CANCELLING, saving
     if job.has_succeeded:
         return State.FINISHED, None
     if failure := job.failure:
-        told = reasons.out_of_memory(scene) or progress.failure or reasons.why_failed(scene)
+        told = reasons.out_of_memory(scene.workers) or progress.failure or reasons.why_died(scene.workers)
         return State.FAILED, told or failure.get("message") or failure.get("reason")
     is_held = not scene.admission.is_active if scene.admission else job.is_suspended and not job.queue
     if is_held:
-        return (State.SUSPENDING, saving) if leaving else (State.SUSPENDED, "`genk8s resume` goes on.")
+        return (State.SUSPENDING, saving) if saving else (State.SUSPENDED, "`genk8s resume` goes on.")
     if job.is_suspended:
         return State.QUEUED, reasons.why_queued(scene)
     # One launcher's success is the run's, while the pods of another task finish one by one.
@@ -149,5 +147,5 @@ def _describe_pod(pod: Pod) -> dict[str, str | None]:
         "name": pod.name,
         "role": pod.labels.get(labels.ROLE),
         "state": "Terminating" if pod.is_deleted else detail or pod.phase,
-        "node": pod.manifest["spec"].get("nodeName"),
+        "node": pod.node,
     }

@@ -57,7 +57,7 @@ def watch_status(cluster: Cluster, job: Job) -> Iterator[Status]:
 
     def look() -> Status | None:
         current = refresh(cluster, job)
-        return current and status_of(cluster, current)
+        return status_of(cluster, current) if current else None
 
     for status in poll(look, _STATUS_SECONDS):
         if status is None:
