@@ -19,7 +19,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
+    def do_PUT(self):
+        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
     def _answer(self, request):
+        if "createRunFiles" in request["query"]:
+            url = f"http://127.0.0.1:{self.server.server_port}/upload"
+            files = [{"name": name, "uploadUrl": url} for name in request["variables"]["files"]]
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         if "upsertBucket" in request["query"]:
             name = request["variables"].get("name")
             project = {"id": "1", "name": "genk8s", "entity": {"id": "1", "name": "team"}}
