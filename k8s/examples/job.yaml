@@ -11,7 +11,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: worker
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
     genk8s.io/nodes: "2:4"
     genk8s.io/task: train
     genk8s.io/family: randar
@@ -64,7 +64,7 @@ spec:
         - --name
         - example
         - --job-id
-        - "change-me"
+        - change-me
         - --nodes
         - "2:4"
         - --procs
@@ -111,6 +111,7 @@ spec:
         emptyDir: {}
       automountServiceAccountToken: false
       enableServiceLinks: false
+      shareProcessNamespace: true
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -142,7 +143,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: rendezvous
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   backoffLimit: 1000
   template:
@@ -165,7 +166,7 @@ spec:
         - --port
         - "29400"
         - --job-id
-        - "change-me"
+        - change-me
         - --out
         - s3://my-bucket/runs/example
         env:
@@ -204,6 +205,7 @@ spec:
         emptyDir: {}
       automountServiceAccountToken: false
       enableServiceLinks: false
+      shareProcessNamespace: true
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -253,7 +255,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: rendezvous
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   clusterIP: None
   selector:
@@ -271,7 +273,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: worker
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   podSelector:
     matchLabels:

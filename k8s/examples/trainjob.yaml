@@ -139,6 +139,7 @@ spec:
                   emptyDir: {}
                 automountServiceAccountToken: false
                 enableServiceLinks: false
+                shareProcessNamespace: true
                 securityContext:
                   runAsNonRoot: true
                   runAsUser: 1000
@@ -232,6 +233,7 @@ spec:
         emptyDir: {}
       automountServiceAccountToken: false
       enableServiceLinks: false
+      shareProcessNamespace: true
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000

@@ -177,6 +177,7 @@ serviceAccountName: {{ quote . }}
 {{- end }}
 automountServiceAccountToken: false
 enableServiceLinks: false
+shareProcessNamespace: true
 {{- with concat .platform.pullSecrets .pullSecrets | compact | uniq }}
 imagePullSecrets:
   {{- range . }}

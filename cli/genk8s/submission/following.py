@@ -17,6 +17,7 @@ from genk8s.operate.status import State, all_statuses, status_of
 _STATES = {
     State.STARTING: AppState.RUNNING,
     State.RUNNING: AppState.RUNNING,
+    State.FINISHING: AppState.RUNNING,
     State.CANCELLING: AppState.CANCELLED,
     State.FINISHED: AppState.SUCCEEDED,
     State.FAILED: AppState.FAILED,

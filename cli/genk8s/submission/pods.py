@@ -130,6 +130,8 @@ def _pod(job: Job, role: Role, role_label: str, container_name: str) -> Manifest
         "serviceAccountName": job.placement.service_account,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
+        # As the first process, Python would ignore a SIGTERM that comes while it starts, and outstay the grace period.
+        "shareProcessNamespace": True,
         "imagePullSecrets": [{"name": name} for name in pull_secrets],
         "securityContext": {
             "runAsNonRoot": True,
