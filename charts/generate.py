@@ -95,7 +95,8 @@ def _example(kind: str) -> str:
         f"#   --image {image} --out {out} \\\n#   {data}\n"
         "# Replace change-me with a new id each time the job is created: its outcome is stored under that.\n"
     )
-    return _NOTICE + command + manifests.to_yaml(submission.objects).replace(submission.job.job_id, "change-me")
+    objects = json.loads(json.dumps(submission.objects).replace(submission.job.job_id, "change-me"))
+    return _NOTICE + command + manifests.to_yaml(objects)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: worker
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
     genk8s.io/nodes: "2:4"
     genk8s.io/task: train
     genk8s.io/family: randar
@@ -33,7 +33,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: worker
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   mlPolicy:
     numNodes: 4
@@ -92,7 +92,7 @@ spec:
                   - --name
                   - example
                   - --job-id
-                  - "change-me"
+                  - change-me
                   - --nodes
                   - "2:4"
                   - --procs
@@ -171,7 +171,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: rendezvous
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   backoffLimit: 1000
   template:
@@ -194,7 +194,7 @@ spec:
         - --port
         - "29400"
         - --job-id
-        - "change-me"
+        - change-me
         - --out
         - s3://my-bucket/runs/example
         env:
@@ -283,7 +283,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: rendezvous
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   clusterIP: None
   selector:
@@ -301,7 +301,7 @@ metadata:
     genk8s.io/job: example
     genk8s.io/role: worker
   annotations:
-    genk8s.io/job-id: "change-me"
+    genk8s.io/job-id: change-me
 spec:
   podSelector:
     matchLabels:
