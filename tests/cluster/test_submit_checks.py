@@ -6,10 +6,11 @@ import json
 import pytest
 import yaml
 
-from genk8s.cluster.client import Cluster, RefusedError
+from genk8s.cluster.client import WORKLOADS, Cluster, RefusedError, Resource
 from genk8s.submission import creation, helm
 from genk8s.submission.component import train
 from genk8s.submission.scheduler import Genk8sScheduler
+from genk8s_trainers.errors import UserError
 from tests.support.programs import ROOT, assert_refused, wait_for
 
 pytestmark = pytest.mark.cluster
@@ -78,6 +79,14 @@ def test_mistakes_are_refused_and_nothing_is_created(bare_desk):
     desk.api.delete("secrets", desk.namespace, "s3")
     assert_refused(submit(desk, "--kind", "job"), "no Secret s3")
     assert desk.leftovers("job1") == []
+
+
+def test_a_missing_crd_is_named_with_the_way_round_it(bare_desk, monkeypatch):
+    # Other tests install the real CRD, so this one asks for a version that no cluster has.
+    monkeypatch.setitem(WORKLOADS, "pytorchjob", Resource("kubeflow.org/v0", "PyTorchJob", "pytorchjobs"))
+    with pytest.raises(UserError, match=r"no PyTorchJob CRD\. Use --kind job"):
+        Genk8sScheduler("test").submit(train(family="randar", preset="tiny", name="job1", nodes="2"), {})
+    assert bare_desk.leftovers("job1") == []
 
 
 def test_a_taken_name_and_a_live_run_are_refused(bare_desk):

@@ -9,7 +9,7 @@ from torchx.schedulers import DEFAULT_SCHEDULER_MODULES, get_default_scheduler_n
 
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
-from tests.support.programs import ROOT, program
+from tests.support.programs import ROOT, assert_refused, program
 
 
 @pytest.fixture
@@ -41,6 +41,11 @@ def test_torchx_run_renders_the_job(torchx):
     request = shown.partition("SCHEDULER REQUEST")[2]
     for line in ("completions: 4", "kueue.x-k8s.io/queue-name: q", "- train.steps=5", "- name: B"):
         assert line in request
+
+
+def test_torchx_run_reports_a_mistake_plainly(tmp_path):
+    command = [program("torchx"), "run", "-s", "genk8s", "genk8s.train", "--family", "randar", "train.step=1"]
+    assert_refused(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True), "train.steps")
 
 
 def test_a_bare_torchx_run_trains_here(torchx, tmp_path):

@@ -35,12 +35,17 @@ def default_data_path(config: Config, bucket: str | None) -> None:
         config.use_bucket(bucket.rstrip("/"))
 
 
-def check_inputs(config: Config) -> None:
-    """Raise `UserError` unless everything that training reads is there."""
+def training_inputs(config: Config) -> dict[str, str | None]:
+    """The config's own inputs, and those of evaluation during training."""
     inputs, scoring = config.inputs(), config.eval
     if scoring.every_steps and scoring.count and not is_hub_name(scoring.encoder):
         inputs["eval.encoder"] = scoring.encoder
-    for key, location in inputs.items():
+    return inputs
+
+
+def check_inputs(config: Config) -> None:
+    """Raise `UserError` unless everything that training reads is there."""
+    for key, location in training_inputs(config).items():
         if location is None:
             raise UserError(f"This preset needs {key}. Add {key}=PATH, with a path or an s3:// URL.")
         if not exists(location):

@@ -6,6 +6,8 @@ import secrets
 import sys
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream
@@ -151,4 +153,15 @@ def _as_yaml(submission: Submission) -> str:
 
 
 def create_scheduler(session_name: str, **_: object) -> Genk8sScheduler:
+    if Path(sys.argv[0]).name == "torchx":
+        sys.excepthook = _report_plainly
     return Genk8sScheduler(session_name)
+
+
+def _report_plainly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """TorchX's command would show a user's mistake as a traceback."""
+    if not isinstance(error, Genk8sError):
+        sys.__excepthook__(kind, error, trace)
+        return
+    print(f"genk8s: {error}", file=sys.stderr)
+    sys.exit(error.exit_code)

@@ -11,7 +11,7 @@ from genk8s.submission.pods import mount_of
 from genk8s.submission.probe import probe
 from genk8s.submission.work import Work
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.inputs import default_data_path, exists
+from genk8s_trainers.inputs import default_data_path, exists, training_inputs
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
 from genk8s_trainers.store.base import NoAccessError
@@ -70,7 +70,7 @@ def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterato
     if is_remote(work.out) and not (is_visible and desk.ask(lambda: probe(run.store))):
         unchecked.append(work.out)
 
-    for key, location in config.inputs().items():
+    for key, location in training_inputs(config).items():
         if location is None:
             raise UserError(f"This preset needs {key}. Add {key}=s3://..., or a path on a --volume.")
         if not is_remote(location):
