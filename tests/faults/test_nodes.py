@@ -69,12 +69,14 @@ def test_a_frozen_node_is_left_behind_and_joins_again_when_it_thaws(new_job, out
     assert causes(job.finish())[-3:] == ["node_lost", "resized", "finished"]
 
 
-def test_training_goes_on_without_the_rendezvous_and_a_new_one_takes_over(new_job, out):
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
+def test_training_goes_on_without_the_rendezvous_and_a_new_one_takes_over(new_job, out, stop):
     job = new_job(out, nodes="1:2")
     job.add_nodes(2)
     leader = job.wait_until_training(2).leader
     attempts = len(job.logged())
-    job.rendezvous.kill()
+    getattr(job.rendezvous, stop)()
+    job.rendezvous.exit_code()
     job.wait_for_steps(3)
     rendezvous = job.start_rendezvous()
     wait_for(lambda: "2 nodes in all" in rendezvous.output, "the nodes to connect again")

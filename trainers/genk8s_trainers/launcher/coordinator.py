@@ -52,8 +52,9 @@ class Coordinator:
                     self._say("%s is here; %s in all.", node, counted(len(self._connections), "node"))
         beating.cancel()
         writer.transport.abort()
-        # A node that has connected again is not lost with its old connection.
-        if node and self._connections.get(node) is writer:
+        # A node is lost neither with an old connection, nor because this server is being stopped.
+        is_stopping = (task := asyncio.current_task()) is not None and task.cancelling()
+        if node and self._connections.get(node) is writer and not is_stopping:
             del self._connections[node]
             self.rounds.lose(node)
             self._say("%s has gone; %s left.", node, counted(len(self._connections), "node"))
