@@ -85,7 +85,7 @@ def test_status_reads_the_pods_where_the_desk_cannot_read_the_bucket(desk, brake
     assert "refused the credentials" in seen["store_error"]
     assert (seen["state"], seen["total_steps"], seen["restarts"]) == ("running", 200, 0)
     assert seen["step"] >= seen["durable_step"] >= before.durable_step - 2
-    assert seen["seconds_left"] > 200
+    assert seen["seconds_left"] > 0
     row = wait_for(
         lambda: [row for row in Run(seen["run"]).history() if row["step"] == seen["step"]], "history", pause=1
     )

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import time
 
 import pytest
 
@@ -7,7 +8,7 @@ from genk8s.operate.progress import Progress, parse_log
 from genk8s.operate.report import describe_jobs, describe_status, status_line
 from genk8s.operate.scene import Scene
 from genk8s.operate.status import assess
-from tests.operate.manifests import exited, job, pod
+from tests.operate.manifests import ago, exited, job, pod
 from tests.support.programs import assert_refused, genk8s
 
 TRAINING = Progress(step=120, total_steps=1000, loss=2.5, seconds_left=4000, durable_step=100, is_training=True)
@@ -47,6 +48,19 @@ def test_the_state_and_its_reason(workload, pods, progress, state, words):
     found = status(workload, pods, progress)
     assert found.state == state
     assert found.reason is None if words is None else words in found.reason
+
+
+def test_a_death_that_only_events_tell_of():
+    def reason(progress, *events):
+        return assess(Scene(job(), [pod(0)], list(events)), progress).reason
+
+    def event(about, why, message):
+        return {"involvedObject": {"name": about}, "reason": why, "message": message, "lastTimestamp": ago(60)}
+
+    killed = event("a", "ExitedWithCode", "Pod: lab.a-worker-1 exited with code 137")
+    assert "a-worker-1 was killed (exit code 137), probably for running out of memory" in reason(Progress(), killed)
+    assert "--grace" in reason(Progress(), event("a-worker-1", "Killing", "Stopping container pytorch"), killed)
+    assert reason(Progress(began=time.time() - 30), killed) == "Waiting for 1 pod to be created."
 
 
 def test_a_report_has_the_progress():

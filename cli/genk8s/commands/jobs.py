@@ -130,7 +130,7 @@ def suspend(name: JobName, namespace: Namespace = None, context: KubeContext = N
     cluster = Cluster(namespace, context)
     job = find_job(cluster, name)
     steering.suspend(cluster, job)
-    print(f"Suspended {name}.{_what_is_saved(job)} Go on with: genk8s resume {name}")
+    print(f"Suspended {name}.{_what_is_saved(job)} `genk8s resume` goes on.")
 
 
 @app.command()

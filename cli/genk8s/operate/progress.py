@@ -33,6 +33,8 @@ class Progress:
     restarts: int | None = None
     """Times that the job's group of processes formed anew."""
     is_training: bool = False
+    began: float = 0.0
+    """When its latest attempt that got as far as training began."""
     trouble: str | None = None
     """What went wrong in the latest attempt that ended, or in the latest save."""
     failure: str | None = None
@@ -76,6 +78,7 @@ def stored_progress(job: Job) -> Progress:
     progress.step = max((step for step in (*reached[-1:], summary["step"]) if step is not None), default=None)
     progress.loss, progress.restarts = summary["metrics"].get("loss"), max(len(own) - 1, 0)
     progress.is_training = bool(own) and own[-1]["cause"] is None and own[-1]["end_step"] is not None
+    progress.began = max((attempt["started"] for attempt in own if attempt["end_step"] is not None), default=0.0)
     progress.seconds_left = summary["seconds_left"] if progress.is_training else None
     if own and summary["checkpoint_error"]:
         progress.trouble = f"The latest save failed: {summary['checkpoint_error']}"

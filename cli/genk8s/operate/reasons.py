@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 from genk8s.cluster import labels
 from genk8s.operate.job import Pod
@@ -30,15 +31,15 @@ def why_queued(scene: Scene) -> str:
     return f"Waiting in queue {scene.job.queue}, until Kueue admits it."
 
 
-def why_waiting(scene: Scene, is_training: bool) -> str | None:
-    """What keeps the job from running at its full size, if anything does."""
+def why_waiting(scene: Scene, last_well: float) -> str | None:
+    """What keeps the job from running at its full size. It has got over the deaths before the time `last_well`."""
     live = [pod for pod in scene.workers if not (pod.has_ended or pod.termination or pod.is_deleted)]
     done = sum(pod.has_succeeded for pod in scene.workers)
     absent = scene.job.size - len(live) - done
     return (
         next(filter(None, (_cannot_start(scene, pod) for pod in live)), None)
         or _unscheduled(scene, live)
-        or (None if is_training else _latest_death(scene))
+        or _latest_death(scene, min(time.time() - last_well, RECENT_SECONDS))
         or (_missing_pods(scene, absent) if absent > 0 else None)
         or _no_rendezvous(scene)
         or _starting(scene, live)
@@ -99,16 +100,19 @@ def _unscheduled(scene: Scene, live: list[Pod]) -> str | None:
     return f"Waiting for nodes{needing}: {share}. The scheduler says: {verdict or condition.get('reason')}."
 
 
-def _latest_death(scene: Scene) -> str | None:
-    if reason := why_died([pod for pod in scene.workers if pod.seconds_unchanged < RECENT_SECONDS]):
+def _latest_death(scene: Scene, seconds: float) -> str | None:
+    if reason := why_died([pod for pod in scene.workers if pod.seconds_unchanged < seconds]):
         return reason
     # The PyTorchJob's operator removes a pod that died at once, and leaves only this.
-    exited = re.search(r"exited with code (\d+)", scene.latest_event([scene.job.name], "ExitedWithCode") or "")
-    if exited and int(exited[1]) == _KILLED:
-        return f"A pod {_WAS_KILLED}"
-    if exited and int(exited[1]) not in (0, _LEFT):
-        return f"A pod exited with code {exited[1]}, and is replaced. If it recurs, watch `genk8s logs --follow`."
-    return None
+    event = scene.latest_event([scene.job.name], "ExitedWithCode", seconds=seconds)
+    exited = re.search(r"([^. ]+) exited with code (\d+)", event or "")
+    if not exited or int(exited[2]) in (0, _LEFT):
+        return None
+    if int(exited[2]) != _KILLED:
+        return f"Pod {exited[1]} exited with code {exited[2]}. If it recurs, watch `genk8s logs --follow`."
+    if scene.latest_event([exited[1]], "Killing", seconds=seconds):
+        return f"Pod {exited[1]} was told to leave, and killed before it had. If a save takes long, raise --grace."
+    return f"Pod {exited[1]} {_WAS_KILLED}"
 
 
 def out_of_memory(pods: list[Pod]) -> str | None:
@@ -125,7 +129,7 @@ def with_memory_advice(scene: Scene, reason: str) -> str:
     if "out of memory" not in reason:
         return reason
     limit = scene.memory_limit
-    at = f"Each pod's memory limit is {limit}" if limit else "The pods have no memory limit, so the node ran short"
+    at = f"Each pod's memory limit is {limit}" if limit else "The pods reserve little memory unless told"
     return f"{reason} {at}: submit it again with more --memory, or a lower train.micro_batch or data.workers."
 
 

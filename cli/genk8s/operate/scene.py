@@ -37,8 +37,8 @@ class Scene:
         pods = [*self.workers, *(Pod(replica["template"]) for replica in replicas.values())]
         return next((pod.limit("memory") for pod in pods), None)
 
-    def latest_event(self, names: Sequence[str], *reasons: str) -> str | None:
-        recent = (event for event in reversed(self.events) if seconds_since(_last_seen(event)) < RECENT_SECONDS)
+    def latest_event(self, names: Sequence[str], *reasons: str, seconds: float = RECENT_SECONDS) -> str | None:
+        recent = (event for event in reversed(self.events) if seconds_since(_last_seen(event)) < seconds)
         about = (event for event in recent if event["involvedObject"].get("name") in names)
         return next((event.get("message", "") for event in about if event.get("reason") in reasons), None)
 
@@ -52,7 +52,7 @@ def observe(cluster: Cluster, jobs: Sequence[Job]) -> list[Scene]:
     admissions: dict[str, Admission] = {}
     # These only add detail, so a role may lack them.
     with contextlib.suppress(RefusedError):
-        for fields in ("type=Warning", "reason=ExitedWithCode"):
+        for fields in ("type=Warning", "reason=ExitedWithCode", "reason=Killing"):
             for event in cluster.find(EVENT, fields=fields):
                 events[event["involvedObject"].get("name", "")].append(event)
     if any(job.queue for job in jobs):
@@ -76,6 +76,8 @@ def _own(events: dict[str, list[Manifest]], job: Job, pods: list[Pod]) -> list[M
     """Events outlive their objects, and an earlier job or pod may have had the same name."""
     began = job.manifest["metadata"]["creationTimestamp"]
     own = [event for name in (*pod_makers(job), labels.rendezvous_name(job.name)) for event in events[name]]
+    gone = (f"{job.name}-worker-{index}" for index in range(job.size_range[1]))
+    own += [event for name in gone for event in events.get(name, ()) if event.get("reason") == "Killing"]
     own = [event for event in own if event["metadata"]["creationTimestamp"] >= began]
     own += [event for pod in pods for event in events[pod.name] if event["involvedObject"].get("uid") == pod.uid]
     return sorted(own, key=_last_seen)

@@ -1,6 +1,7 @@
 """What `genk8s status` and `genk8s list` report."""
 
 import dataclasses
+import time
 from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 
@@ -132,7 +133,7 @@ def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
         return State.FINISHING, None
     has_enough = scene.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
-    reason = reasons.why_waiting(scene, is_training)
+    reason = reasons.why_waiting(scene, time.time() if is_training else progress.began)
     if not has_enough:
         return State.WAITING, reason
     if is_training:
