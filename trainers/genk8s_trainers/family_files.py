@@ -49,7 +49,10 @@ def _execute(path: Path, module_name: str) -> None:
     spec = importlib.util.spec_from_file_location(module_name, path, loader=loader)
     assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    # As for a script, the files beside it can be imported.
+    # As for a script, the files beside it can be imported; and as for `python -m`, packages in the project's folder.
+    project = Path(os.environ.get(CODE_VARIABLE, "")).resolve()
+    if path.is_relative_to(project) and str(project) not in sys.path:
+        sys.path.append(str(project))
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     try:

@@ -21,8 +21,11 @@ from genk8s.commands.options import (
     open_run,
     print_json,
 )
+from genk8s.describe import printable
 from genk8s.progress import showing_progress
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, find_family
+from genk8s_trainers.inputs import check_inputs
 
 app = typer.Typer()
 
@@ -87,3 +90,31 @@ def evaluate(
         print_json(report)
     else:
         print(work.describe(report))
+
+
+@app.command()
+def check(
+    family: FamilyName,
+    overrides: Overrides = None,
+    preset: Annotated[str | None, typer.Option(help="By default tiny, or demo for a family without it.")] = None,
+    config_file: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test in a few steps on the CPU that a family trains, resumes and resizes correctly. Exits 2 if a check fails."""
+    found = find_family(family)
+    preset = preset or ("tiny" if "tiny" in found.presets else LOCAL_PRESET)
+    config = found.resolve(preset, config_file, overrides or ())
+    needs_training_extra()
+    check_inputs(config)
+    from genk8s_trainers.conformance.checks import check_family
+
+    findings = []
+    for finding in check_family(found, config):
+        findings.append(finding)
+        if not as_json:
+            reason = f": {finding.message}" if finding.message else ""
+            print(printable(f"{finding.result:<9}{finding.check}{reason}"), flush=True)
+    if as_json:
+        print_json([dataclasses.asdict(finding) for finding in findings])
+    if any(finding.result != "ok" for finding in findings):
+        raise typer.Exit(UserError.exit_code)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from genk8s_trainers import code
 from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data.claims import share_out
 from genk8s_trainers.data.layout import FORMAT, MANIFEST, digest_of, fingerprint_of, read_manifest
@@ -121,7 +122,7 @@ class Preparation:
 
 
 def _mark_place(store: Store) -> None:
-    names = [name for name in store.children() if not name.startswith(".")]
+    names = [name for name in store.children() if not name.startswith(".") and name != code.FOLDER]
     if names and store.read_json(MARK) is None:
         raise UserError(f"{store.url} already holds other files. Give --out a new or empty place.")
     store.create_json(MARK, {"format": FORMAT})

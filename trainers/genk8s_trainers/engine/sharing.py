@@ -8,7 +8,7 @@ from genk8s_trainers.data.claims import share_out
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.store import Store
 
-_MOST_PARTS = 256
+MOST_PARTS = 256
 
 Work = Callable[[int], bytes]
 
@@ -41,7 +41,7 @@ class ThroughStore:
         self._store, self._prefix, self._before_part = store, prefix, before_part
 
     def map(self, name: str, count: int, work: Work) -> list[bytes]:
-        parts = even_ranges(count, _MOST_PARTS)
+        parts = even_ranges(count, MOST_PARTS)
 
         def do(part: int) -> bytes:
             self._before_part()

@@ -10,23 +10,20 @@ import re
 import signal
 import sys
 import traceback
-from pathlib import Path
 
+from genk8s_trainers.code import use_code
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.launcher.node import Placement, launch
 from genk8s_trainers.launcher.protocol import DEFAULT_PORT
 from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.pod import FAILED, LEFT, TRY_AGAIN, fail
 from genk8s_trainers.request import Parser, resolve_request
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.records import without_secrets
 from genk8s_trainers.runs.run import Outcome
 
 log = logging.getLogger("genk8s_trainers")
-
-FAILED, TRY_AGAIN, LEFT = 2, 128, 128 + signal.SIGTERM
-_TERMINATION_LOG = Path("/dev/termination-log")
 
 
 def _parser() -> Parser:
@@ -71,8 +68,6 @@ def _run(options: argparse.Namespace) -> Outcome | None:
     try:
         placement = _placement(options)
         if options.code:
-            from genk8s_trainers.code import use_code
-
             use_code(options.code)
         request = resolve_request(
             options.family,
@@ -94,15 +89,6 @@ def _run(options: argparse.Namespace) -> Outcome | None:
         return outcome
 
 
-def _fail(message: str, code: int) -> int:
-    message = without_secrets(message)
-    print(f"genk8s: {message}", file=sys.stderr)
-    if _TERMINATION_LOG.exists():
-        with contextlib.suppress(OSError):
-            _TERMINATION_LOG.write_text(message)
-    return code
-
-
 def main() -> int:
     # As a container's first process, it would ignore a signal that has no handler yet.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(LEFT))
@@ -110,13 +96,13 @@ def main() -> int:
     try:
         outcome = _run(_parser().parse_intermixed_args())
     except Genk8sError as error:
-        return _fail(str(error), FAILED if isinstance(error, UserError) else TRY_AGAIN)
+        return fail(str(error), FAILED if isinstance(error, UserError) else TRY_AGAIN)
     except Exception:
-        return _fail(traceback.format_exc(), TRY_AGAIN)
+        return fail(traceback.format_exc(), TRY_AGAIN)
     if outcome is None:
         return LEFT
     if not outcome.succeeded:
-        return _fail(outcome.message, FAILED)
+        return fail(outcome.message, FAILED)
     log.info("%s", outcome.message)
     return 0
 

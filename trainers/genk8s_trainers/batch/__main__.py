@@ -1,0 +1,92 @@
+"""The entrypoint of a pod that prepares data, samples or scores. Pods meet only in the store, and may come and go.
+
+It exits 0 only when the whole work is done, 2 on a failure that no restart can mend, and 128 or above otherwise.
+"""
+
+import argparse
+import dataclasses
+import logging
+import signal
+import sys
+import traceback
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from genk8s_trainers.code import use_code
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.family import MAIN_PRESET, find_family
+from genk8s_trainers.inputs import default_data_path
+from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.pod import FAILED, LEFT, TRY_AGAIN, fail
+from genk8s_trainers.request import Parser
+
+if TYPE_CHECKING:
+    from genk8s_trainers.batch.prepare import Prepare
+    from genk8s_trainers.batch.sample import Sample
+    from genk8s_trainers.batch.score import Score
+
+log = logging.getLogger("genk8s_trainers")
+
+
+def _parser() -> Parser:
+    parser = Parser("python -m genk8s_trainers.batch", __doc__)
+    parser.add_argument("task", choices=("prepare", "sample", "eval"))
+    parser.add_argument("source", help="The files to prepare, or the run to sample or score.")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Settings to override.")
+    parser.add_argument("--out", help="Where the data or the samples go.")
+    parser.add_argument("--family", help="The family to prepare for, or a run's own as path/to/file.py:Name.")
+    parser.add_argument("--preset", default=MAIN_PRESET, help="The preset to prepare for.")
+    parser.add_argument("--count", type=int, default=16, help="Samples to draw.")
+    parser.add_argument("--step", type=int, help="The checkpoint's step; by default the newest.")
+    parser.add_argument("--procs", type=int, help="Processes here; by default one for each GPU, or one.")
+    parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
+    parser.add_from_environment("--job-id", "GENK8S_JOB_ID", "The same in all pods, and new for each submission.")
+    parser.add_from_environment("--bucket", "GENK8S_BUCKET", "The platform's bucket, where pretrained files lie.")
+    return parser
+
+
+def _work(options: argparse.Namespace) -> "tuple[Prepare | Sample | Score, str]":
+    """What to do, and the setting of its device."""
+    from genk8s_trainers.batch.meeting import StoredModel
+    from genk8s_trainers.batch.prepare import Prepare
+    from genk8s_trainers.batch.sample import Sample
+    from genk8s_trainers.batch.score import Score
+
+    needed = {"prepare": ("family", "out"), "sample": ("job_id", "out"), "eval": ("job_id",)}[options.task]
+    if missing := [f"--{name.replace('_', '-')}" for name in needed if not getattr(options, name)]:
+        raise UserError(f"{options.task} needs {' and '.join(missing)}.")
+    if options.task == "prepare":
+        family = find_family(options.family)
+        config = family.resolve(options.preset, None, options.overrides)
+        default_data_path(config, options.bucket)
+        return Prepare(family.reference, dataclasses.asdict(config), options.source, options.out), config.train.device
+    run = options.source.rstrip("/")
+    model = StoredModel(run, options.step, options.overrides, options.family)
+    meeting, device = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings().device
+    if options.task == "sample":
+        return Sample(model, meeting, options.count, options.out), device
+    return Score(model, meeting, f"{run}/evaluations/features"), device
+
+
+def main() -> int:
+    # Leaving by an exception gives the claimed part back at once.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(LEFT))
+    log_to_stdout()
+    try:
+        from genk8s_trainers.batch.processes import count_processes, helped_by
+
+        options = _parser().parse_intermixed_args()
+        if options.code:
+            use_code(options.code)
+        work, device = _work(options)
+        with helped_by(work, count_processes(options.procs, device)):
+            log.info("%s", work.describe(work()))
+    except Genk8sError as error:
+        return fail(str(error), FAILED if isinstance(error, UserError) else TRY_AGAIN)
+    except Exception:
+        return fail(traceback.format_exc(), TRY_AGAIN)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

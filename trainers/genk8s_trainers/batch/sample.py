@@ -1,0 +1,90 @@
+"""`genk8s sample` as a job. Its parts depend on the count alone, so any number of pods draw the same samples."""
+
+import collections
+import dataclasses
+import io
+import json
+import mmap
+import tempfile
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from genk8s_trainers.batch.meeting import Meeting, Report, StoredModel
+from genk8s_trainers.engine.sampling import evaluating
+from genk8s_trainers.engine.seeding import seed_all
+from genk8s_trainers.engine.sharing import MOST_PARTS, Sharing, even_ranges
+from genk8s_trainers.engine.stored import Trained
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.progress import LoggedProgress
+from genk8s_trainers.store import Store, open_store
+from genk8s_trainers.wording import counted
+
+
+@dataclasses.dataclass
+class Sample:
+    model: StoredModel
+    meeting: str
+    count: int
+    out: str
+
+    def __call__(self) -> Report:
+        return Meeting(self.meeting).hold(self.model, self._sample)
+
+    def _sample(self, trained: Trained, sharing: Sharing) -> Report:
+        task, out, progress = trained.task, open_store(self.out, RETRY_SECONDS), LoggedProgress("Drew", "samples")
+        size = task.config.sample.batch
+        batches = even_ranges(-(-self.count // size), MOST_PARTS)
+        parts = [range(part.start * size, min(part.stop * size, self.count)) for part in batches]
+
+        def draw(number: int) -> bytes:
+            folder, keys = f"part-{number:05d}/" if len(parts) > 1 else "", []
+            seed_all(task.config.sample.seed, "sample", number)
+            with evaluating(trained.model):
+                for name, content in task.sample_part(trained.model, parts[number]):
+                    out.write(folder + name, content)
+                    keys.append(folder + name)
+            progress(parts[number].stop, self.count)
+            return json.dumps(keys).encode()
+
+        keys = [key for part in sharing.map("samples", len(parts), draw) for key in json.loads(part)]
+        arrays = collections.defaultdict(list)
+        for key in keys:
+            if len(parts) > 1 and key.endswith(".npz"):
+                arrays[key.partition("/")[2]].append(key)
+        whole = [name for name, pieces in arrays.items() if len(pieces) == len(parts)]
+        sharing.map("arrays", len(whole), lambda number: _join_arrays(out, arrays[whole[number]], whole[number]))
+        return {"step": trained.step, "out": out.url, "files": len(keys) + len(whole)}
+
+    @staticmethod
+    def describe(report: Report) -> str:
+        return f"Wrote {counted(report['files'], 'file')} from step {report['step']} to {report['out']}"
+
+
+def _join_arrays(store: Store, pieces: list[str], key: str) -> bytes:
+    """One .npz of the parts' arrays, end to end, as ADM's evaluator wants. It may be larger than a pod's memory."""
+
+    def read(piece: str) -> Any:
+        return np.load(io.BytesIO(store.read(piece)), allow_pickle=False)
+
+    layouts = collections.defaultdict(list)
+    for piece in pieces:
+        for name, array in read(piece).items():
+            layouts[name].append((array.dtype, array.shape))
+    with tempfile.TemporaryFile() as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, found in layouts.items():
+                dtype, shape = found[0]
+                if not shape or [(kind, axes[1:]) for kind, axes in found] != [(dtype, shape[1:])] * len(pieces):
+                    raise UserError(f"{name} in {key} cannot be joined along its first axis. Use the parts' files.")
+                header: dict[str, Any] = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False}
+                header["shape"] = (sum(axes[0] for _, axes in found), *shape[1:])
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array_header_1_0(member, header)
+                    for piece in pieces:
+                        member.write(read(piece)[name].tobytes())
+        file.flush()
+        store.write(key, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+    return b""

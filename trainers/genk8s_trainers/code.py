@@ -1,0 +1,159 @@
+"""A user's code on its way to the pods: packed at the desk, kept with the run, and unpacked once a node."""
+
+import dataclasses
+import hashlib
+import io
+import os
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from pathspec import GitIgnoreSpec
+
+from genk8s_trainers import family_files
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import fetch
+from genk8s_trainers.places import cache_folder
+from genk8s_trainers.store import open_store
+
+MAX_BYTES = 32 * 2**20
+MAX_FILES = 10_000
+MAX_DEPTH = 64
+FOLDER = "code"
+
+# Whatever .gitignore says: caches, and the usual homes of secrets.
+_NEVER = GitIgnoreSpec.from_lines(
+    [".git", "__pycache__/", ".*_cache/", ".DS_Store", ".env", ".env.*", ".envrc", ".netrc", ".aws/", ".ssh/", ".kube/"]
+)
+_LEAVE_OUT = "List what the pods do not need in .gitignore; data and weights belong in the bucket."
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+"""Each .gitignore with its folder, the outermost first."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    names: list[str]
+    archive: bytes
+
+    @property
+    def key(self) -> str:
+        """Named after its content, so that a later submission cannot change the code under a job that runs."""
+        return f"{FOLDER}/{_name_of(self.archive)}"
+
+
+def pack_code(folder: Path) -> Code:
+    """The files that git would not ignore, as a zip that depends on their names and contents alone."""
+    if not folder.is_dir():
+        raise UserError(f"--code {folder} is not a folder. Give the folder that holds the family's file.")
+    root, archive = folder.resolve(), io.BytesIO()
+    try:
+        files = _within_limits(root, _walk(root, root, _rules_above(root)))
+        with zipfile.ZipFile(archive, "w") as packed:
+            for name in files:
+                packed.writestr(zipfile.ZipInfo(name), (root / name).read_bytes(), zipfile.ZIP_DEFLATED)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Mend it, or list it in .gitignore.") from None
+    except UnicodeError:
+        raise UserError(f"A file's name in {folder} is not UTF-8. Rename it, or list it in .gitignore.") from None
+    return Code(files, archive.getvalue())
+
+
+def reference_in(code: Code, folder: Path, reference: str) -> str:
+    """`path/to/file.py:Name`, as the pods find it."""
+    path, name = family_files.split_reference(reference)
+    if not path.is_relative_to(folder.resolve()):
+        raise UserError(f"{path} is not inside --code {folder}. Give a folder that holds it.")
+    relative = path.relative_to(folder.resolve()).as_posix()
+    if relative not in code.names:
+        raise UserError(f"{relative} would not be uploaded, as a .gitignore lists it or its folder. Take it off there.")
+    return f"./{relative}:{name}"
+
+
+def upload_code(code: Code, run: str) -> str:
+    store = open_store(run)
+    store.write(code.key, code.archive)
+    return f"{store.url}/{code.key}"
+
+
+def use_code(url: str) -> Path:
+    """Unpack uploaded code, and make it the place where relative references start, here and in our children."""
+    archive = fetch(url)
+    content = archive.read_bytes()
+    if _name_of(content) != archive.name:
+        raise UserError(f"{url} is not the code that was submitted. Submit the job again.")
+    folder = cache_folder("code") / archive.stem
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with zipfile.ZipFile(io.BytesIO(content)) as packed:
+                packed.extractall(staged := folder.with_suffix(".partial"))
+            staged.rename(folder)
+    os.environ[family_files.CODE_VARIABLE] = str(folder)
+    return folder
+
+
+def _name_of(archive: bytes) -> str:
+    return f"{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+
+
+def _within_limits(root: Path, paths: Iterator[Path]) -> list[str]:
+    sizes, total = {}, 0
+    for path in paths:
+        sizes[path.relative_to(root).as_posix()] = size = path.stat().st_size
+        if (total := total + size) > MAX_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise UserError(f"{root} holds over {MAX_BYTES // 2**20} MiB, with files such as {largest}.\n{_LEAVE_OUT}")
+        if len(sizes) > MAX_FILES:
+            raise UserError(f"{root} holds over {MAX_FILES:,} files, many in {path.parent}.\n{_LEAVE_OUT}")
+    return list(sizes)
+
+
+def _walk(root: Path, folder: Path, rules: _Rules) -> Iterator[Path]:
+    if len(folder.relative_to(root).parts) > MAX_DEPTH:
+        raise UserError(f"Folders in {root} are nested over {MAX_DEPTH} deep.\n{_LEAVE_OUT}")
+    rules = rules + _read_rules(folder, ".gitignore")
+    for path in sorted(folder.iterdir()):
+        if _is_ignored(path, rules):
+            continue
+        if path.is_symlink():
+            # An editor's lock is a link to nothing.
+            if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some broken links)
+                continue
+            if path.is_dir() or not path.resolve().is_relative_to(root):
+                raise UserError(f"{path} links to a folder or out of --code. Copy its target in, or git-ignore it.")
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any((path / mark).exists() for mark in ("pyvenv.cfg", "conda-meta", "run.json")):
+            yield from _walk(root, path, rules)
+
+
+def _is_ignored(path: Path, rules: _Rules) -> bool:
+    ending = "/" if path.is_dir() else ""
+    if _NEVER.match_file(path.name + ending):
+        return True
+    verdicts = (spec.check_file(path.relative_to(base).as_posix() + ending).include for base, spec in reversed(rules))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _rules_above(root: Path) -> _Rules:
+    """Those of the repository that the folder is part of."""
+    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+    rules = _read_rules(top, ".git/info/exclude")
+    for folder in reversed(root.parents):
+        if folder.is_relative_to(top):
+            rules += _read_rules(folder, ".gitignore")
+    return rules
+
+
+def _read_rules(folder: Path, name: str) -> _Rules:
+    if not (file := folder / name).is_file():
+        return []
+    content = file.read_bytes()
+    # PowerShell's `>` writes UTF-16.
+    text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
+    try:
+        return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
+    except ValueError as error:
+        raise UserError(f"{file} has a line that cannot be understood ({error}). Correct it.") from None

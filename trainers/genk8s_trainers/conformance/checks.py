@@ -1,0 +1,118 @@
+"""The checks, and running their trials in processes whose crash is one more finding."""
+
+import dataclasses
+import multiprocessing
+import os
+import signal
+import tempfile
+import traceback
+from collections.abc import Iterator
+from enum import StrEnum
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, cast
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.family import Family, find_family
+
+STEPS = 8
+RANKS = 2
+
+
+class Check(StrEnum):
+    TRAINS = "it trains"
+    GRADIENTS = "every parameter gets a gradient"
+    RESUME = "a resume is identical"
+    SAMPLES = "it samples, previews and measures"
+    RANKS = "ranks stay equal"
+    SIZE = "the size does not matter"
+
+
+@dataclasses.dataclass
+class Finding:
+    check: Check
+    result: str
+    """`ok`, `failed`, or `not run` after an error."""
+    message: str | None = None
+
+
+def check_family(family: Family, config: Config) -> Iterator[Finding]:
+    """One finding for each `Check`, in order."""
+    left = list(Check)
+    with tempfile.TemporaryDirectory() as folder:
+        common = (family.reference, dataclasses.asdict(_shortened(family, config)), Path(folder))
+        for size in (1, RANKS):
+            for check, message in _verdicts(common, size):
+                yield Finding(left.pop(0), "failed" if message else "ok", message)
+                if check is None or (message and check == Check.TRAINS):
+                    yield from (Finding(other, "not run") for other in left)
+                    return
+
+
+def _shortened(family: Family, config: Config) -> Config:
+    """A few steps of three slices on one core, in which only a gradient moves a weight."""
+    micro_batch = max(1, min(config.train.micro_batch, config.train.global_batch // 3))
+    train = {"steps": STEPS, "stop_at": "null", "micro_batch": micro_batch, "global_batch": 3 * micro_batch}
+    train |= {"device": "cpu", "exact": "false", "compile": "false"}
+    quiet = ["preview.every_steps=0", "preview.count=2", "eval.every_steps=0", "eval.count=0", "eval.held_out_count=4"]
+    plain = ["optim.weight_decay=0", "schedule.name=constant", "data.workers=0"]
+    untracked = dataclasses.asdict(config) | {"track": dataclasses.asdict(Config().track)}
+    return family.restore(untracked, [*(f"train.{key}={value}" for key, value in train.items()), *quiet, *plain])
+
+
+def _verdicts(common: tuple[Any, ...], size: int) -> Iterator[tuple[Check | None, str | None]]:
+    """Rank 0's verdicts, or the first error of any rank without a check."""
+    context = multiprocessing.get_context("spawn")
+    processes = {}
+    try:
+        for rank in range(size):
+            ours, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=_try, args=(*common, rank, size, theirs))
+            process.start()
+            processes[ours] = process
+            theirs.close()
+        waiting = list(processes)
+        while waiting:
+            ready = cast(Connection, wait(waiting)[0])
+            try:
+                yield ready.recv()
+            except EOFError:
+                waiting.remove(ready)
+                processes[ready].join()
+                if code := processes[ready].exitcode:
+                    yield None, f"The process died of {signal.Signals(-code).name if code < 0 else f'exit {code}'}."
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
+
+
+def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answer: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    # What the family prints must not end up in the report.
+    os.dup2(2, 1)
+    from genk8s_trainers.conformance.trials import Trials
+    from genk8s_trainers.engine.world import is_peer_failure
+
+    try:
+        family = find_family(reference)
+        trials = Trials(family, family.restore(settings), folder)
+        for verdict in trials.together(rank, size) if size > 1 else trials.alone():
+            if rank == 0:
+                answer.send(verdict)
+    except Exception as error:
+        if not is_peer_failure(error):
+            answer.send((None, str(error) if isinstance(error, Genk8sError) else _located(error)))
+    # An ordinary exit would wait for the threads of a trial that broke off.
+    os._exit(0)
+
+
+def _located(error: Exception) -> str:
+    """The error, and the last line of the family's own code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = str(Path(__file__).parents[1])
+    own = [f for f in frames if "/families/" in f.filename or not (ours in f.filename or "/lib/python" in f.filename)]
+    frame = (own or frames)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"

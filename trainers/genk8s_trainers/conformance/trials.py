@@ -1,0 +1,115 @@
+"""The short runs of a check, each stage in new processes, where nothing lingers from the stage before."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.conformance.checks import STEPS, Check
+from genk8s_trainers.engine.clock import Clock
+from genk8s_trainers.engine.evaluation import evaluate
+from genk8s_trainers.engine.loop import Loop
+from genk8s_trainers.engine.machine import configure_torch
+from genk8s_trainers.engine.sampling import draw_previews, write_samples
+from genk8s_trainers.engine.setup import Training
+from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.engine.world import World
+from genk8s_trainers.family import Family
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import Attempt
+from genk8s_trainers.runs.claiming import begin_attempt
+from genk8s_trainers.store import open_store
+
+_CPU = torch.device("cpu")
+
+Verdict = tuple[Check, str | None]
+"""A check, and what is wrong, if anything."""
+
+
+class Trials:
+    def __init__(self, family: Family, config: Config, folder: Path) -> None:
+        self._family, self._settings, self._folder = family, dataclasses.asdict(config), folder
+        self._alone = World.alone(_CPU)
+
+    def alone(self) -> Iterator[Verdict]:
+        loop = self._set_up("whole", self._alone)
+        training = loop.training
+        learning = {name: value for name, value in training.model.named_parameters() if value.requires_grad}
+        before = _digests(learning)
+        self._train(loop)
+        if training.updater.skipped()["nonfinite"] > (STEPS - 2 if training.updater.loss_scale is not None else 0):
+            yield Check.TRAINS, "The loss or a gradient is not finite. Look for a log, a root or a division at zero."
+            return
+        yield Check.TRAINS, None
+        still = [name for name, digest in _digests(learning).items() if digest == before[name]]
+        yield Check.GRADIENTS, _naming(still, f"kept a gradient of zero for {STEPS} steps. Use them, or freeze them.")
+        self._train(self._set_up("resumed", self._alone, f"train.stop_at={STEPS // 2}"))
+        self._train(self._set_up("exact-alone", self._alone, "train.exact=true"))
+
+    def together(self, rank: int, size: int) -> Iterator[Verdict]:
+        if rank == 0:
+            yield from self.resumed()
+        world = World.join(rank, size, _CPU, dist.FileStore(str(self._folder / "meeting"), size))
+        model = self._train(self._set_up("ranks", world)).model
+        first, *others = world.gather(_digests(model.state_dict()))
+        apart = [name for name in first if any(other.get(name) != first[name] for other in others)]
+        advice = "differ between ranks. Keep no running statistics, as BatchNorm does, and seed nothing yourself."
+        yield Check.RANKS, _naming(apart, advice)
+        self._train(self._set_up("exact-together", world, "train.exact=true"))
+        world.barrier()
+        if rank == 0:
+            advice = f"One process and {size} give other weights in exact mode. Keep no state between forward passes."
+            yield Check.SIZE, None if self._weights("exact-alone") == self._weights("exact-together") else advice
+        dist.destroy_process_group()
+
+    def resumed(self) -> Iterator[Verdict]:
+        trained = load_trained(self._run("whole"), world=self._alone)
+        files = write_samples(trained.task, trained.model, 2, open_store(str(self._folder / "samples")), self._alone)
+        training = self._train(self._set_up("resumed", self._alone))
+        advice = "A resumed run gives other weights. Keep all state in the model's buffers, and draw only from torch's "
+        advice += "global generator and the batch's rng."
+        yield Check.RESUME, None if self._weights("whole") == self._weights("resumed") else advice
+        draw_previews(training.task, training.model, training.dataset, _CPU)
+        evaluate(training.task, training.model, self._alone, lambda: None)
+        yield Check.SAMPLES, None if files else "`sample` yields no file. Yield a name and its bytes."
+
+    def _run(self, name: str) -> Run:
+        return Run(str(self._folder / name))
+
+    def _weights(self, name: str) -> str | None:
+        return self._run(name).checkpoints.good()[0].weights_sha256
+
+    def _set_up(self, name: str, world: World, *overrides: str) -> Loop:
+        run, family = self._run(name), self._family
+        config = family.restore(self._settings, overrides)
+        configure_torch(config.train)
+        number = world.from_first(lambda: begin_attempt(run, family.name, config, name, world.size, time.time()).number)
+        self._attempt = Attempt(run.store, number)
+        return Loop(family, config, run, self._attempt, world, Clock())
+
+    def _train(self, loop: Loop) -> Training:
+        cause = loop.train(threading.Event())
+        loop.leave(is_orderly=True)
+        self._attempt.end(cause)
+        return loop.training
+
+
+def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: xxhash.xxh3_64_hexdigest(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Tensor)
+    }
+
+
+def _naming(names: list[str], fault: str) -> str | None:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return f"{', '.join(names[:5])}{more} {fault}" if names else None

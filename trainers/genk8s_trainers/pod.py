@@ -1,0 +1,20 @@
+"""How a pod's first process ends, so that Kubernetes knows whether to start it again and `genk8s status` knows why."""
+
+import contextlib
+import signal
+import sys
+from pathlib import Path
+
+from genk8s_trainers.runs.records import without_secrets
+
+FAILED, TRY_AGAIN, LEFT = 2, 128, 128 + signal.SIGTERM
+_TERMINATION_LOG = Path("/dev/termination-log")
+
+
+def fail(message: str, code: int) -> int:
+    message = without_secrets(message)
+    print(f"genk8s: {message}", file=sys.stderr)
+    if _TERMINATION_LOG.exists():
+        with contextlib.suppress(OSError):
+            _TERMINATION_LOG.write_text(message)
+    return code
