@@ -29,8 +29,8 @@ def test_a_resume_is_bit_identical_whatever_else_goes_on(tmp_path, recipe):
 
 
 def test_a_resume_on_three_ranks_is_bit_identical_without_exact_mode(tmp_path):
-    # Wide enough for several of DDP's buckets, whose order decides the sums.
-    options = ["--procs", 3, "width=70000", "train.steps=6"]
+    # On three ranks the order of a sum depends on where a value lies in DDP's bucket.
+    options = ["--procs", 3, "width=500", "train.steps=6"]
     genk8s("run", TOY, "--out", tmp_path, *options, "checkpoint.keep_steps=3")
     genk8s("fork", tmp_path, "--step", 3, "--out", tmp_path / "fork")
     genk8s("run", TOY, "--out", tmp_path / "fork", "--procs", 3)

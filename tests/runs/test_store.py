@@ -59,6 +59,17 @@ def test_a_store_error_is_never_read_as_no_checkpoint(proxy, bucket):
     assert [manifest.step for manifest in Run(bucket).checkpoints.good()] == [3]
 
 
+def test_the_upload_of_a_failed_save_is_aborted_once_the_store_is_back(proxy, bucket, minio):
+    def fail_first_save(exchange):
+        is_back = any("/0000000002-" in path for _, path in proxy.seen)
+        return refusal(503, "SlowDown") if "uploadId=" in exchange.path and not is_back else None
+
+    proxy.rule = fail_first_save
+    train(bucket, "ballast_mib=33", "train.steps=2", "checkpoint.keep_steps=1", "checkpoint.retry_seconds=0")
+    assert [manifest.step for manifest in Run(bucket).checkpoints.good()] == [2]
+    assert not minio.client().list_multipart_uploads(Bucket=bucket.removeprefix("s3://")).get("Uploads")
+
+
 def test_refused_credentials_are_named_but_not_quoted(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
     with pytest.raises(StoreAccessError, match="refused the credentials") as caught:

@@ -55,7 +55,7 @@ class Points:
 
     def batch(self, indices, rng):
         inputs = self.inputs[indices] + torch.from_numpy(rng.normal(0, 0.01, (len(indices), 4))).float()
-        return {"inputs": inputs, "targets": inputs.sum(1, keepdim=True).sin()}
+        return {"inputs": inputs, "targets": inputs.mean(1, keepdim=True).tanh()}
 
 
 class Regressor(nn.Module):

@@ -14,7 +14,7 @@ from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.attempts import Attempt, SupersededError
-from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.runs.manifest import Manifest, checkpoint_folder
 from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class Saver:
         self._pruning: threading.Thread | None = None
         self._last_begun = time.monotonic()
         self._is_put_off = False
+        self._failed_steps: list[int] = []
 
     @property
     def is_busy(self) -> bool:
@@ -157,6 +158,7 @@ class Saver:
     def _note_failure(self, step: int, error: str) -> None:
         self.stats.failures += 1
         self.stats.error = error
+        self._failed_steps.append(step)
         newest = "There is none yet" if self.stats.step is None else f"The newest is of step {self.stats.step}"
         log.error("CHECKPOINT OF STEP %d FAILED. %s %s.", step, error, newest)
 
@@ -164,5 +166,9 @@ class Saver:
         run = self._writer.run
         try:
             run.checkpoints.prune(self._settings.keep_last)
+            # The store may have refused to abort these too when they failed.
+            while self._failed_steps and self._failed_steps[0] < (self.stats.step or 0):
+                run.store.abort_uploads(checkpoint_folder(self._failed_steps[0], self._writer.attempt))
+                del self._failed_steps[0]
         except Genk8sError as error:
             log.warning("Old checkpoints were not pruned: %s", error)

@@ -10,6 +10,7 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 # The usual check for a GPU starts CUDA, which a forked process cannot then use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
-# Optimisers import torch._dynamo when they are first used.
-for _module in ("genk8s_trainers.launcher.child", "genk8s_trainers.engine.worker", "torch._dynamo"):
-    importlib.import_module(_module)
+for _module in ("launcher.child", "store.s3", "engine.worker"):
+    importlib.import_module(f"genk8s_trainers.{_module}")
+# Optimisers import this when they are first used.
+importlib.import_module("torch._dynamo")
