@@ -80,6 +80,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_CORES
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.cpu
         envFrom:
         - secretRef:
             name: s3-keys
@@ -174,6 +178,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_CORES
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.cpu
         envFrom:
         - secretRef:
             name: s3-keys

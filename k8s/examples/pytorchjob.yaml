@@ -64,6 +64,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
+            - name: GENK8S_CORES
+              valueFrom:
+                resourceFieldRef:
+                  resource: requests.cpu
             envFrom:
             - secretRef:
                 name: s3-keys
@@ -163,6 +167,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_CORES
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.cpu
         envFrom:
         - secretRef:
             name: s3-keys

@@ -108,6 +108,10 @@ spec:
                     valueFrom:
                       fieldRef:
                         fieldPath: status.podIP
+                  - name: GENK8S_CORES
+                    valueFrom:
+                      resourceFieldRef:
+                        resource: requests.cpu
                   envFrom:
                   - secretRef:
                       name: s3-keys
@@ -202,6 +206,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_CORES
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.cpu
         envFrom:
         - secretRef:
             name: s3-keys

@@ -133,6 +133,10 @@ env:
   - name: GENK8S_ADDRESS
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
   {{- end }}
+  {{- if not (hasKey $env "GENK8S_CORES") }}
+  - name: GENK8S_CORES
+    valueFrom: {resourceFieldRef: {resource: requests.cpu}}
+  {{- end }}
   {{- range $name, $value := $env }}
   - {name: {{ quote $name }}, value: {{ include "job.literal" $value }}}
   {{- end }}

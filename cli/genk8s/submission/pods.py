@@ -155,6 +155,7 @@ def _environment(job: Job, role: Role) -> list[Manifest]:
         variables["MASTER_ADDR"] = first_pod.format(job.name)
     variables |= role.env
     from_pod = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()]
+    from_pod.append({"name": "GENK8S_CORES", "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}})
     given = [{"name": name, "value": _escape(variables[name])} for name in sorted(variables)]
     return [*(entry for entry in from_pod if entry["name"] not in variables), *given]
 

@@ -21,7 +21,11 @@ def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
 
 def _threads(processes_here: int) -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(asked) if asked.isdecimal() else usable_cores() // processes_here)
+    if asked.isdecimal():
+        return max(1, int(asked))
+    # A pod may run on all of its node's cores, but beside busy pods more threads than it reserved only spin.
+    cores, reserved = usable_cores(), os.environ.get("GENK8S_CORES", "")
+    return max(1, min(cores, int(reserved) if reserved.isdecimal() else cores) // processes_here)
 
 
 def usable_cores() -> int:
