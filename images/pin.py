@@ -1,5 +1,7 @@
 """Write images/requirements/ from pyproject.toml and requirements.lock. Run it in the project's environment."""
 
+import json
+import re
 import tomllib
 from collections.abc import Iterable
 from importlib import metadata
@@ -10,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "images/requirements"
+BAKE_FILE = ROOT / "images/docker-bake.hcl"
 HEADER = "# Written by `make image-requirements`.\n"
 
 
@@ -49,6 +52,13 @@ def requirement_files() -> dict[str, str]:
     return {f"{layer}.txt": HEADER + "".join(f"{pins[n]}\n" for n in sorted(names)) for layer, names in layers.items()}
 
 
+def generated_files() -> dict[Path, str]:
+    """The requirements, and the bake file with the same families."""
+    files = {FOLDER / name: text for name, text in requirement_files().items()}
+    families = json.dumps(sorted({path.stem for path in files} - {"torch", "common"}))
+    return files | {BAKE_FILE: re.sub(r"family = \[.*?\]", f"family = {families}", BAKE_FILE.read_text())}
+
+
 if __name__ == "__main__":
-    for file_name, text in requirement_files().items():
-        (FOLDER / file_name).write_text(text)
+    for path, text in generated_files().items():
+        path.write_text(text)
