@@ -1,24 +1,77 @@
 """Pictures as files: single ones and labelled grids. Pixels are uint8 [height, width, 3]."""
 
 import io
+import logging
 import math
-from collections.abc import Sequence
+import mmap
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from genk8s_trainers.data import BrokenItem, SourceFile
+from genk8s_trainers.data.images import decode_picture
+from genk8s_trainers.errors import UserError
+
+log = logging.getLogger(__name__)
+
 Pixels = NDArray[np.uint8]
+
+GRID_PICTURES = 100
+"""The most that a grid of samples shows."""
 
 _SMALLEST_TILE = 56
 _GAP = 2
 _CAPTION_HEIGHT = 18
 
 
+def readable_pictures(files: Iterable[SourceFile]) -> Iterator[Image.Image]:
+    """Passes over broken files with a warning, unless all are."""
+    faults, has_any = list[str](), False
+    for file in files:
+        try:
+            picture = decode_picture(file.read())
+        except BrokenItem as error:
+            faults.append(f"{file.name!r}: {error}")
+            continue
+        has_any = True
+        while faults:
+            log.warning("Skipping %s", faults.pop(0))
+        yield picture
+    if faults and not has_any:
+        raise UserError(f"Cannot use {faults[0]}. Give a picture that a viewer can open.")
+    for fault in faults:
+        log.warning("Skipping %s", fault)
+
+
 def png(pixels: Pixels) -> bytes:
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG")
     return file.getvalue()
+
+
+class Npz:
+    """An .npz whose `arr_0` is all the pictures. It grows on disk, as 50,000 of 256x256 take 10 GB."""
+
+    def __init__(self, count: int, shape: Sequence[int]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until `finish`)
+        self._archive = zipfile.ZipFile(self._file, "w")
+        self._array = self._archive.open("arr_0.npy", "w", force_zip64=True)
+        np.lib.format.write_array_header_1_0(
+            self._array, {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
+        )
+
+    def add(self, pictures: Pixels) -> None:
+        self._array.write(pictures.tobytes())
+
+    def finish(self) -> memoryview:
+        with self._file:
+            self._array.close()
+            self._archive.close()
+            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def grid(pictures: Sequence[Pixels] | Pixels, labels: Sequence[str] = (), columns: int | None = None) -> Pixels:

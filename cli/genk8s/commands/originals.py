@@ -1,5 +1,102 @@
 """Commands that exchange configs and weights with a family's original project."""
 
+import shlex
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from genk8s.commands.options import (
+    AsJson,
+    FamilyFile,
+    FamilyName,
+    KubeContext,
+    Namespace,
+    Overrides,
+    RunLocation,
+    Step,
+    needs_training_extra,
+    open_run,
+    print_json,
+)
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.inputs import split_url
+from genk8s_trainers.original import Original, split_flags
+from genk8s_trainers.runs import Run
+from genk8s_trainers.store import is_remote, open_store
+
 app = typer.Typer()
+
+
+@app.command("import")
+def import_(
+    family: FamilyName,
+    out: Annotated[str, typer.Option(help="The new run: a folder or s3:// URL.")],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]... [-- FLAGS]", help="Our settings, then the original script's flags."),
+    ] = None,
+    config_file: Annotated[Path | None, typer.Option("--config", help="The original's config file.")] = None,
+    weights: Annotated[str | None, typer.Option(help="A safetensors or torch file: a path or s3:// URL.")] = None,
+    preset: Annotated[str | None, typer.Option(help="Fills in what is not given; by default the main one.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take over an original project's config, flags or weights, as a run that samples and trains on."""
+    found = find_family(family)
+    overrides, flags = split_flags(words or ())
+    if not (config_file or weights or flags):
+        raise UserError("There is nothing to import. Give --config, --weights, or the original's flags after `--`.")
+    needs_training_extra()
+    from genk8s_trainers.engine.exchange import import_run
+    from genk8s_trainers.weights import read_weights
+
+    original, run = Original(config_file, flags, read_weights(weights) if weights else None), Run(out)
+    import_run(run, found, original, preset, overrides)
+    if as_json:
+        print_json({"out": run.url, "weights": bool(weights), "ignored": original.dropped, "notes": original.notes})
+        return
+    for reason in dict.fromkeys(original.dropped.values()):
+        names = ", ".join(name for name, why in original.dropped.items() if why == reason)
+        print(textwrap.fill(f"Ignored, as {reason}: {names}", 120, subsequent_indent="  ", break_on_hyphens=False))
+    for note in original.notes:
+        print(note)
+    if weights:
+        print(f"Imported the weights as step 0. Draw from them with: {shlex.join(['genk8s', 'sample', out])}")
+    print(f"Train with: {shlex.join(['genk8s', 'run', found.reference, '--out', out])}")
+
+
+@app.command()
+def export(
+    location: RunLocation,
+    out: Annotated[str, typer.Option(help="The safetensors file: a path or s3:// URL.")],
+    overrides: Overrides = None,
+    step: Step = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    family_file: FamilyFile = None,
+    as_json: AsJson = False,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+) -> None:
+    """Write a run's weights as safetensors, under the original project's names."""
+    run = open_run(location, namespace, context)
+    if family_file:
+        find_family(family_file)
+    find_stored_family(run.family)
+    if not out.lower().endswith(".safetensors") or (is_remote(out) and out.count("/") < 3):
+        raise UserError(f"--out must name a .safetensors file, such as {out.rstrip('/') or '.'}/model.safetensors.")
+    path = Path(open_store(out).url)
+    store, name = split_url(out) if is_remote(out) else (open_store(str(path.parent)), path.name)
+    if name in store.children() and not force:
+        raise UserError(f"{out} exists. Choose another --out, or add --force.")
+    needs_training_extra()
+    from genk8s_trainers.engine.exchange import exported
+    from genk8s_trainers.engine.stored import load_trained
+
+    trained = load_trained(run, step, ["train.device=cpu", *(overrides or ())])
+    store.write(name, exported(trained))
+    if as_json:
+        print_json({"step": trained.step, "out": out})
+    else:
+        print(f"Wrote the weights of step {trained.step} to {out}")

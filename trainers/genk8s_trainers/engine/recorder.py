@@ -67,8 +67,8 @@ class Recorder:
             listed = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
             log.info("Evaluation at step %d: %s", self._training.state.step, listed or "this family has no scores")
 
-    def previews(self, files: list[File]) -> None:
-        step = self._training.state.step
+    def previews(self, drawn: list[File]) -> None:
+        step, files = self._training.state.step, [(name, bytes(content)) for name, content in drawn]
         if self._trackers:
             self._trackers.previews(step, files)
         try:

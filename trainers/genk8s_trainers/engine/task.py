@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=Config)
 
 Batch = dict[str, Tensor]
-File = tuple[str, bytes]
+File = tuple[str, bytes | memoryview]
 """A file name, whose extension tells its kind, and the file's content."""
 
 

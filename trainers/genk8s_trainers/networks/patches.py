@@ -8,13 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from genk8s_trainers.networks.tokenizer import Tokenizer, nearest
+from genk8s_trainers.networks.tokenizer import Tokenizer, nearest, resized
 
 _FIT_PATCHES = 30_000
 _FIT_ROUNDS = 12
 
 
 class PatchTokenizer(Tokenizer):
+    name = "patches"
     patches: Tensor
 
     def __init__(self, vocab_size: int, stride: int) -> None:
@@ -41,8 +42,9 @@ class PatchTokenizer(Tokenizer):
     def encode(self, pixels: Tensor) -> Tensor:
         return nearest(_cut(pixels, self.stride), self.patches.flatten(1).double())
 
-    def decode(self, codes: Tensor) -> Tensor:
-        return self.patches[codes].transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    def decode(self, codes: Tensor, size: int | None = None) -> Tensor:
+        images: Tensor = self.patches[codes].transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+        return resized(images.float(), size).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
 
 
 def _cut(pixels: Tensor, stride: int) -> Tensor:

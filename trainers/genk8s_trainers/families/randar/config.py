@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from genk8s_trainers.config import Config, DataConfig, SampleConfig, setting
 from genk8s_trainers.errors import UserError
 
+PUBLISHED_FILES = {"llamagen": "vq_ds16_c2i.pt", "maskgit": "maskgit-vqgan-imagenet-f16-256.bin"}
+PUBLISHED_VOCABULARIES = {"llamagen": 16384, "maskgit": 1024}
+
 
 @dataclass
 class ModelConfig:
@@ -51,6 +54,17 @@ class ModelConfig:
 
 @dataclass
 class TokenizerConfig:
+    path: str | None = setting(
+        None, "A `vq` run, or LlamaGen's or MaskGIT's weights. Null takes the data's, or fits a k-means codebook."
+    )
+    step: int | None = setting(None, "The checkpoint of a `vq` run; null is the newest.", minimum=0)
+    name: str | None = setting(
+        None, "The kind that weights and codes must be of; null takes any.", choices=tuple(PUBLISHED_FILES)
+    )
+    folder: str | None = setting(
+        None, "Where the published weights of `tokenizer.name` are looked for; on a cluster <bucket>/weights."
+    )
+    codebook_l2_norm: bool = setting(True, "As LlamaGen's weights were trained, if their file does not say.")
     patch: int = setting(4, "Side of the patches of the k-means tokenizer.", minimum=1, maximum=32, fixed=True)
     codes: int = setting(128, "Entries of the k-means tokenizer's codebook.", minimum=2, maximum=4096, fixed=True)
 
@@ -59,6 +73,15 @@ class TokenizerConfig:
 class RandarDataConfig(DataConfig):
     builtin: str | None = setting(
         None, "What to train on without `data.path`: MNIST digits or made-up stripes.", choices=("digits", "stripes")
+    )
+    image_size: int = setting(
+        256, "Side to which pictures are cropped when they are prepared.", minimum=1, maximum=4096
+    )
+    crop: str = setting(
+        "adm", "The views of a picture: its middle and the mirror image, or ten windows.", choices=("adm", "ten-crop")
+    )
+    crop_range: float = setting(
+        1.1, "`ten-crop` cuts its windows from a crop this many times as large.", minimum=1, maximum=4
     )
 
 
@@ -76,8 +99,26 @@ class RandarSampleConfig(SampleConfig):
         0.5, "Share of the coarse codes that are hidden for that guidance.", minimum=0, maximum=1
     )
     ntk_boundary: int = setting(2, "Rotary frequencies that extrapolation leaves unstretched.", minimum=0)
+    input: str | None = setting(None, "A picture to complete, as `sample.mask`, `sample.box` and `sample.extend` say.")
+    mask: str | None = setting(None, "A picture of the input's shape, white or transparent where to draw anew.")
+    box: list[int] = setting(
+        [], "Left, top, right and bottom of a part to draw anew, in the input's pixels.", minimum=0
+    )
+    extend: list[int] = setting([], "How many of the input's pixels to add left, above, right and below.", minimum=0)
+    size: int | None = setting(None, "Resize the samples to this short side.", minimum=1, maximum=8192)
+    npz: bool = setting(False, "Also write samples.npz, which ADM's evaluator reads.")
 
     def check(self) -> None:
+        for key in ("box", "extend"):
+            if len(getattr(self, key)) not in (0, 4):
+                raise UserError(f"sample.{key} must be four numbers: left, top, right and bottom.")
+        if (self.input is not None) != bool(self.mask or self.box or any(self.extend)):
+            raise UserError(
+                "Completing a picture needs --input, and what to draw: sample.mask=FILE, sample.box=L,T,R,B or "
+                "sample.extend=L,T,R,B."
+            )
+        if self.input and self.extrapolate:
+            raise UserError("sample.extrapolate draws whole pictures only. Leave it out, or --input.")
         if self.steps == 0:
             raise UserError("sample.steps must be at least 1, or -1 for one code a step.")
         for key in ("cfg_scales", "spatial_cfg_scales"):
@@ -96,3 +137,10 @@ class RandarConfig(Config):
         super().check()
         self.model.check()
         self.sample.check()
+
+    def inputs(self) -> dict[str, str | None]:
+        inputs = super().inputs() if self.data.builtin else {"data.path": self.data.path}
+        return inputs | ({"tokenizer.path": self.tokenizer.path} if self.tokenizer.path else {})
+
+    def use_bucket(self, bucket: str) -> None:
+        self.tokenizer.folder = self.tokenizer.folder or f"{bucket}/weights"

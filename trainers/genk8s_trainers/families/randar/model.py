@@ -57,6 +57,11 @@ class Transformer(nn.Module):
         targets = codes.gather(1, order)
         return linear_cross_entropy(self.predict(targets, labels, order), self.output.weight, targets)
 
+    def likeliest(self, codes: Tensor, labels: Tensor, order: Tensor) -> Tensor:
+        """Each cell's likeliest code, given the true ones before it in the order. In raster order, like `codes`."""
+        best = self.output(self.predict(codes.gather(1, order), labels, order)).argmax(-1)
+        return torch.empty_like(best).scatter_(1, order, best)
+
     def draw_order(self, batch: int) -> Tensor:
         cells, device = self.side**2, self.rotations.device
         if self.config.position_order == "raster":

@@ -1,7 +1,11 @@
 """RandAR as the engine sees it."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from math import isqrt
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,56 +13,155 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from genk8s_trainers.builtin_pictures import builtin_pictures
+from genk8s_trainers.data import PreparedData, open_data
 from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.randar.coding import About, Coding, check_kind, configured_tokenizer, find_tokenizer
 from genk8s_trainers.families.randar.config import RandarConfig
-from genk8s_trainers.families.randar.generation import generate
+from genk8s_trainers.families.randar.datasets import Decoded, InMemory, StoredCodes
+from genk8s_trainers.families.randar.drawing import Artist, chosen_labels
+from genk8s_trainers.families.randar.importing import original_settings
 from genk8s_trainers.families.randar.model import Transformer
+from genk8s_trainers.families.randar.preparing import CodePreparer, about_data, cells_of
+from genk8s_trainers.networks.frozen import carried_tokenizer, digest_of
 from genk8s_trainers.networks.patches import PatchTokenizer
-from genk8s_trainers.pictures import grid, png
+from genk8s_trainers.networks.tokenizer import Tokenizer
+from genk8s_trainers.original import Original
+from genk8s_trainers.weights import Weights
 
+log = logging.getLogger(__name__)
 
-@dataclasses.dataclass
-class Codes:
-    codes: Tensor
-    labels: Tensor
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        return {"codes": self.codes[indices], "labels": self.labels[indices]}
+_BUILTIN_AT_ONCE = 256
 
 
 class RandarTask(Task[RandarConfig]):
+    def __init__(self, config: RandarConfig, derived: Mapping[str, Tensor]) -> None:
+        super().__init__(config, derived)
+        self._about = About.of(derived["about"])
+        self._sizes = self._about.coding.sized(config.model)
+        self._labels = chosen_labels(config.sample.classes, self._about.coding.classes)
+
+    @classmethod
+    def preparer(cls, config: RandarConfig) -> CodePreparer:
+        return CodePreparer(config)
+
     @classmethod
     def derive(cls, config: RandarConfig) -> dict[str, Tensor]:
-        pictures = builtin_pictures(config.data.builtin)
-        tokenizer = PatchTokenizer.fit(
-            torch.from_numpy(pictures.pixels), config.tokenizer.codes, config.tokenizer.patch
-        )
-        cells = (pictures.pixels.shape[1] // tokenizer.stride) ** 2
-        return {"patches": tokenizer.patches, "sizes": torch.tensor([cells, len(pictures.class_names)])}
+        if name := _builtin(config):
+            return _derive_builtin(config, name)
+        about, codebook = about_data(open_data(config, cls.preparer(config)))
+        check_kind(config.tokenizer, about.coding.tokenizer, str(config.data.path))
+        return _with_tokenizer(config, about, codebook)
 
-    @property
-    def tokenizer(self) -> PatchTokenizer:
-        tokenizer = PatchTokenizer(*self.derived["patches"].shape[:2])
-        tokenizer.patches.copy_(self.derived["patches"])
-        return tokenizer
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded at its first use, which in training is a preview on one rank."""
+        return find_tokenizer(self.config.tokenizer, self._about, carried_tokenizer(self.derived)).tokenizer
+
+    @functools.cached_property
+    def _data(self) -> PreparedData:
+        data = open_data(self.config, self.preparer(self.config))
+        coding = about_data(data)[0].coding
+        coding.sized(self._sizes)
+        self._about.check_same_codes(coding, str(self.config.data.path))
+        return data
 
     def load_data(self) -> Dataset:
-        pictures = builtin_pictures(self.config.data.builtin)
-        codes = self.tokenizer.encode(torch.from_numpy(pictures.pixels))
-        return Codes(codes.flatten(1), torch.from_numpy(pictures.labels))
+        if name := _builtin(self.config):
+            pictures = builtin_pictures(name)
+            parts = torch.from_numpy(pictures.pixels).split(_BUILTIN_AT_ONCE)
+            codes = torch.cat([self.tokenizer.encode(part).flatten(1) for part in parts])
+            Coding(self.tokenizer.vocab_size, codes.shape[1], pictures.class_names).sized(self._sizes)
+            return InMemory(codes=codes, labels=torch.from_numpy(pictures.labels))
+        return StoredCodes(self._data.train)
+
+    def load_held_out(self) -> Dataset | None:
+        return None if _builtin(self.config) else StoredCodes(self._data.held_out) or None
+
+    def load_real_pictures(self) -> Dataset:
+        if name := _builtin(self.config):
+            return InMemory(pixels=torch.from_numpy(builtin_pictures(name).pixels))
+        if "pixels" in self._data.held_out.fields:
+            return self._data.held_out
+        log.warning("The data hold no held-out pictures, so samples are compared with their decoded codes instead.")
+        return Decoded(
+            StoredCodes(self._data.held_out or self._data.train), self.tokenizer, isqrt(self._about.coding.cells)
+        )
 
     def build_model(self) -> nn.Module:
-        cells, classes = self.derived["sizes"].tolist()
-        sizes = {"vocab_size": self.tokenizer.vocab_size, "block_size": cells, "num_classes": classes}
-        return Transformer(dataclasses.replace(self.config.model, **sizes))
+        return Transformer(self._sizes)
 
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        return self.sample_part(model, range(count))
+
+    def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
+        return self._artist(model).samples(indices)
+
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        try:
+            return self._artist(model).previews(batch)
+        except UserError as error:
+            log.warning("No previews: %s", error)
+            return iter(())
+
+    def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        """A `guidance` replaces the scale at the last code, as in the original's search."""
+        artist = self._artist(model)
+        if guidance is not None:
+            scales = [*artist.settings.cfg_scales[:-1], guidance]
+            artist.settings = dataclasses.replace(artist.settings, cfg_scales=scales)
+        return artist.draw(torch.tensor(self._labels)[indices % len(self._labels)])
+
+    def _artist(self, model: nn.Module) -> Artist:
         assert isinstance(model, Transformer)
-        labels = torch.arange(count, device=model.rotations.device) % model.config.num_classes
-        pixels = self.tokenizer.decode(generate(model, self.config.sample, labels).cpu()).numpy()
-        for index, picture in enumerate(pixels):
-            yield f"{index:06}.png", png(picture)
-        yield "grid.png", png(grid(pixels, [str(label) for label in labels.tolist()], model.config.num_classes))
+        config = self.config
+        return Artist(model, self.tokenizer, config.sample, self._about.coding.classes, config.train.precision)
+
+    @classmethod
+    def import_settings(cls, original: Original) -> Mapping[str, Any]:
+        return original_settings(original)
+
+    @classmethod
+    def derive_imported(cls, config: RandarConfig, weights: Weights) -> dict[str, Tensor]:
+        if "about" in weights.derived:
+            return dict(weights.derived)
+        model = config.model
+        if not (model.vocab_size and model.block_size and model.num_classes):
+            raise UserError("Imported weights need model.vocab_size, model.block_size and model.num_classes. Add them.")
+        classes = [str(label) for label in range(model.num_classes)]
+        return _with_tokenizer(
+            config, About(Coding(model.vocab_size, model.block_size, classes, config.tokenizer.name))
+        )
+
+    def export(self, weights: Weights) -> Weights:
+        sizes = {f"model.{key}": getattr(self._sizes, key) for key in ("vocab_size", "block_size", "num_classes")}
+        order = {"model.position_order": self._sizes.position_order, "tokenizer.name": self.config.tokenizer.name}
+        return Weights(weights.content, {**weights.settings, **sizes, **order})
+
+
+def _builtin(config: RandarConfig) -> str | None:
+    return config.data.builtin if config.data.path is None else None
+
+
+def _derive_builtin(config: RandarConfig, name: str) -> dict[str, Tensor]:
+    pictures, settings = builtin_pictures(name), config.tokenizer
+    if settings.path or settings.name:
+        tokenizer, origin = configured_tokenizer(settings)
+    else:
+        cells_of(pictures.pixels.shape[1], settings.patch)
+        tokenizer, origin = PatchTokenizer.fit(torch.from_numpy(pictures.pixels), settings.codes, settings.patch), None
+    cells = cells_of(pictures.pixels.shape[1], tokenizer.stride)
+    coding = Coding(tokenizer.vocab_size, cells, pictures.class_names, tokenizer.name, digest_of(tokenizer))
+    return About(coding, origin, settings.path).as_derived(tokenizer)
+
+
+def _with_tokenizer(config: RandarConfig, about: About, codebook: Tokenizer | None = None) -> dict[str, Tensor]:
+    """Training needs no tokenizer, so only one that the user has named must be there."""
+    try:
+        tokenizer, origin = find_tokenizer(config.tokenizer, about, codebook)
+    except UserError as error:
+        if config.tokenizer.path:
+            raise
+        log.warning("%s Training works without; previews and samples do not.", error)
+        return about.as_derived(None)
+    return About(about.coding, origin, config.tokenizer.path).as_derived(tokenizer)

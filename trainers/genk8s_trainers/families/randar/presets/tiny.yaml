@@ -1,5 +1,5 @@
 # Seconds on made-up stripes: for tests, and for trying a cluster.
-data: {builtin: stripes}
+data: {builtin: stripes, image_size: 8}
 tokenizer: {patch: 2, codes: 8}
 model: {dim: 16, n_layer: 1, n_head: 2, multiple_of: 16}
 train: {steps: 40, global_batch: 16, micro_batch: 4}

@@ -1,0 +1,49 @@
+"""Runs from an original project's files, and weights in that project's form."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from genk8s_trainers.checkpoints.reading import check_shapes
+from genk8s_trainers.config.merge import merge, parse_overrides
+from genk8s_trainers.config.settings import flatten, settings_of
+from genk8s_trainers.engine.seeding import seed_all
+from genk8s_trainers.engine.state import saved_weights
+from genk8s_trainers.engine.stored import Trained, create_run
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import MAIN_PRESET, Family
+from genk8s_trainers.original import Original
+from genk8s_trainers.runs import Run
+from genk8s_trainers.weights import Weights
+
+
+def import_run(run: Run, family: Family, original: Original, preset: str | None, overrides: Sequence[str]) -> None:
+    """Begin a run with the original's settings and, if given, its weights. After an error nothing has been written."""
+    taken = UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
+    if run.exists():
+        raise taken
+    task_type, weights = family.load_task(), original.weights
+    translated = task_type.import_settings(original)
+    original.check_all_read()
+    base = dataclasses.asdict(family.resolve(preset or MAIN_PRESET))
+    config = merge(family.schema, base, weights.settings if weights else {}, translated, parse_overrides(overrides))
+    if weights is None:
+        if not run.create(family.name, dataclasses.asdict(config)):
+            raise taken
+        return
+
+    seed_all(config.train.seed, "derive")
+    task = task_type(config, task_type.derive_imported(config, weights))
+    wanted, tensors = saved_weights(task.build_model()), task.import_weights(weights)
+    check_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, wanted, weights.source)
+    for name, tensor in wanted.items():
+        if not tensor.copy_(tensors[name]).isfinite().all():
+            raise UserError(f"{name} of {weights.source} is not finite. Take a checkpoint from before it diverged.")
+    create_run(run, family.name, config, wanted, task.derived)
+
+
+def exported(trained: Trained) -> bytes:
+    """A safetensors file. Its metadata have the settings that give the weights their meaning, for `import`."""
+    config = trained.task.config
+    values = flatten(dataclasses.asdict(config))
+    fixed = {key: values[key] for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed}
+    return trained.task.export(Weights(saved_weights(trained.model), fixed)).as_safetensors()

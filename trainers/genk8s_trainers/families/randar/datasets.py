@@ -1,0 +1,56 @@
+"""Codes and pictures as the engine reads them."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from genk8s_trainers.data import Records
+from genk8s_trainers.engine.task import Batch
+from genk8s_trainers.networks.tokenizer import Tokenizer
+
+
+class InMemory:
+    def __init__(self, **fields: Tensor) -> None:
+        self._fields = fields
+
+    def __len__(self) -> int:
+        return len(next(iter(self._fields.values())))
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        return {name: values[indices] for name, values in self._fields.items()}
+
+
+class StoredCodes:
+    """Each visit to a picture takes one of its views."""
+
+    def __init__(self, records: Records) -> None:
+        self._records, self.fingerprint = records, records.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        records = self._records.read(indices)
+        views = rng.integers([len(record["codes"]) for record in records])
+        codes = np.array([record["codes"][view] for record, view in zip(records, views, strict=True)], np.int64)
+        labels = np.array([record["label"] for record in records])
+        return {"codes": torch.from_numpy(codes), "labels": torch.from_numpy(labels)}
+
+
+@dataclasses.dataclass
+class Decoded:
+    """Stands in for the real pictures where only their codes are at hand."""
+
+    codes: StoredCodes
+    tokenizer: Tokenizer
+    side: int
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        grids = self.codes.batch(indices, rng)["codes"].view(-1, self.side, self.side)
+        return {"pixels": self.tokenizer.decode(grids.to(self.tokenizer.device))}

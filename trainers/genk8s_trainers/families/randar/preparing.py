@@ -1,0 +1,162 @@
+"""From pictures, or from the original's files of codes, to records of `codes` ([view, cell]) and `label`."""
+
+import base64
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from genk8s_trainers.crops import center_crop, mirrored_pair, ten_crop
+from genk8s_trainers.data import HELD_OUT, BrokenItem, Item, PreparedData, Preparer, Record, Source
+from genk8s_trainers.data.images import PICTURE_SUFFIXES, decode_picture, labelled_items
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.randar.code_files import CodeFiles, packed, tokenizer_named_by
+from genk8s_trainers.families.randar.coding import About, Coding, Found, Origin, check_kind, configured_tokenizer
+from genk8s_trainers.families.randar.config import PUBLISHED_VOCABULARIES, RandarConfig
+from genk8s_trainers.networks.frozen import as_derived, carried_tokenizer, digest_of
+from genk8s_trainers.networks.patches import PatchTokenizer
+from genk8s_trainers.networks.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_PIXELS_AT_ONCE = 32 * 256**2
+_PICTURES_TO_FIT = 512
+
+
+class CodePreparer(Preparer):
+    """Held-out pictures also keep their `pixels`, which samples are scored against."""
+
+    kind = "codes"
+
+    def __init__(self, config: RandarConfig) -> None:
+        self._config = config
+        self._files: CodeFiles | None = None
+        self._items: Sequence[Item] = ()
+        self._classes: list[str] = []
+        self._location = ""
+
+    def items(self, source: Source) -> Sequence[Item]:
+        files, self._location = source.files(PICTURE_SUFFIXES | {".npy"}), source.location
+        codes = [file for file in files if file.suffix == ".npy"]
+        if 0 < len(codes) < len(files):
+            log.info(
+                "Of %d .npy files and %d pictures, the fewer are passed over.", len(codes), len(files) - len(codes)
+            )
+        if 2 * len(codes) > len(files):
+            check_kind(self._config.tokenizer, tokenizer_named_by(source.location), source.location)
+            self._files = CodeFiles(codes, self._vocab_size, self._config.model.block_size)
+            self._items, self._classes = self._files.items, self._files.classes
+        else:
+            # Listed again, as the other files may have hidden a folder that all pictures share.
+            self._items, self._classes = labelled_items(source.files(PICTURE_SUFFIXES) if codes else files)
+        # Settings that the result would not fit are refused before the work.
+        self._coding.sized(self._config.model)
+        return self._items
+
+    def recipe(self) -> Mapping[str, Any]:
+        data, settings = self._config.data, self._config.tokenizer
+        if self._files:
+            return {"vocab_size": self._vocab_size, "cells": self._files.cells, "tokenizer": self._coding.tokenizer}
+        crops = {"image_size": data.image_size, "crop": data.crop, "crop_range": data.crop_range}
+        if self._given and self._given.origin:
+            return crops | {"origin": dataclasses.asdict(self._given.origin)}
+        return crops | {"patch": settings.patch, "codes": settings.codes}
+
+    def info(self) -> Mapping[str, Any]:
+        if self._files:
+            return {"coding": dataclasses.asdict(self._coding)}
+        coding = dataclasses.replace(self._coding, digest=digest_of(self._tokenizer))
+        if self._given:
+            return {"coding": dataclasses.asdict(coding)}
+        codebook = base64.b64encode(safetensors.torch.save(as_derived(self._tokenizer))).decode()
+        return {"coding": dataclasses.asdict(coding), "codebook": codebook}
+
+    def load(self, item: Item) -> Iterable[Record]:
+        if self._files:
+            return [self._files.load(item)]
+        data, picture = self._config.data, decode_picture(item.files[0].read())
+        if data.crop == "adm":
+            views = mirrored_pair(picture, data.image_size)
+            middle = views[0]
+        else:
+            views, middle = ten_crop(picture, data.image_size, data.crop_range), center_crop(picture, data.image_size)
+        return [{"views": views, "pixels": middle, "label": np.array(item.label, np.int64)}]
+
+    def encode(self, records: Sequence[Record], split: str, device: torch.device) -> Sequence[Record]:
+        if self._files:
+            return records
+        tokenizer, views = self._tokenizer.to(device), torch.from_numpy(np.stack([each["views"] for each in records]))
+        parts = views.flatten(0, 1).split(max(1, _PIXELS_AT_ONCE // self._config.data.image_size**2))
+        codes = torch.cat([tokenizer.encode(part.to(device)) for part in parts]).reshape(*views.shape[:2], -1)
+        kept = ("label", "pixels") if split == HELD_OUT else ("label",)
+        return [
+            {"codes": own, **{name: record[name] for name in kept}}
+            for own, record in zip(packed(codes.cpu().numpy(), tokenizer.vocab_size), records, strict=True)
+        ]
+
+    @functools.cached_property
+    def _given(self) -> Found | None:
+        settings = self._config.tokenizer
+        return configured_tokenizer(settings) if settings.path or settings.name else None
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if self._given:
+            return self._given.tokenizer
+        pictures, settings = [], self._config.tokenizer
+        for item in self._items[:: math.ceil(len(self._items) / _PICTURES_TO_FIT)]:
+            with contextlib.suppress(BrokenItem):
+                pictures.append(center_crop(decode_picture(item.files[0].read()), self._config.data.image_size))
+        if not pictures:
+            raise UserError(f"Too many pictures of {self._location} are broken to fit a codebook. Remove those.")
+        return PatchTokenizer.fit(torch.from_numpy(np.stack(pictures)), settings.codes, settings.patch)
+
+    @property
+    def _vocab_size(self) -> int:
+        """Of codes that were extracted before."""
+        config = self._config
+        if config.model.vocab_size:
+            return config.model.vocab_size
+        if config.tokenizer.path and self._given:
+            return self._given.tokenizer.vocab_size
+        if name := config.tokenizer.name or tokenizer_named_by(self._location):
+            return PUBLISHED_VOCABULARIES[name]
+        raise UserError(
+            f"Nothing tells what made the codes of {self._location}. Add tokenizer.path or model.vocab_size."
+        )
+
+    @property
+    def _coding(self) -> Coding:
+        if self._files:
+            return Coding(self._vocab_size, self._files.cells, self._classes, tokenizer_named_by(self._location))
+        settings = self._config.tokenizer
+        tokenizer = self._given.tokenizer if self._given else PatchTokenizer(settings.codes, settings.patch)
+        return Coding(
+            tokenizer.vocab_size,
+            cells_of(self._config.data.image_size, tokenizer.stride),
+            self._classes,
+            tokenizer.name,
+        )
+
+
+def cells_of(image_size: int, stride: int) -> int:
+    if image_size % stride:
+        raise UserError(
+            f"Pictures of {image_size} pixels cannot be cut into the tokenizer's cells of {stride}. "
+            "Change data.image_size or tokenizer.patch."
+        )
+    return (image_size // stride) ** 2
+
+
+def about_data(data: PreparedData) -> tuple[About, Tokenizer | None]:
+    """What `CodePreparer` noted, and the codebook if it fitted one."""
+    origin, codebook = data.recipe.get("origin"), data.info.get("codebook")
+    tokenizer = carried_tokenizer(safetensors.torch.load(base64.b64decode(codebook))) if codebook else None
+    return About(Coding(**data.info["coding"]), origin and Origin(**origin)), tokenizer

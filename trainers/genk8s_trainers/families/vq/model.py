@@ -1,0 +1,49 @@
+"""The tokenizer with its training loss."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from genk8s_trainers.families.vq.config import ModelConfig
+from genk8s_trainers.networks.llamagen import LlamaGenTokenizer
+from genk8s_trainers.networks.tokenizer import nearest
+
+_ENTROPY_TEMPERATURE = 0.01
+
+
+class Autoencoder(LlamaGenTokenizer):
+    def __init__(self, config: ModelConfig) -> None:
+        sizes = dataclasses.asdict(config)
+        commit_weight, entropy_weight = sizes.pop("commit_loss_beta"), sizes.pop("entropy_loss_ratio")
+        super().__init__(**sizes)
+        self.commit_weight, self.entropy_weight = commit_weight, entropy_weight
+
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        images = self.as_images(pixels)
+        latents, codebook = self.to_latents(images), self.codebook()
+        codes = nearest(latents, codebook)
+        chosen = F.embedding(codes, codebook)
+        # The decoder sees the codes' vectors, and its gradient goes to the encoder as if nothing had been rounded.
+        reconstruction = self.from_latents(latents + (chosen - latents).detach())
+        terms = {
+            "reconstruction_loss": F.mse_loss(reconstruction.float(), images),
+            "codebook_loss": F.mse_loss(chosen, latents.detach()),
+            "commit_loss": self.commit_weight * F.mse_loss(latents, chosen.detach()),
+        }
+        if self.entropy_weight:
+            terms["entropy_loss"] = self.entropy_weight * _entropy_term(latents.flatten(0, 2), codebook)
+        usage = codebook.new_zeros(self.vocab_size).index_fill_(0, codes.flatten(), 1).mean()
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms, "batch_usage": usage}
+
+
+def _entropy_term(latents: Tensor, codebook: Tensor) -> Tensor:
+    """Low when each cell is sure of its code, and the cells together use all codes."""
+    with torch.autocast(latents.device.type, enabled=False):
+        # A cell's own length is the same for every code, so the softmax does not need it.
+        closeness = 2 * latents @ codebook.T - codebook.square().sum(1)
+    log_probs = (closeness / _ENTROPY_TEMPERATURE).log_softmax(1)
+    probs = log_probs.exp()
+    average = probs.mean(0)
+    return (average * (average + 1e-5).log()).sum() - (probs * log_probs).sum(1).mean()

@@ -1,0 +1,172 @@
+"""The tokenizer as the engine sees it."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+
+from genk8s_trainers.builtin_pictures import builtin_pictures
+from genk8s_trainers.crops import center_crop, random_crop
+from genk8s_trainers.data import Records, Source, open_data
+from genk8s_trainers.data.images import PICTURE_SUFFIXES, PicturePreparer
+from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.families.vq.config import VqConfig, VqDataConfig
+from genk8s_trainers.families.vq.model import Autoencoder
+from genk8s_trainers.networks.llamagen import USAGE_BUFFER, llamagen_sizes
+from genk8s_trainers.original import Original
+from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_pictures
+from genk8s_trainers.weights import Weights
+
+_USAGE_BUFFER_LENGTH = 65536
+
+
+@dataclasses.dataclass
+class Crops:
+    """Random ones for training, and otherwise the middle of each picture."""
+
+    read: Callable[[NDArray[np.int64]], Iterable[Pixels]]
+    count: int
+    fingerprint: str
+    settings: VqDataConfig
+    is_random: bool = False
+
+    def __len__(self) -> int:
+        return self.count
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        if not self.is_random:
+            return {"pixels": self.middles(indices)}
+        size, enlarge = self.settings.image_size, self.settings.crop_range
+        return {"pixels": _stack(random_crop(Image.fromarray(p), size, enlarge, rng) for p in self.read(indices))}
+
+    def middles(self, indices: NDArray[np.int64]) -> Tensor:
+        return _stack(center_crop(Image.fromarray(pixels), self.settings.image_size) for pixels in self.read(indices))
+
+
+class VqTask(Task[VqConfig]):
+    @classmethod
+    def preparer(cls, config: VqConfig) -> PicturePreparer:
+        return PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
+
+    @functools.cached_property
+    def _splits(self) -> tuple[Crops, Crops]:
+        """The training pictures and the held-out ones."""
+        settings = self.config.data
+        if settings.path is None and settings.builtin:
+            pixels = builtin_pictures(settings.builtin).pixels
+            train, held_out = (
+                Crops(part.__getitem__, len(part), f"{settings.builtin} {len(part)}", settings)
+                for part in np.split(pixels, [len(pixels) - int(len(pixels) * settings.held_out)])
+            )
+        else:
+            data = open_data(self.config, self.preparer(self.config))
+            train, held_out = (
+                Crops(functools.partial(_pixels_of, part), len(part), part.fingerprint, settings)
+                for part in (data.train, data.held_out)
+            )
+        return train, held_out
+
+    @property
+    def _shown(self) -> Crops:
+        """The pictures that are scored and sampled: the held-out ones if there are any."""
+        return self._splits[1] or self._splits[0]
+
+    def load_data(self) -> Dataset:
+        return dataclasses.replace(self._splits[0], is_random=True)
+
+    def load_held_out(self) -> Dataset | None:
+        return self._splits[1] or None
+
+    def load_real_pictures(self) -> Dataset:
+        return self._shown
+
+    def build_model(self) -> nn.Module:
+        return Autoencoder(self.config.model)
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
+        errors = (_reconstruct(model, batch["pixels"]).float() - batch["pixels"]).square().mean((1, 2, 3))
+        # A perfect picture counts as one with the error of rounding, so that the mean stays finite.
+        psnr = 10 * (255**2 / errors.clamp(min=1 / 12)).log10().mean()
+        return {name: value for name, value in model(**batch).items() if name != "batch_usage"} | {"psnr": psnr}
+
+    def score(self, model: nn.Module) -> Mapping[str, float]:
+        assert isinstance(model, Autoencoder)
+        crops, used = self._shown, torch.zeros(model.vocab_size, device=model.device)
+        indices, batch = _mixed(len(crops))[: self.config.eval.held_out_count], self.config.eval.batch
+        for first in range(0, len(indices), batch):
+            used[model.encode(crops.middles(indices[first : first + batch]).to(used.device))] = 1
+        return {"codebook_usage": float(used.mean())} if len(indices) else {}
+
+    def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        crops = self._shown
+        return _reconstruct(model, crops.middles(indices * len(crops) // self.config.eval.count))
+
+    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        return self.sample_part(model, range(count))
+
+    def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
+        originals, pairs, number = self._originals(indices), list[Pixels](), iter(indices)
+        while batch := list(itertools.islice(originals, self.config.sample.batch)):
+            for original, copy in zip(batch, _reconstruct(model, _stack(batch)).cpu().numpy(), strict=True):
+                yield f"{next(number):06}.png", png(copy)
+                if len(pairs) < GRID_PICTURES:
+                    pairs += [original, copy]
+        if pairs:
+            yield "grid.png", _side_by_side(pairs)
+
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        copies = torch.cat([_reconstruct(model, part) for part in batch["pixels"].split(self.config.sample.batch)])
+        yield (
+            "reconstruction.png",
+            _side_by_side(list(torch.stack([batch["pixels"], copies], 1).flatten(0, 1).cpu().numpy())),
+        )
+
+    def _originals(self, indices: range) -> Iterator[Pixels]:
+        if self.config.sample.input is None:
+            crops = self._shown
+            order = _mixed(len(crops))
+            return (crops.middles(order[[index % len(order)]])[0].numpy() for index in indices)
+        pictures = readable_pictures(Source(self.config.sample.input).files(PICTURE_SUFFIXES))
+        wanted = itertools.islice(pictures, indices.start, indices.stop, indices.step)
+        return (center_crop(picture, self.config.data.image_size) for picture in wanted)
+
+    @classmethod
+    def import_settings(cls, original: Original) -> dict[str, object]:
+        if original.weights is None:
+            return {}
+        return {f"model.{key}": value for key, value in llamagen_sizes(original.weights).items()}
+
+    def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
+        return {name: tensor for name, tensor in weights.tensors.items() if name != USAGE_BUFFER}
+
+    def export(self, weights: Weights) -> Weights:
+        return Weights({**weights.content, USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}, weights.settings)
+
+
+def _pixels_of(records: Records, indices: NDArray[np.int64]) -> list[Pixels]:
+    return [record["pixels"] for record in records.read(indices)]
+
+
+def _stack(pictures: Iterable[Pixels]) -> Tensor:
+    return torch.from_numpy(np.stack(list(pictures)))
+
+
+def _mixed(length: int) -> NDArray[np.int64]:
+    """Always the same order, that does not follow the classes as the data do."""
+    return np.random.default_rng(0).permutation(length)
+
+
+def _reconstruct(model: nn.Module, pixels: Tensor) -> Tensor:
+    assert isinstance(model, Autoencoder)
+    return model.decode(model.encode(pixels.to(model.device)))
+
+
+def _side_by_side(pairs: list[Pixels]) -> bytes:
+    return png(grid(pairs, ["original", "decoded"] * (len(pairs) // 2), 2 * math.ceil(math.sqrt(len(pairs) / 4))))

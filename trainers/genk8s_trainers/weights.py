@@ -1,0 +1,127 @@
+"""Weights that a user brings: a safetensors file, a `torch.save` file or a run, by path or s3:// URL."""
+
+import argparse
+import dataclasses
+import json
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from genk8s_trainers.checkpoints.reading import from_newest, read_group
+from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.engine.world import World
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import RETRY_SECONDS, fetch
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.forking import checkpoint_at
+from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.runs.records import check_format
+from genk8s_trainers.store import is_remote
+
+FORMAT = 1
+_NOTE = "genk8s"
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+@dataclasses.dataclass
+class Weights:
+    content: Mapping[str, Any]
+    """All that was stored. A `torch.save` file may nest it, and hold more than tensors."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """By dotted key, the settings that a run or one of our exports comes with."""
+    source: str = "The weights"
+    step: int | None = None
+    derived: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The state dict, bare or under `model` or `state_dict`, without the prefixes of DDP and the compiler."""
+        nested = (self.content.get(key) for key in ("model", "state_dict"))
+        state = next((value for value in nested if isinstance(value, Mapping)), self.content)
+        return {_WRAPPERS.sub("", str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
+
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        """The shape of a tensor that tells a network's size."""
+        tensor = self.tensors.get(name)
+        if tensor is None or tensor.ndim != axes or not tensor.numel():
+            fault = "lacks" if tensor is None else "has the wrong shape in"
+            raise UserError(f"{self.source} {fault} the tensor {name}. Check that it is the right file, and whole.")
+        return tuple(tensor.shape)
+
+    def count(self, prefix: str) -> int:
+        """How many numbered modules, such as `layers.0` and `layers.1`, follow `prefix`."""
+        found = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self.tensors)
+        return len({match[1] for match in found if match})
+
+    def as_safetensors(self) -> bytes:
+        note = json.dumps({"format_version": FORMAT, "settings": dict(self.settings)})
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.content.items()}
+        return safetensors.torch.save(tensors, {"format": "pt", _NOTE: note})
+
+
+def read_weights(location: str, step: int | None = None) -> Weights:
+    """Of a run, the newest checkpoint or that of `step`, averaged if it has an average."""
+    if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location, RETRY_SECONDS)).exists():
+        return _of_run(run, step)
+    path = fetch(location)
+    if path.is_dir():
+        path /= "model.safetensors"
+    if not path.is_file():
+        raise UserError(f"{location} is not a run, and holds no model.safetensors. Point to the file of weights.")
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+    except OSError as error:
+        raise UserError(f"Cannot read {location}: {error.strerror}. Check its rights.") from None
+    try:
+        return _of_safetensors(path, location) if is_safetensors else _of_torch_file(path, location)
+    except (UserError, MemoryError):
+        raise
+    except Exception:
+        # The readers raise nearly every type on damaged files.
+        raise UserError(f"{location} is not a whole safetensors or torch file. Copy or download it again.") from None
+
+
+def _of_run(run: Run, step: int | None) -> Weights:
+    world = World.alone(torch.device("cpu"))
+
+    def read(manifest: Manifest) -> Weights:
+        model, averages, derived = (read_group(run, manifest, world, group) for group in ("model", "ema", "derived"))
+        return Weights(model | averages, flatten(manifest.config), run.url, manifest.step, derived)
+
+    weights = from_newest(run, world, read) if step is None else read(checkpoint_at(run, step))
+    if weights is None:
+        raise UserError(f"{run.url} has no checkpoint yet. Train it first.")
+    return weights
+
+
+def _of_safetensors(path: Path, source: str) -> Weights:
+    with safetensors.safe_open(path, "pt") as file:
+        note = json.loads((file.metadata() or {}).get(_NOTE, "{}"))
+    check_format(note.get("format_version", FORMAT), FORMAT, source)
+    return Weights(safetensors.torch.load_file(path), dict(note.get("settings", {})), source)
+
+
+def _of_torch_file(path: Path, source: str) -> Weights:
+    try:
+        # Training scripts often keep their parsed flags beside the weights, and those are plain data.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if not (named := re.search(r"GLOBAL ([\w.]{1,100})", str(error))):
+            raise
+        raise UserError(
+            f"{source} holds a Python object ({named[1]}), and loading that could run code. "
+            "Save only its state dict, where you trust the file."
+        ) from None
+    if not isinstance(content, Mapping):
+        raise UserError(f"{source} holds a {type(content).__name__}, not named tensors. Give the model's state dict.")
+    return Weights(content, source=source)
