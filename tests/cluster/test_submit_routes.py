@@ -70,8 +70,13 @@ def test_torchx_submits_reports_and_cancels(bare_desk):
     assert "SUCCEEDED" in torchx("status", handle)
     assert handle in torchx("list", "-s", "genk8s")
     assert "[rank 0]" in torchx("log", handle)
+
+    # TorchX cancels only what has not ended.
+    waiting = ["-cfg", "kind=job,skip_checks=True,node_selector=no-such:node", *job.replace("job1", "job2").split()]
+    handle = torchx("run", "-s", "genk8s", *waiting).strip()
+    assert "PENDING" in torchx("status", handle)
     torchx("cancel", handle)
-    assert bare_desk.leftovers("job1") == []
+    assert bare_desk.leftovers("job2") == []
 
     echo = ["utils.echo", "--image", IMAGE, "--msg", "hello ${replica_id}"]
     handle = torchx("run", "-s", "genk8s", "-cfg", "kind=job", "--wait", *echo).split()[0]

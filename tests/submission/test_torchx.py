@@ -37,9 +37,17 @@ def test_our_component_is_listed_beside_the_built_in_ones(torchx):
 
 def test_torchx_run_renders_the_job(torchx):
     arguments = "--family randar --nodes 2:4 --gpus 8 --image a/b:1 --out s3://b/r --env A=1,B=2 train.steps=5"
-    shown = torchx("run", "--dryrun", "-s", "genk8s", "-cfg", "kind=job,queue=q", "genk8s.train", *arguments.split())
+    options = "kind=job,queue=q,node_selector=pool:gpu;zone:a,resources=rdma/ib:1"
+    shown = torchx("run", "--dryrun", "-s", "genk8s", "-cfg", options, "genk8s.train", *arguments.split())
     request = shown.partition("SCHEDULER REQUEST")[2]
-    for line in ("completions: 4", "kueue.x-k8s.io/queue-name: q", "- train.steps=5", "- name: B"):
+    for line in (
+        "completions: 4",
+        "kueue.x-k8s.io/queue-name: q",
+        "- train.steps=5",
+        "- name: B",
+        "zone: a",
+        "rdma/ib",
+    ):
         assert line in request
 
 

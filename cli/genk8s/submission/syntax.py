@@ -13,6 +13,8 @@ from genk8s_trainers.store import is_remote
 _OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 _LABEL_KEY = rf"({_OBJECT_NAME}/)?{_LABEL_VALUE}"
+# A value in TorchX's -cfg cannot hold "=".
+_IS = "[=:]"
 _EFFECTS = "NoSchedule|PreferNoSchedule|NoExecute"
 _SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "WANDB_API_KEY")
 
@@ -72,7 +74,7 @@ def environment(pairs: Iterable[str]) -> dict[str, str]:
 
 def node_selector(pairs: Iterable[str]) -> dict[str, str]:
     found = (
-        _match(rf"(?P<key>{_LABEL_KEY})=(?P<value>({_LABEL_VALUE})?)", pair, "--node-selector", "LABEL=VALUE")
+        _match(rf"(?P<key>{_LABEL_KEY}){_IS}(?P<value>({_LABEL_VALUE})?)", pair, "--node-selector", "LABEL=VALUE")
         for pair in pairs
     )
     return {pair["key"]: pair["value"] for pair in found}
@@ -80,7 +82,7 @@ def node_selector(pairs: Iterable[str]) -> dict[str, str]:
 
 def resources(pairs: Iterable[str]) -> dict[str, str]:
     name = rf"{_OBJECT_NAME}/{_LABEL_VALUE}|hugepages-\w+|ephemeral-storage"
-    pattern = rf"(?P<name>{name})=(?P<amount>[1-9]\d{{0,14}}([KMGT]i|[kMGT])?)"
+    pattern = rf"(?P<name>{name}){_IS}(?P<amount>[1-9]\d{{0,14}}([KMGT]i|[kMGT])?)"
     found = (_match(pattern, pair, "--resource", "NAME=AMOUNT, such as vpc.amazonaws.com/efa=4") for pair in pairs)
     amounts = {pair["name"]: pair["amount"] for pair in found}
     if GPU in amounts:
