@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -102,6 +103,8 @@ class FloatGradients(Gradients):
     def _wrap(self, model: nn.Module) -> nn.Module:
         if self._world.size == 1:
             return model
+        # torch itself advises keeping this argument where buffers must not be synced at all.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         wrapped = DistributedDataParallel(model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True)
         wrapped.register_comm_hook(None, self._sum_bucket)
         return wrapped
