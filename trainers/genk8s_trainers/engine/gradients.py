@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -105,7 +106,10 @@ class FloatGradients(Gradients):
             return model
         # torch itself advises keeping this argument where buffers must not be synced at all.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
-        wrapped = DistributedDataParallel(model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True)
+        # torch 2.13 renamed this switch.
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        no_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        wrapped = DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **no_buffers)
         wrapped.register_comm_hook(None, self._sum_bucket)
         return wrapped
 
