@@ -13,6 +13,7 @@ from genk8s_trainers.data.images import PicturePreparer
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.pictures import png
 
+PAINTER = f"{__file__}:Painter"
 SIDE = 8
 COLOURS = {"blue": (30, 60, 220), "red": (220, 40, 30)}
 

@@ -1,6 +1,7 @@
 """Finding and starting the real programs that tests talk to."""
 
 import contextlib
+import logging
 import socket
 import subprocess
 import sys
@@ -50,6 +51,21 @@ def genk8s(*arguments, check=True, **options):
     result = subprocess.run([program("genk8s"), *map(str, arguments)], capture_output=True, text=True, **options)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def invoke(*arguments):
+    """Run the command in this process, which has loaded torch already. Errors are raised."""
+    from typer.testing import CliRunner
+
+    from genk8s.main import app
+
+    logger = logging.getLogger("genk8s_trainers")
+    before = logger.handlers, logger.propagate, logger.level
+    try:
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    finally:
+        logger.handlers, logger.propagate = before[:2]
+        logger.setLevel(before[2])
 
 
 def assert_refused(result, *words):

@@ -25,22 +25,27 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 60.0
 
 
+def usual_data_path(bucket: str, name: str) -> str:
+    return f"{bucket.rstrip('/')}/data/{name}"
+
+
 def default_data_path(config: Config, bucket: str | None) -> None:
     """Point a preset that names its data set at that set's usual place in the platform's bucket."""
     if config.data.path is None and config.data.name is not None and bucket:
-        config.data.path = f"{bucket.rstrip('/')}/data/{config.data.name}"
+        config.data.path = usual_data_path(bucket, config.data.name)
     if config.data.prepare_in is None and bucket:
-        config.data.prepare_in = f"{bucket.rstrip('/')}/data/prepared"
+        config.data.prepare_in = usual_data_path(bucket, "prepared")
     if bucket:
         config.use_bucket(bucket.rstrip("/"))
 
 
 def training_inputs(config: Config) -> dict[str, str | None]:
     """The config's own inputs, and those of evaluation during training."""
-    inputs, scoring = config.inputs(), config.eval
-    if scoring.every_steps and scoring.count and not is_hub_name(scoring.encoder):
-        inputs["eval.encoder"] = scoring.encoder
-    return inputs
+    return config.inputs() | (encoder_input(config) if config.eval.every_steps else {})
+
+
+def encoder_input(config: Config) -> dict[str, str | None]:
+    return {"eval.encoder": config.eval.encoder} if config.eval.count and not is_hub_name(config.eval.encoder) else {}
 
 
 def check_inputs(config: Config) -> None:

@@ -1,6 +1,7 @@
 """The commands that send work to a cluster, and that check a cluster for it."""
 
 import dataclasses
+import functools
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from genk8s.cluster.client import Cluster
+from genk8s.cluster.lookup import find_run
 from genk8s.commands.options import AsJson, ConfigFile, FamilyName, KubeContext, Namespace, Overrides, print_json
 from genk8s.describe import printable
 from genk8s.submission.checks.finding import Level
@@ -42,6 +44,11 @@ def submit(
     name: Annotated[str | None, typer.Option(help="The job's name; by default FAMILY and a random ending.")] = None,
     image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
+    code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="For sample: samples to draw; by default 16.")] = None,
+    source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="For sample and eval: the checkpoint's step.")] = None,
+    run_family: Annotated[str | None, typer.Option("--family", help="For sample and eval: the run's family.")] = None,
     kind: Annotated[str | None, _placing("kind")] = None,
     via: Annotated[str, _placing("via")] = "torchx",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the objects as YAML, and create nothing.")] = False,
@@ -66,27 +73,29 @@ def submit(
     pod_patch: Annotated[Path | None, _placing("pod_patch", metavar="FILE")] = None,
     skip_checks: Annotated[bool, _placing("skip_checks", "--skip-checks")] = False,
 ) -> None:
-    """Train on the cluster. A flag that names one variable, volume, Secret, label or taint may be repeated."""
+    """Train on the cluster. A flag that names one variable, volume, Secret, label or taint may be repeated.
+
+    \b
+    Other work is split over the pods of a job in the same way:
+      genk8s submit prepare FAMILY SOURCE [--out DATA]
+      genk8s submit sample RUN [--count N] [--out DIR]
+      genk8s submit eval RUN
+    """
+    from genk8s.submission import batch
+    from genk8s.submission.app import to_app
     from genk8s.submission.component import train
+    from genk8s.submission.flags import Flags
     from genk8s.submission.scheduler import Genk8sScheduler
 
-    described = train(
-        *(overrides or ()),
-        family=family,
-        preset=preset,
-        config=str(config_file) if config_file else None,
-        nodes=nodes,
-        gpus=gpus,
-        procs=procs,
-        name=name,
-        image=image,
-        out=out,
-        cpu=cpu,
-        memory=memory,
-        env=env,
-        volumes=volume,
-        grace=grace,
-    )
+    config = str(config_file) if config_file else None
+    flags = Flags(preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volume, grace, code)
+    task, model = family if family in batch.USAGES else "train", batch.ModelFlags(count, source, step, run_family)
+    batch.refuse_other_flags(task, flags, model)
+    if task == "train":
+        described = train(*(overrides or ()), family=family, **dataclasses.asdict(flags))
+    else:
+        find = functools.partial(find_run, namespace=namespace, context=context)
+        described = to_app(batch.batch_work(task, overrides or (), flags, model, find))
     options = {
         "namespace": namespace,
         "context": context,
@@ -111,6 +120,8 @@ def submit(
         shown = str(planned)
         if missed := planned.request.missed_defaults:
             print(f"genk8s: shown without the namespace's defaults. {missed}", file=sys.stderr)
+        if code:
+            print("genk8s: a dry run uploads no code, so these objects would not find it.", file=sys.stderr)
         print(shown, end="")
         return
     scheduler.schedule(planned)
@@ -164,7 +175,7 @@ def _describe(submission: "Submission", namespace: str | None, context: str | No
         f"Submitted {job.name} to namespace {job.namespace}.\n"
         f"  pods:     {nodes}, with {counted(work.gpus, 'GPU') if work.gpus else 'no GPU'} each\n"
         f"  image:    {work.image}\n"
-        f"  run:      {work.out}\n"
+        f"  {'run:' if work.trains else 'results:':<10}{work.out}\n"
         f"  objects:  {made}\n"
         "Follow it with:\n"
         f"  genk8s status {named} --watch\n"

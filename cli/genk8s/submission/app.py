@@ -17,14 +17,14 @@ _SECONDS_TO_LEAVE = 5
 
 def to_app(work: Work) -> AppDef:
     """The workers and, for several nodes, the rendezvous."""
-    workers = _role(work, labels.WORKER, _launcher_arguments(work))
+    workers = _role(work, labels.WORKER, _launcher_arguments(work) if work.trains else _batch_arguments(work))
     workers.num_replicas, workers.min_replicas = work.max_nodes, work.min_nodes
     # TorchX counts whole cores and megabytes; the capabilities keep Kubernetes' own amounts.
     workers.resource = Resource(_UNSET, work.gpus, _UNSET, {"cpu": work.cpu, "memory": work.memory})
     if work.metrics_port:
         workers.port_map = {labels.METRICS_PORT_NAME: work.metrics_port}
     roles = [workers]
-    if work.max_nodes > 1:
+    if work.max_nodes > 1 and work.trains:
         arguments = ["-m", "genk8s_trainers.rendezvous", "--port", str(labels.RENDEZVOUS_PORT)]
         server = _role(work, labels.RENDEZVOUS, [*arguments, "--job-id", work.job_id])
         server.resource = Resource(_UNSET, 0, _UNSET, {"cpu": "50m", "memory": "256Mi"})
@@ -40,12 +40,10 @@ def work_of(app: AppDef) -> Work | None:
 
 def completed(app: AppDef, work: Work) -> AppDef:
     """The app with the image and the run that only the scheduler could know, from the namespace's defaults."""
-    roles = [
-        dataclasses.replace(
-            role, image=role.image or work.image, args=role.args if "--out" in role.args else role.args + _out(work)
-        )
-        for role in app.roles
-    ]
+    roles = []
+    for role in app.roles:
+        out = [] if "--out" in role.args else _out(work, role.name)
+        roles.append(dataclasses.replace(role, image=role.image or work.image, args=role.args + out))
     return dataclasses.replace(app, roles=roles)
 
 
@@ -54,7 +52,7 @@ def _role(work: Work, name: str, arguments: list[str]) -> Role:
         name=name,
         image=work.image,
         entrypoint="python",
-        args=arguments + _out(work),
+        args=arguments + _out(work, name),
         env={variable: _literal(value) for variable, value in work.env.items()},
         mounts=[VolumeMount(volume["claim"], volume["path"], volume["readOnly"]) for volume in work.volumes],
     )
@@ -63,7 +61,7 @@ def _role(work: Work, name: str, arguments: list[str]) -> Role:
 def _launcher_arguments(work: Work) -> list[str]:
     # The pod looks for a fork's or an import's own settings, since the desk may have no access to the run.
     preset = ["--preset", _literal(work.preset)] if work.preset else ["--default-preset", MAIN_PRESET]
-    arguments = ["-m", "genk8s_trainers.launcher", work.family, *map(_literal, work.overrides), *preset]
+    arguments = ["-m", "genk8s_trainers.launcher", _family(work), *map(_literal, work.overrides), *preset]
     arguments += ["--name", macros.app_id, "--job-id", work.job_id, "--nodes", work.nodes, "--procs", str(work.procs)]
     arguments += ["--grace", str(max(work.grace - _SECONDS_TO_LEAVE, 1))]
     if work.max_nodes > 1:
@@ -71,8 +69,24 @@ def _launcher_arguments(work: Work) -> list[str]:
     return arguments
 
 
-def _out(work: Work) -> list[str]:
-    return ["--out", _literal(work.out)] if work.out else []
+def _batch_arguments(work: Work) -> list[str]:
+    arguments = ["-m", "genk8s_trainers.batch", work.task, _literal(work.source), *map(_literal, work.overrides)]
+    arguments += ["--family", _family(work), *(["--preset", _literal(work.preset)] if work.preset else [])]
+    numbers = {"--step": work.step, "--count": work.count, "--procs": work.procs}
+    arguments += [word for flag, number in numbers.items() if number is not None for word in (flag, str(number))]
+    return [*arguments, "--job-id", work.job_id]
+
+
+def _family(work: Work) -> str:
+    return _literal(work.family_file or work.family)
+
+
+def _out(work: Work, role: str) -> list[str]:
+    """The arguments that depend on where the job's results go."""
+    if not work.out:
+        return []
+    code = ["--code", _literal(f"{work.code_home}/{work.code_key}")] if work.code_key and role == labels.WORKER else []
+    return ["--out", _literal(work.out), *code]
 
 
 def _literal(text: str) -> str:

@@ -2,12 +2,12 @@
 
 # TorchX reads this signature as source, and knows only typing's older spellings.
 # ruff: noqa: UP006, UP035, UP045
-from pathlib import Path
 from typing import List, Optional
 
 from torchx.specs import AppDef
 
-from genk8s.submission import app, settings, syntax, work
+from genk8s.submission import app, settings, work
+from genk8s.submission.flags import Flags
 
 
 def train(
@@ -26,6 +26,7 @@ def train(
     env: Optional[List[str]] = None,
     volumes: Optional[List[str]] = None,
     grace: int = work.GRACE_SECONDS,
+    code: Optional[str] = None,
 ) -> AppDef:
     """Train a model family under the elastic launcher.
 
@@ -45,23 +46,7 @@ def train(
         env: environment variables, each as NAME=VALUE
         volumes: volume claims to mount, each as CLAIM:/PATH[:ro]
         grace: seconds that a pod gets to save when it is told to stop
+        code: a folder to upload, for a family given as file.py:Name
     """
-    min_nodes, max_nodes = syntax.node_range(nodes)
-    described = work.Work(
-        family=family,
-        preset=preset or "",
-        overrides=list(overrides),
-        out=syntax.location(out or ""),
-        name=work.new_name(family) if name is None else name,
-        image=syntax.image(image or ""),
-        min_nodes=min_nodes,
-        max_nodes=max_nodes,
-        gpus=syntax.at_least(0, gpus, "--gpus"),
-        procs=max(gpus, 1) if procs is None else syntax.at_least(1, procs, "--procs"),
-        cpu=syntax.cores(cpu or ""),
-        memory=syntax.memory(memory or ""),
-        env=syntax.environment(env or ()),
-        volumes=[syntax.volume(volume) for volume in volumes or ()],
-        grace=syntax.at_least(1, grace, "--grace"),
-    )
-    return app.to_app(settings.with_checked_settings(described, Path(config) if config else None))
+    flags = Flags(preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volumes, grace, code)
+    return app.to_app(settings.with_checked_settings(flags.work(family, overrides), flags.config_file))

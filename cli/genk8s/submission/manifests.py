@@ -14,6 +14,7 @@ from genk8s_trainers.errors import UserError
 # Training decides for itself when to give up, so these only end a pod that can never start.
 _TRAINING_FAILURES = 100
 _RENDEZVOUS_FAILURES = 1000
+_BATCH_FAILURES_A_POD = 3
 _TERMINATED = 143
 
 
@@ -44,7 +45,9 @@ def _workload(job: Job, role: Role, spec: Manifest) -> Manifest:
     annotations = workload["metadata"]["annotations"]
     annotations[labels.NODES] = f"{_least(role)}:{role.num_replicas}"
     if work := job.work:
-        annotations |= {labels.TASK: "train", labels.FAMILY: work.family, labels.RUN: work.out}
+        annotations |= {labels.TASK: work.task, labels.FAMILY: work.family}
+        if work.trains:
+            annotations[labels.RUN] = work.out
     if job.placement.queue:
         workload["metadata"]["labels"][labels.QUEUE] = job.placement.queue
         if job.placement.priority:
@@ -99,6 +102,12 @@ def _indexed_job(job: Job, role: Role) -> list[Manifest]:
     return objects
 
 
+def _failures_allowed(job: Job, role: Role) -> int:
+    if not job.work:
+        return int(role.max_retries)
+    return _TRAINING_FAILURES if job.work.trains else _BATCH_FAILURES_A_POD * job.work.max_nodes
+
+
 def _job_spec(job: Job, role: Role) -> Manifest:
     def on_exit(action: str, code: int) -> Manifest:
         container = labels.WORKER_CONTAINER[job.placement.kind]
@@ -108,11 +117,11 @@ def _job_spec(job: Job, role: Role) -> Manifest:
     rules = [evicted, on_exit("FailJob", UserError.exit_code), on_exit("Ignore", _TERMINATED)]
     spec = {
         "completionMode": "Indexed",
-        "backoffLimit": _TRAINING_FAILURES if job.work else role.max_retries,
+        "backoffLimit": _failures_allowed(job, role),
         "podFailurePolicy": {"rules": rules},
     }
     if job.work and _least(role) < role.num_replicas:
-        # A launcher succeeds only once the run has, and some of the pods may never have found a node.
+        # A pod succeeds only once the whole work has, and some of the pods may never have found a node.
         spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
     return spec | {"template": worker_pod(job, role)}
 

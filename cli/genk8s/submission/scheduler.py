@@ -22,7 +22,8 @@ from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.placement import OPTIONS, Placement
 from genk8s.submission.pods import Job
-from genk8s.submission.work import new_name
+from genk8s.submission.work import Work, new_name
+from genk8s_trainers.code import pack_code, upload_code
 from genk8s_trainers.errors import Genk8sError, UserError
 
 _GLANCE_SECONDS = 3.0
@@ -55,6 +56,12 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[Submission]:
         placement, work = Placement.from_options(cfg), work_of(app)
+        if work and not work.trains:
+            if placement.kind not in ("", "job"):
+                raise UserError(f"A job that is to {work.task} is always a plain Job. Leave --kind out.")
+            placement = dataclasses.replace(placement, kind="job")
+        if work and (work.family_file or not work.trains) and cfg.get("via") == "helm":
+            raise UserError("The job chart only trains installed families. Leave --via out.")
         name = work.name if work else new_name(app.name)
         labels.check_job_name(name, placement.kind or "job")
         namespace, defaults, missed = cfg.get("namespace"), Defaults(), None
@@ -85,6 +92,8 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         job = submission.job
         cluster = Cluster(job.namespace, submission.options.get("context"))
         _check(cluster, submission)
+        if job.work and job.work.code_key:
+            _upload_code(job.work)
         if submission.options.get("via") == "helm":
             helm.install(cluster, job, submission.objects)
         else:
@@ -145,6 +154,13 @@ def _check(cluster: Cluster, submission: Submission) -> None:
             warnings.append(finding.message)
     for warning in warnings:
         print(f"genk8s: warning: {printable(warning)}", file=sys.stderr)
+
+
+def _upload_code(work: Work) -> None:
+    code = pack_code(Path(work.code_folder))
+    if code.key != work.code_key:
+        raise UserError(f"A file in {work.code_folder} changed just now. Submit again; if it is a log, git-ignore it.")
+    upload_code(code, work.code_home)
 
 
 def _as_yaml(submission: Submission) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from genk8s.submission.work import METRICS_PORT, Work
-from genk8s_trainers import family_files
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import merge, parse_overrides
@@ -21,15 +20,14 @@ from genk8s_trainers.store import is_remote
 
 def resolve(work: Work, base: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
     """The checked config. `base` holds the settings of a fork or an import, which stand in for a preset."""
-    if family_files.is_reference(work.family):
-        raise UserError(f"The pods do not have {work.family}. Install the family here and in the image, and name it.")
-    family = find_family(work.family)
+    family = find_family(work.family_at_desk)
     if base and not work.preset:
         from_file = read_config_file(config_file) if config_file else {}
         config = merge(family.schema, base, from_file, parse_overrides(work.overrides))
     else:
         config = family.resolve(work.preset or MAIN_PRESET, config_file, work.overrides)
-    config.check_world_size(work.max_nodes * work.procs)
+    if work.trains:
+        config.check_world_size(work.max_nodes * work.procs)
     if config.train.device == "cuda" and not work.gpus:
         raise UserError("train.device=cuda needs GPUs, and the job asks for none. Add --gpus.")
     return config

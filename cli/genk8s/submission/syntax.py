@@ -111,7 +111,7 @@ def location(text: str) -> str:
         bucket, *parts = text[len("s3://") :].split("/")
         if "@" in bucket or ("@" in text and ":" in bucket):
             raise UserError("An s3:// URL cannot hold credentials. Put them in a Secret, and pass --secret.")
-        _match(r"[-\w.]+", bucket, "The bucket of --out", "s3://bucket/prefix")
+        _match(r"[-\w.]+", bucket, "The bucket's name", "s3://bucket/prefix")
         return "/".join(["s3:/", bucket, *filter(None, parts)])
     if "://" in text:
         raise UserError(f"{text.split('://')[0]}:// URLs are not supported. Use s3://bucket/prefix.")

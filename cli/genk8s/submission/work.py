@@ -1,4 +1,4 @@
-"""What a job trains, and with how much: the arguments of the TorchX component."""
+"""What a job does, and with how much: the arguments of the TorchX component."""
 
 import dataclasses
 import re
@@ -9,11 +9,14 @@ from genk8s.cluster.lookup import default_run
 from genk8s.submission.defaults import INSTALL_HINT, Defaults
 from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import usual_data_path
+from genk8s_trainers.store import is_remote
 
 GRACE_SECONDS = 120
 METRICS_PORT = 9400
 OWN_MOUNTS = {"shared-memory": "/dev/shm", "scratch": "/tmp"}
 
+_BASE_IMAGE = "base"
 # Linux limits one argument to 128 KiB, and Kubernetes an object to about 1 MiB.
 _MOST_TEXT_BYTES = 100_000
 
@@ -22,7 +25,18 @@ _MOST_TEXT_BYTES = 100_000
 class Work:
     """An empty `image` or `out` stands for the platform's default."""
 
+    task: str = "train"
     family: str
+    family_file: str = ""
+    """`./file.py:Name` within `code_folder`, for a family that is not installed."""
+    code_folder: str = ""
+    code_key: str = ""
+    source: str = ""
+    """The files to prepare, or the run to sample or score."""
+    step: int | None = None
+    count: int | None = None
+    data_name: str = ""
+    """The data set that is prepared, by which it has a default place."""
     preset: str
     """If empty, the settings of the fork or import at `out`, or else the family's main preset."""
     overrides: list[str]
@@ -46,7 +60,7 @@ class Work:
             raise UserError(f"Something else is already mounted at {taken}. Give --volume another path.")
         if self.gpus and self.procs > self.gpus:
             raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
-        text = "".join([*self.overrides, *self.env.values(), self.out])
+        text = "".join([*self.overrides, *self.env.values(), self.out, self.source])
         if re.search("[\0\ud800-\udfff]", text):
             raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
         if len(text.encode()) > _MOST_TEXT_BYTES:
@@ -59,18 +73,36 @@ class Work:
         return f"{self.min_nodes}:{self.max_nodes}"
 
     @property
+    def trains(self) -> bool:
+        return self.task == "train"
+
+    @property
+    def family_at_desk(self) -> str:
+        return f"{self.code_folder}/{self.family_file}" if self.family_file else self.family
+
+    @property
+    def code_home(self) -> str:
+        """Code is kept with the run, or with the data that it prepared."""
+        return (self.out if self.task in ("train", "prepare") else self.source).rstrip("/")
+
+    @property
     def metrics_port(self) -> int:
         """0 if there is none to declare."""
         port = parse_overrides(self.overrides).get("metrics.port", str(METRICS_PORT))
-        return int(port) if port.isdecimal() else 0
+        return int(port) if port.isdecimal() and self.trains else 0
 
     def completed(self, defaults: Defaults, namespace: str | None) -> "Work":
         if not self.image and not defaults.image_registry:
             raise UserError(f"Namespace {namespace} has no default image. Pass --image, or {INSTALL_HINT}.")
         if not self.out and not defaults.bucket:
             raise UserError(f"Namespace {namespace} has no default bucket. Pass --out, or {INSTALL_HINT}.")
-        out = self.out or default_run(defaults.bucket, self.name)
-        return dataclasses.replace(self, image=self.image or defaults.image(self.family), out=out)
+        data = self.data_name and usual_data_path(defaults.bucket, self.data_name)
+        out = self.out or data or default_run(defaults.bucket, self.name)
+        image = self.image or defaults.image(_BASE_IMAGE if self.family_file else self.family)
+        work = dataclasses.replace(self, image=image, out=out)
+        if work.family_file and not is_remote(work.code_home):
+            raise UserError(f"--code is uploaded to {work.code_home}, which this machine cannot reach. Use s3://.")
+        return work
 
 
 def new_name(family: str) -> str:

@@ -1,7 +1,7 @@
 """Whether the run can be written and the data read, as far as the desk can see."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from genk8s.cluster.client import Manifest
 from genk8s.submission import settings
@@ -11,8 +11,10 @@ from genk8s.submission.pods import mount_of
 from genk8s.submission.probe import probe
 from genk8s.submission.work import Work
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.inputs import default_data_path, exists, training_inputs
+from genk8s_trainers.family import find_family
+from genk8s_trainers.inputs import default_data_path, encoder_input, exists, training_inputs
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
 from genk8s_trainers.store.base import NoAccessError
 
@@ -59,18 +61,12 @@ def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterato
     """Raises `UserError` at the first mistake."""
     environment = defaults.environment() | work.env
     desk, unchecked = _Desk(environment.get("AWS_ENDPOINT_URL")), []
-    run = Run(work.out, _RETRY_SECONDS)
-    is_visible = is_remote(work.out) and desk.ask(run.exists)
-    is_ours = is_visible and run.exists() and run.family == work.family
-    config = settings.resolve(work, run.base_config() if is_ours else None)
-    default_data_path(config, environment.get("GENK8S_BUCKET"))
-    if is_visible:
-        run.check_resumable(work.family, config)
-        _check_is_idle(run)
-    if is_remote(work.out) and not (is_visible and desk.ask(lambda: probe(run.store))):
+    check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(work.task, _model_inputs)
+    inputs = check(work, desk, environment.get("GENK8S_BUCKET"))
+    if is_remote(work.out) and not desk.ask(lambda: probe(open_store(work.out, _RETRY_SECONDS))):
         unchecked.append(work.out)
 
-    for key, location in training_inputs(config).items():
+    for key, location in inputs.items():
         if location is None:
             raise UserError(f"This preset needs {key}. Add {key}=s3://..., or a path on a --volume.")
         if not is_remote(location):
@@ -85,9 +81,41 @@ def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterato
         yield desk.warning(" and ".join(unchecked))
 
 
+def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str, str | None]:
+    run = Run(work.out, _RETRY_SECONDS)
+    is_visible = is_remote(work.out) and desk.ask(run.exists)
+    is_ours = is_visible and run.exists() and run.family == work.family
+    config = settings.resolve(work, run.base_config() if is_ours else None)
+    default_data_path(config, bucket)
+    if is_visible:
+        run.check_resumable(work.family, config)
+        _check_is_idle(run)
+    return training_inputs(config)
+
+
+def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str, str | None]:
+    config = settings.resolve(work, None)
+    default_data_path(config, bucket)
+    others = {key: location for key, location in config.inputs().items() if key != "data.path" and location}
+    return {"SOURCE": work.source} | others
+
+
+def _model_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str, str | None]:
+    run = Run(work.source, _RETRY_SECONDS)
+    if not (is_remote(work.source) and desk.ask(run.exists)):
+        return {"RUN": work.source}
+    if run.family != work.family:
+        raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct --family.")
+    config = find_family(work.family_at_desk).restore(checkpoint_at(run, work.step).config, work.overrides)
+    if work.task == "sample":
+        return {"--input": source} if (source := getattr(config.sample, "input", None)) else {}
+    return {key: location for key, location in (config.inputs() | encoder_input(config)).items() if location}
+
+
 def _check_exists(key: str, location: str) -> None:
     if not exists(location):
-        raise UserError(f"There is nothing at {location}. Put the data there with `genk8s prepare`, or correct {key}.")
+        how = " with `genk8s prepare`" if key == "data.path" else ""
+        raise UserError(f"There is nothing at {location}. Put the data there{how}, or correct {key}.")
 
 
 def _check_is_idle(run: Run) -> None:

@@ -1,0 +1,71 @@
+"""`genk8s submit prepare`, `submit sample` and `submit eval`: jobs whose pods share their work through the store."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from genk8s.submission import settings, syntax
+from genk8s.submission.flags import Flags
+from genk8s.submission.work import Work
+from genk8s_trainers.config.merge import parse_overrides
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.runs import Run
+from genk8s_trainers.store import StoreError, is_remote
+
+USAGES = {"prepare": "FAMILY SOURCE", "sample": "RUN", "eval": "RUN"}
+_OWN_FLAGS = {
+    "train": ("preset", "config", "out"),
+    "prepare": ("preset", "config", "out"),
+    "sample": ("out", "count", "input", "step", "family"),
+    "eval": ("step", "family"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFlags:
+    """What `sample` and `eval` take at the desk, too."""
+
+    count: int | None
+    input: str | None
+    step: int | None
+    family: str | None
+
+
+def refuse_other_flags(task: str, flags: Flags, model: ModelFlags) -> None:
+    given = {"preset": flags.preset, "config": flags.config, "out": flags.out} | dataclasses.asdict(model)
+    for name, value in given.items():
+        if value is not None and name not in _OWN_FLAGS[task]:
+            raise UserError(f"--{name} means nothing to a job that is to {task}. Leave it out.")
+
+
+def batch_work(task: str, words: Sequence[str], flags: Flags, model: ModelFlags, find: Callable[[str], str]) -> Work:
+    """`words` are the arguments after the task's name, and `find` gives the run that a job's name stands for."""
+    count = len(USAGES[task].split())
+    if len(words) < count:
+        raise UserError(f"Write it as: genk8s submit {task} {USAGES[task]} [KEY=VALUE]...")
+    if task == "prepare":
+        work = dataclasses.replace(flags.work(words[0], words[2:], task), source=syntax.location(words[1]))
+        work = settings.with_checked_settings(work, flags.config_file)
+        # Where `genk8s submit` then looks for the preset's data.
+        name = settings.resolve(work, None).data.name
+        if not (work.out or name):
+            raise UserError("Say where the data go, with --out s3://bucket/data/NAME.")
+        return dataclasses.replace(work, data_name=name or "")
+
+    run = syntax.location(find(words[0])).rstrip("/")
+    overrides = [*words[1:], *([f"sample.input={model.input}"] if model.input else ())]
+    parse_overrides(overrides)
+    work = flags.work(model.family or _family_of(run), overrides, task)
+    find_family(work.family_at_desk)
+    out = work.out or (f"{run}/samples/{work.name}" if task == "sample" else run)
+    return dataclasses.replace(work, source=run, step=model.step, count=model.count, out=out)
+
+
+def _family_of(run: str) -> str:
+    """It decides the image."""
+    if not is_remote(run):
+        raise UserError(f"The pods cannot see this machine's {run}. Give an s3:// URL; for a --volume, add --family.")
+    try:
+        return find_stored_family(Run(run).family).reference
+    except StoreError as error:
+        raise type(error)(f"{error}\nIf only the pods reach the run, name its family with --family.") from None
