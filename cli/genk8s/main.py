@@ -1,5 +1,6 @@
 """The `genk8s` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -28,6 +29,9 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not end a command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="genk8s")
     except Genk8sError as error:

@@ -82,6 +82,11 @@ def test_a_fork_takes_other_settings_but_not_another_model_or_a_used_place(tmp_p
     assert not (tmp_path / "c").exists()
 
 
+def test_an_ascii_terminal_gets_escapes():
+    printed = genk8s("config", "randar", "data.name=café", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert "name: caf\\xe9" in printed
+
+
 def test_the_desk_and_the_launcher_do_not_load_torch(tmp_path):
     train(tmp_path, "train.steps=1")
     script = (

@@ -68,6 +68,8 @@ def test_a_mistake_is_named(override, words):
     [
         FILE.encode("utf-8-sig"),
         FILE.encode("utf-16"),
+        FILE.replace("\n  ", "\n\t").encode(),
+        FILE.replace("\n  ", "\n\xa0\xa0").replace("steps: 7", "steps:\xa07.0").encode(),
         FILE.replace("\n", "\r\n").encode(),
         f"---\n# note\n{FILE}\n\n".encode(),
         json.dumps({"train.steps": 7, "data": {"name": "café no"}, "optim": {"lr": 0.0001}}, indent="\t").encode(),
@@ -87,8 +89,9 @@ def test_a_file_as_people_save_it(tmp_path, content):
         ("train: {steps: 1, steps: 2}", "repeats"),
         ("train:\n  steps: 1\n x", "line 3"),
         ("- a", "key: value"),
+        ("\n", "is empty"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_file_is_refused(tmp_path, content, words):
     (tmp_path / "c.yaml").write_text(content)

@@ -21,7 +21,8 @@ class _Handler(logging.Handler):
 def say(line: str) -> None:
     """Print a line. A reader that has gone, as after `| head`, must not end a run."""
     try:
-        sys.stdout.write(f"{line}\n")
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
     except (OSError, ValueError):
         pass

@@ -1,6 +1,7 @@
 """Read a config file as people save it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from genk8s_trainers.errors import UserError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
+# The start of a line, up to its value. Editors put tabs there, and web pages no-break spaces.
+_LAYOUT = re.compile(r"^[ \t\xa0]*(?:[\w.]+:\xa0)?", re.MULTILINE)
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -49,6 +52,10 @@ def parse_yaml(text: str, source: str) -> Any:
         raise UserError(f"{source} cannot be read: {str(error).splitlines()[0]}. Correct it and try again.") from None
 
 
+def _with_plain_spaces(layout: re.Match[str]) -> str:
+    return layout[0].replace("\xa0", " ").expandtabs()
+
+
 def read_config_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -61,7 +68,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    layer = parse_yaml(text, str(path)) or {}
+    if not text.strip():
+        raise UserError(f"{path} is empty. Put settings in it, or leave out --config.")
+    layer = parse_yaml(_LAYOUT.sub(_with_plain_spaces, text), str(path)) or {}
     if not isinstance(layer, dict):
         raise UserError(f"{path} must hold `key: value` lines, as `genk8s config FAMILY` prints them.")
     return layer

@@ -107,7 +107,7 @@ def _prepare_scalar(key: str, value: Any, leaf: Setting) -> Any:
     text = str(value).strip()
     if "$" in text or "?" in text or (leaf.kind is bool and text.lstrip("-").isdigit() and text not in ("0", "1")):
         raise _wrong_type(key, value, leaf)
-    if leaf.kind is int and re.fullmatch(r"\d{1,18}(\.\d{1,18})?[eE]\+?\d\d?", text):
+    if leaf.kind is int and re.fullmatch(r"\d{1,18}(\.\d{1,18})?([eE]\+?\d\d?)?", text):
         number = decimal.Decimal(text)
         return int(number) if number == int(number) else text
     return text
