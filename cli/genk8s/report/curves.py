@@ -63,7 +63,7 @@ def chart(title: str, series: Sequence[Points]) -> Chart:
 
 def _line(run: int, points: Points, last_step: int, x: Callable[[float], float], y: Callable[[float], float]) -> Line:
     means, lows, highs, gaps = [], [], [], []
-    for _, group in itertools.groupby(points, lambda point: point[0] * _COLUMNS // last_step):
+    for _, group in itertools.groupby(points, lambda point: point[0] * _COLUMNS // (last_step + 1)):
         steps, values = zip(*group, strict=True)
         place, finite = x(statistics.fmean(steps)), [value for value in values if value is not None]
         if len(finite) < len(values):

@@ -11,7 +11,7 @@ from genk8s_trainers.wording import duration
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_STEP_LINE = re.compile(r"[\d:]{8} step \d+/\d+ ")
+STEP_LINE = re.compile(r"[\d:]{8} step \d+/\d+ ")
 
 
 class Display:
@@ -21,7 +21,7 @@ class Display:
         self._bar: Progress | None = None
 
     def line(self, rank: int, world_size: int, text: str) -> None:
-        if not (self._is_terminal and _STEP_LINE.match(text)):
+        if not (self._is_terminal and STEP_LINE.match(text)):
             say(f"[rank {rank}] {text}" if self._always_name_ranks or world_size > 1 else text)
 
     def progress(self, status: Status) -> None:

@@ -15,6 +15,7 @@ from genk8s_trainers.config.schema import RecoveryConfig
 from genk8s_trainers.engine.clock import Phase
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.launcher import child
+from genk8s_trainers.launcher.display import STEP_LINE
 from genk8s_trainers.monitoring.status import Status
 from genk8s_trainers.request import Request
 from genk8s_trainers.runs.attempts import Ending, Failure
@@ -150,6 +151,9 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             async for line in _split_lines(lines):
                 text = without_secrets(line.decode(errors="replace").rstrip())
+                # What came before a stack is in the log, and would bury it here.
+                if text.startswith("Fatal Python error") or STEP_LINE.match(text):
+                    self._lines.clear()
                 self._lines.append(text)
                 self._on_line(self.rank, text)
 
