@@ -46,6 +46,9 @@ class OptimConfig:
 class ScheduleConfig:
     name: str = setting("constant_with_warmup", "Shape of the learning rate.", choices=SCHEDULES)
     warmup_steps: int = setting(0, "Updates over which the rate rises from 0; `constant` ignores it.", minimum=0)
+    first_update: int = setting(
+        0, "The warm-up's number for the first update: 0 starts at rate 0, and 1 above it.", minimum=0, maximum=1
+    )
     min_ratio: float = setting(0.0, "Where `cosine` ends, as a share of the peak.", minimum=0, maximum=1)
     cycles: float = setting(0.5, "Periods of `cosine`, or restarts of `cosine_with_restarts`.", minimum=0)
 
@@ -56,6 +59,7 @@ class EmaConfig:
         None, "Keep a moving average of the weights and sample from it.", minimum=0, maximum=1
     )
     warmup: bool = setting(True, "Cap the decay of update n at (1 + n) / (10 + n).")
+    first_update: int = setting(0, "That n for the first update.", minimum=0, maximum=1)
 
 
 @dataclass

@@ -25,7 +25,8 @@ class Ema:
     @torch.no_grad()
     def update(self, step: int) -> None:
         if decay := self._config.decay:
-            decay = min(decay, (1 + step) / (10 + step)) if self._config.warmup else decay
+            number = step + self._config.first_update
+            decay = min(decay, (1 + number) / (10 + number)) if self._config.warmup else decay
             weights: list[Tensor] = list(self._parameters.values())
             torch._foreach_lerp_(list(self.tensors.values()), weights, 1 - decay)
 

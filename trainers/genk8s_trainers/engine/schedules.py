@@ -12,7 +12,7 @@ def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int, peak_lr: fl
     if schedule.name == "constant":
         return 1.0
     if step < schedule.warmup_steps:
-        return step / schedule.warmup_steps
+        return (step + schedule.first_update) / schedule.warmup_steps
     done = (step - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps)
     match schedule.name:
         case "cosine":
