@@ -1,8 +1,9 @@
 """Prepared data, with any sample reachable at once, from a folder or S3."""
 
 import collections
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,21 @@ class Records:
         missing = [place for place, record in zip(places, found, strict=True) if record is None]
         fetched = iter(self._fetch(missing) if missing else ())
         return [next(fetched) if record is None else record for record in found]
+
+    def scan(self) -> Iterator[Record]:
+        """All records in order, at one request for each shard: for a set that is kept in memory."""
+        store = open_store(self._location, RETRY_SECONDS)
+        for number, shard in enumerate(self._shards):
+            try:
+                content = store.read(shard.key)
+            except MissingKeyError:
+                content = b""
+            if not self._keep_index(number, content[shard.index_start :]):
+                raise self._damaged(shard)
+            for start, end in itertools.pairwise(self._indexes[number].tolist()):
+                if (record := self._codec.decode(content[start:end])) is None:
+                    raise self._damaged(shard)
+                yield record
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator | None = None) -> "dict[str, Tensor]":
         """Every field stacked, which makes records of one shape a `Dataset` as they are."""

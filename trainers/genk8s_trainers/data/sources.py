@@ -8,7 +8,7 @@ import os
 import posixpath
 import stat
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from genk8s_trainers.data import archives
@@ -34,18 +34,23 @@ class Source:
         """Changes with any file that has been listed."""
         return self._digest.hexdigest()
 
-    def files(self, suffixes: Collection[str]) -> list[SourceFile]:
+    def files(
+        self, suffixes: Collection[str], pick: Callable[[list[SourceFile]], list[SourceFile]] | None = None
+    ) -> list[SourceFile]:
         """The files with these lower-case extensions, without the folders that all of them share.
 
         Archives count as folders, unless such files lie loose beside them, as they do after unpacking one.
+        Where an extension says too little, `pick` chooses among all the files instead.
         """
+        pick = pick or (lambda files: [file for file in files if file.suffix in suffixes])
         found = list(_list_bucket(self.location) if is_remote(self.location) else _list_path(self.location))
         for _ in range(MAX_ARCHIVE_DEPTH):
-            if not any(file.suffix in suffixes for file in found):
+            if not pick(found):
                 found = _open_archives(found) or found
-        others = collections.Counter(file.suffix or "no extension" for file in found if file.suffix not in suffixes)
+        wanted = pick(found)
+        picked = set(map(id, wanted))
+        others = collections.Counter(file.suffix or "no extension" for file in found if id(file) not in picked)
         kinds = ", ".join(f"{count} {suffix[:20]}" for suffix, count in others.most_common(4))
-        wanted = [file for file in found if file.suffix in suffixes]
         if not wanted:
             raise UserError(
                 f"{self.location} holds {f'only other files ({kinds})' if kinds else 'no files'}. "
