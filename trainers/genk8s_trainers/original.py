@@ -31,9 +31,15 @@ class Original:
         # A pasted command line names its config file itself.
         named = self._left.pop("--config", None)
         config_file = config_file or (Path(str(named)) if named else None)
-        self.has_config = config_file is not None
+        self.has_config = False
         if config_file:
-            _flatten(read_config_file(config_file), "", self._left)
+            self.read_config(config_file)
+
+    def read_config(self, path: Path) -> None:
+        if self.has_config:
+            raise UserError("Two config files are given. Leave out --config, or the original's flag that names one.")
+        self.has_config = True
+        _flatten(read_config_file(path), "", self._left)
 
     def take(self, name: str, default: Any = None) -> Any:
         self._known.add(name)

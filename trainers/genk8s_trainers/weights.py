@@ -1,6 +1,7 @@
 """Weights that a user brings: a safetensors file, a `torch.save` file or a run, by path or s3:// URL."""
 
 import argparse
+import base64
 import dataclasses
 import json
 import pickle
@@ -61,7 +62,11 @@ class Weights:
         return len({match[1] for match in found if match})
 
     def as_safetensors(self) -> bytes:
-        note = json.dumps({"format_version": FORMAT, "settings": dict(self.settings)})
+        """What is `derived` goes into the metadata, so that the tensors are just the ones that the original loads."""
+        about = {"format_version": FORMAT, "settings": dict(self.settings)}
+        if self.derived:
+            about["derived"] = base64.b64encode(safetensors.torch.save(dict(self.derived))).decode()
+        note = json.dumps(about)
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.content.items()}
         return safetensors.torch.save(tensors, {"format": "pt", _NOTE: note})
 
@@ -106,7 +111,8 @@ def _of_safetensors(path: Path, source: str) -> Weights:
     with safetensors.safe_open(path, "pt") as file:
         note = json.loads((file.metadata() or {}).get(_NOTE, "{}"))
     check_format(note.get("format_version", FORMAT), FORMAT, source)
-    return Weights(safetensors.torch.load_file(path), dict(note.get("settings", {})), source)
+    derived = safetensors.torch.load(base64.b64decode(note["derived"])) if "derived" in note else {}
+    return Weights(safetensors.torch.load_file(path), dict(note.get("settings", {})), source, derived=derived)
 
 
 def _of_torch_file(path: Path, source: str) -> Weights:
