@@ -1,0 +1,43 @@
+"""What a run keeps of its data beside the weights, so that it can sample anywhere."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.jump.schedules import Solved
+
+FORMAT = 1
+TABLE, DOCUMENTS, RATINGS, IMAGES = "table", "documents", "ratings", "images"
+
+
+@dataclasses.dataclass
+class About:
+    form: str
+    shape: list[int]
+    names: list[str] = dataclasses.field(default_factory=list)
+    """Of the columns, words or films. Empty if they have only numbers."""
+    whole: list[bool] = dataclasses.field(default_factory=list)
+    """Which columns hold only whole numbers; one entry may stand for all."""
+    scales: list[float] = dataclasses.field(default_factory=list)
+    """What each column is divided by for the network, with `data.rescale`."""
+    floor: float | None = 0.0
+    ceiling: float | None = None
+    solved: Solved | None = None
+
+    def name(self, column: int) -> str:
+        return self.names[column] if self.names else f"column_{column + 1}"
+
+    def as_derived(self) -> dict[str, Tensor]:
+        content = json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
+        return {"about": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
+
+    @classmethod
+    def of(cls, derived: Mapping[str, Tensor]) -> "About":
+        fields = json.loads(derived["about"].cpu().numpy().tobytes())
+        if fields.pop("format") > FORMAT:
+            raise UserError("These weights are from a newer genk8s. Upgrade genk8s.")
+        return cls(**fields | {"solved": Solved(**fields["solved"])})

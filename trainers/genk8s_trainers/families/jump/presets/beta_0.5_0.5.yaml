@@ -1,0 +1,11 @@
+# The U-shaped distribution Beta(0.5, 0.5).
+data: {builtin: beta, synthetic: {a: 0.5, b: 0.5}}
+diffusion: {lbd: 100, loss_type: kl_simple, z_rescale: true}
+train: {epochs: 600, global_batch: 1000, micro_batch: 1000, seed: 1234}
+optim: {lr: 0.001, clip_norm: null}
+schedule: {first_update: 1}
+ema: {first_update: 1}
+log: {every_steps: 100}
+preview: {every_steps: 10000, count: 30000}
+eval: {count: 100000, batch: 1000}
+sample: {batch: 100000}

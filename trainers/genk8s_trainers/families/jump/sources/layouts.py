@@ -1,0 +1,80 @@
+"""Telling from the names of a user's files what they are."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Sequence
+
+from genk8s_trainers.data import BrokenItem, SourceFile
+from genk8s_trainers.data.images import PICTURE_SUFFIXES
+from genk8s_trainers.families.jump.data_config import JumpDataConfig
+
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz"})
+TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
+SUFFIXES = TABLE_SUFFIXES | TEXT_SUFFIXES | PICTURE_SUFFIXES
+
+_PUBLISHED = {
+    "mnist": re.compile(r"(^|/)(train|t10k)-images[-.]idx3-ubyte(\.gz)?$"),
+    "cifar10": re.compile(r"(^|/)(data_batch_\d|test_batch)(\.bin)?$"),
+    "dsprites": re.compile(r"(^|/)dsprites[^/]*\.npz$"),
+    "20news": re.compile(r"(^|/)[a-z]+(\.[a-z-]+)+/\d+$"),
+    "nips": re.compile(r"(^|/)papers\.csv$"),
+    "movielens": re.compile(r"(^|/)ratings\.(dat|csv)$"),
+}
+# A table of the user's may have these names too.
+_HEADERS = {"papers.csv": b"paper_text", "ratings.csv": b"movieid"}
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|citation|list_\w+|identity_celeba)(\..*)?")
+_OUTNUMBERS = 8
+"""So many pictures or texts for each table make the tables a by-product, such as a list of labels."""
+
+
+def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataConfig) -> tuple[str, list[SourceFile]]:
+    """What the files are, and those that hold the data; none if nothing fits."""
+    files = [file for file in files if len(files) == 1 or not _NOTES.fullmatch(_base(file))]
+    tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES]
+    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES]
+    pictures = [file for file in files if file.suffix in PICTURE_SUFFIXES]
+    # Spreadsheets save tab-separated tables as .txt.
+    lone = [file for file in files if len(files) == 1 and suffix_of(file) in (".txt", ".dat", ".data")]
+    if settings.text.column:
+        return "texts", tables or lone
+    is_celeba = any("align_celeba" in name.lower() for name in [location, *(file.name for file in pictures[:1])])
+    candidates = {
+        "words": _counts_with_vocabulary(files),
+        **{layout: _published(files, pattern) for layout, pattern in _PUBLISHED.items()},
+        "celeba": pictures if is_celeba or settings.layout else [],
+    }
+    plain = {"table": tables or lone, "pictures": pictures, "texts": texts}
+    if settings.layout:
+        return settings.layout, (candidates | plain)[settings.layout]
+    commonest = max(plain, key=lambda layout: len(plain[layout]) * (_OUTNUMBERS if layout == "table" else 1))
+    return next(((layout, found) for layout, found in candidates.items() if found), (commonest, plain[commonest]))
+
+
+def suffix_of(file: SourceFile) -> str:
+    return posixpath.splitext(_base(file).removesuffix(".gz"))[1]
+
+
+def _base(file: SourceFile) -> str:
+    return posixpath.basename(file.name).lower()
+
+
+def _published(files: Sequence[SourceFile], pattern: re.Pattern[str]) -> list[SourceFile]:
+    found = {file.name.lower(): file for file in files if pattern.search(file.name.lower()) and _has_header(file)}
+    # torchvision leaves MNIST's files both packed and unpacked.
+    return [file for name, file in found.items() if not (name.endswith(".gz") and name[:-3] in found)]
+
+
+def _has_header(file: SourceFile) -> bool:
+    with contextlib.suppress(BrokenItem):
+        return _base(file) not in _HEADERS or _HEADERS[_base(file)] in file.read_range(0, min(file.size, 256)).lower()
+    return False
+
+
+def _counts_with_vocabulary(files: Sequence[SourceFile]) -> list[SourceFile]:
+    for vocabulary in (file for file in files if file.name.endswith("vocab.pkl")):
+        stem = vocabulary.name.removesuffix("vocab.pkl")
+        counts = [file for file in files if file.name.startswith(stem) and file.suffix == ".npz"]
+        if counts:
+            return [min(counts, key=lambda file: (file.name != f"{stem}all.npz", -file.size)), vocabulary]
+    return []

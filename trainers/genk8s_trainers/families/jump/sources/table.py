@@ -1,0 +1,142 @@
+"""A sparse table, and what every reader of one checks: its size, its values, and which columns are ids."""
+
+import dataclasses
+import gzip
+import io
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from genk8s_trainers.data import BrokenItem, SourceFile
+from genk8s_trainers.data.files import MAX_FILE_BYTES
+from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.families.jump.data_config import TableConfig
+
+log = logging.getLogger(__name__)
+
+Matrix: TypeAlias = Any
+"""A `scipy.sparse.csr_array`."""
+
+MAX_ROWS, MAX_COLUMNS, MAX_VALUE = 50_000_000, 1_000_000, 1e15
+MAX_UNPACKED_BYTES = 4 * 2**30
+CELLS_AT_ONCE = 2**18
+
+_ID = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*)|.*[a-z]I[dD]")
+_COUNTER = re.compile(r"|#|index|idx|key|no\.?|nr\.?|row|unnamed: 0|__index_level_\d+__", re.IGNORECASE)
+_FEWEST_RUNNING = 8
+
+
+@dataclasses.dataclass
+class Table:
+    values: Matrix
+    names: list[str]
+    """Empty if the columns have none."""
+
+
+def content_of(file: SourceFile) -> bytes:
+    try:
+        content = file.read()
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
+            if len(content) > MAX_FILE_BYTES:
+                raise BrokenItem(f"it unpacks to over {MAX_FILE_BYTES // 2**30} GiB")
+    except BrokenItem as error:
+        raise UserError(f"Cannot use {file.name}: {error}. Replace it, or split it if it is too large.") from None
+    except (OSError, EOFError, zlib.error):
+        raise damaged(file.name, "gzip") from None
+    return content
+
+
+def damaged(source: str, kind: str) -> UserError:
+    return UserError(f"{source} is not a whole {kind} file. Copy or download it again.")
+
+
+def check_size(source: str, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS or columns > MAX_COLUMNS:
+        raise UserError(f"{source} has over {MAX_ROWS:,} rows or {MAX_COLUMNS:,} columns. Take a part of it.")
+
+
+def label(names: Sequence[str], column: int) -> str:
+    return f"column {column + 1}" + (f" ({names[column][:40]!r})" if names and names[column] else "")
+
+
+def checked(values: NDArray[Any] | Matrix, place: Callable[[int, int], str]) -> Matrix:
+    """The values as sparse float64. `place` words a row and a column for the user."""
+    matrix = sparse.csr_array(values.astype(np.float64))
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    if len(wrong := np.flatnonzero(~((matrix.data >= 0) & (matrix.data <= MAX_VALUE)))):
+        value, column = matrix.data[wrong[0]], int(matrix.indices[wrong[0]])
+        where = place(int(np.searchsorted(matrix.indptr, wrong[0], "right")) - 1, column)
+        fault = "is missing" if np.isnan(value) else f"is {value:g}, {'below 0' if value < 0 else 'too large'}"
+        raise UserError(
+            f"{where}: the value {fault}.\nGive a number from 0 to {MAX_VALUE:g}, remove the row, "
+            "or leave the column out with data.table.ignore."
+        )
+    return matrix
+
+
+def chosen_columns(source: str, names: Sequence[str], is_numeric: Sequence[bool], settings: TableConfig) -> list[int]:
+    """Those that hold numbers or are asked for, without the ones that the user leaves out."""
+    names = [name or f"column_{column + 1}" for column, name in enumerate(names)]
+    for name in {*settings.ignore, *settings.keep} - set(names):
+        raise unknown("column", name, names, f"Correct data.table.ignore or data.table.keep; {source} lacks it.")
+    wanted = [column for column, name in enumerate(names) if name not in settings.ignore]
+    chosen = [column for column in wanted if is_numeric[column] or names[column] in settings.keep]
+    if not chosen:
+        raise UserError(
+            f"{source} has no column of numbers, only {_listed(names)}.\n"
+            "If one holds documents, add data.text.column=NAME; otherwise check data.table.separator."
+        )
+    if len(chosen) < len(wanted):
+        left_out = (names[column] for column in sorted(set(wanted) - set(chosen)))
+        log.warning("Leaving out the text in %s of %s.", _listed(left_out), source)
+    return chosen
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID.fullmatch(name))
+
+
+def without_ids(source: str, table: Table, settings: TableConfig) -> Table:
+    (count, width), ids = table.values.shape, []
+    if width == 1:
+        return table
+    names = table.names or [f"column_{column + 1}" for column in range(width)]
+    for column, name in enumerate(names):
+        is_named = is_named_as_id(name) or bool(_COUNTER.fullmatch(name))
+        if not (is_named or column in (0, width - 1)) or name in settings.keep:
+            continue
+        values = table.values[:, [column]].toarray().ravel()
+        is_running = count >= _FEWEST_RUNNING and bool((np.diff(values) == 1).all())
+        if is_running or (is_named and len(np.unique(values)) == count):
+            ids.append(column)
+        elif is_named_as_id(name):
+            raise UserError(
+                f"The column {name[:40]!r} of {source} is named like an id, but its values repeat.\n"
+                "Leave it out with data.table.ignore=NAME, or train on it with data.table.keep=NAME."
+            )
+    if not ids:
+        return table
+    if len(ids) == width:
+        raise UserError(f"All columns of {source} look like ids. Name those to train on in data.table.keep.")
+    log.warning("Leaving out the ids in %s of %s; data.table.keep keeps them.", _listed(names[c] for c in ids), source)
+    kept = np.setdiff1d(np.arange(width), ids)
+    return Table(table.values[:, kept], table.names and [names[column] for column in kept])
+
+
+def joined(source: str, blocks: Sequence[Matrix]) -> Matrix:
+    if not sum(block.shape[0] for block in blocks):
+        raise UserError(f"{source} has no row of numbers. Check the file.")
+    return sparse.vstack(blocks, format="csr")
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:40]) for name in names]
+    return ", ".join(shown[:6]) + (f" and {len(shown) - 6} more" if len(shown) > 6 else "")

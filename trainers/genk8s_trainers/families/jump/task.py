@@ -1,0 +1,197 @@
+"""The jump family as the engine sees it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from torch import Tensor, nn
+
+from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.jump import results
+from genk8s_trainers.families.jump.about import DOCUMENTS, IMAGES, About
+from genk8s_trainers.families.jump.builtin import density
+from genk8s_trainers.families.jump.config import JumpConfig
+from genk8s_trainers.families.jump.data_config import SyntheticConfig
+from genk8s_trainers.families.jump.datasets import Data, RealPictures, RowSet, pixel_range
+from genk8s_trainers.families.jump.deriving import about_data, about_imported
+from genk8s_trainers.families.jump.importing import averaged_tensors, original_settings
+from genk8s_trainers.families.jump.model import Model
+from genk8s_trainers.families.jump.schedules import Schedule, quantity_of
+from genk8s_trainers.families.jump.sources.preparer import JumpPreparer
+from genk8s_trainers.families.jump.sources.table import Matrix
+from genk8s_trainers.families.jump.statistics import statistics
+from genk8s_trainers.original import Original
+from genk8s_trainers.pictures import grid, png
+from genk8s_trainers.plots import histograms_png
+from genk8s_trainers.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_GRID_IMAGES, _GRID_WIDTH, _PREVIEW_DOCUMENTS = 64, 8, 10
+_MOST_VALUES_AT_ONCE = 2**24
+
+
+class JumpTask(Task[JumpConfig]):
+    def __init__(self, config: JumpConfig, derived: Mapping[str, Tensor]) -> None:
+        super().__init__(config, derived)
+        self.about = About.of(derived)
+        assert self.about.solved
+        self.schedule = Schedule(config.diffusion, self.about.solved)
+
+    @classmethod
+    def preparer(cls, config: JumpConfig) -> JumpPreparer:
+        return JumpPreparer(config.data)
+
+    @classmethod
+    def derive(cls, config: JumpConfig) -> dict[str, Tensor]:
+        return about_data(config).as_derived()
+
+    @functools.cached_property
+    def _data(self) -> Data:
+        data = Data(self.config)
+        now, then = data.about(), self.about
+        if now.shape != then.shape or (now.names and then.names and now.names != then.names):
+            raise UserError(
+                f"{self.config.data.path or self.config.data.builtin} has other columns or another shape than the "
+                "data of these weights. Point data.path at data like those."
+            )
+        return data
+
+    def load_data(self) -> Dataset:
+        return self._split(held_out=False)
+
+    def load_held_out(self) -> Dataset | None:
+        return self._split(held_out=True) or None
+
+    def load_real_pictures(self) -> Dataset | None:
+        return RealPictures(self._data.images()) if self.about.form == IMAGES else None
+
+    def _split(self, held_out: bool) -> Dataset:
+        if self.about.form == IMAGES:
+            return self._data.images(held_out)
+        rows = self._data.rows
+        return RowSet(rows.held_out if held_out else rows.train, self.about, self.config, rows.fingerprint)
+
+    def build_model(self) -> nn.Module:
+        return Model(self.config.model, self.schedule, tuple(self.about.shape))
+
+    def decays(self, name: str, parameter: nn.Parameter) -> bool:
+        return True
+
+    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        return self.sample_part(model, range(count))
+
+    def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
+        every = self.config.sample.progress_every
+        if self.about.form == IMAGES:
+            yield from self._image_files(model, indices, every)
+            return
+        *earlier, rows = self._draw_rows(model, len(indices), every)
+        yield "samples.csv", results.as_csv(rows, self.about, indices)
+        if self.about.form == DOCUMENTS:
+            yield "top-words.txt", results.top_words(rows, self.about, indices, self.config.sample.top_words)
+        for number, stage in enumerate(earlier):
+            yield f"progress-{number:03}.csv", results.as_csv(stage, self.about, indices)
+
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        try:
+            yield from self._previews(model, batch["x"])
+        except UserError as error:
+            log.warning("No preview: %s", error)
+
+    def score(self, model: nn.Module) -> Mapping[str, float]:
+        if self.about.form == IMAGES or not self.config.eval.count:
+            return {}
+        rows, (drawn,) = self._data.rows, self._draw_rows(model, self.config.eval.count)
+        scores = statistics(self.about.form, rows.train, drawn)
+        held = statistics(self.about.form, rows.held_out, drawn, "held") if rows.held_out.shape[0] else {}
+        return scores | {name: value for name, value in held.items() if name not in scores}
+
+    def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        if guidance is not None:
+            raise UserError("The jump family has no classes, and so no guidance. Leave out eval.guidance.")
+        return torch.cat([self._pixels(stages[-1]) for stages in self._draw(model, len(indices))]).expand(-1, -1, -1, 3)
+
+    def _draw(self, model: nn.Module, count: int, progress_every: int = 0) -> Iterator[list[Tensor]]:
+        assert isinstance(model, Model)
+        settings = self.config.sample
+        size = max(1, min(settings.batch, _MOST_VALUES_AT_ONCE // int(np.prod(model.state_shape))))
+        if self.about.form == IMAGES:
+            # A batch that suits rows of numbers is far too large for a UNet.
+            size = min(size, self.config.train.micro_batch)
+        for first in range(0, count, size):
+            yield model.draw(min(size, count - first), settings.use_pred, progress_every)
+
+    def _draw_rows(self, model: nn.Module, count: int, progress_every: int = 0) -> list[Matrix]:
+        batches = [
+            [results.in_users_units(stage.cpu().numpy(), self.about) for stage in stages]
+            for stages in self._draw(model, count, progress_every)
+        ]
+        return [sparse.vstack(stage, format="csr") for stage in zip(*batches, strict=True)]
+
+    def _pixels(self, x: Tensor) -> Tensor:
+        """uint8 [count, height, width, channels]"""
+        low, high = pixel_range(self.config)
+        return ((x - low) * (255 / (high - low))).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
+
+    def _image_files(self, model: nn.Module, indices: range, progress_every: int) -> Iterator[File]:
+        numbers, shown = iter(indices), list[Tensor]()
+        for stages in self._draw(model, len(indices), progress_every):
+            for strip in torch.stack([self._pixels(stage) for stage in stages], 1):
+                number = next(numbers)
+                yield f"{number:06}.png", png(strip[-1].squeeze(-1).numpy())
+                if progress_every:
+                    yield f"progress/{number:06}.png", png(torch.cat(list(strip), 1).squeeze(-1).numpy())
+                shown += [strip[-1]] * (len(shown) < _GRID_IMAGES)
+        yield "grid.png", _grid(torch.stack(shown))
+
+    def _previews(self, model: nn.Module, x: Tensor) -> Iterator[File]:
+        about = self.about
+        if about.form == IMAGES:
+            yield "samples.png", _grid(self.draw_pictures(model, np.arange(min(len(x), _GRID_IMAGES)), None))
+            return
+        (drawn,) = self._draw_rows(model, len(x))
+        if about.form == DOCUMENTS:
+            shown = range(min(len(x), _PREVIEW_DOCUMENTS))
+            yield "top-words.txt", results.top_words(drawn[: len(shown)], about, shown, self.config.sample.top_words)
+        info = self._data.rows.info
+        curve = density(info["builtin"], SyntheticConfig(**info["synthetic"])) if info.get("builtin") else None
+        panels = results.histograms(results.in_users_units(x.cpu().numpy(), about), drawn, about, curve)
+        yield "histograms.png", histograms_png(panels, self.config.preview.xsqrt)
+
+    @classmethod
+    def import_settings(cls, original: Original) -> Mapping[str, Any]:
+        return original_settings(original)
+
+    @classmethod
+    def derive_imported(cls, config: JumpConfig, weights: Weights) -> dict[str, Tensor]:
+        return dict(weights.derived) if "about" in weights.derived else about_imported(config, weights).as_derived()
+
+    def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
+        return (self.config.sample.ema and averaged_tensors(weights)) or weights.tensors
+
+    def export(self, weights: Weights) -> Weights:
+        """With the solved schedule spelled out, as the original needs it, and all else that sampling does."""
+        config, solved = dataclasses.asdict(self.config), self.schedule.solved
+        settings = flatten(
+            {section: config[section] for section in ("diffusion", "model", "sample", "preview", "eval")}
+        )
+        settings |= flatten({"data": config["data"] | {"path": None, "prepare_in": None}})
+        settings |= {
+            "diffusion.signal_stat": solved.signal_stat,
+            "diffusion.lbd": solved.lbd,
+            f"diffusion.{quantity_of(self.config.diffusion)}_end": solved.end,
+        }
+        return Weights(weights.content, {**weights.settings, **settings}, derived=self.derived)
+
+
+def _grid(pixels: Tensor) -> bytes:
+    return png(grid(pixels.expand(-1, -1, -1, 3).numpy(), columns=_GRID_WIDTH))
