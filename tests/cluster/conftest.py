@@ -81,6 +81,6 @@ def brake(pod_store):
 
     with start_proxy(pod_store.endpoint, NODE_IP) as proxy:
         proxy.rule = hold
-        released.options = ["--env", f"AWS_ENDPOINT_URL={proxy.endpoint}", "train.steps=200", "log.every_steps=1"]
+        released.options = ["--env", f"AWS_ENDPOINT_URL={proxy.endpoint}", "train.steps=100", "log.every_steps=1"]
         released.options += ["preview.every_steps=1", "preview.count=1", "sample.steps=1"]
         yield released

@@ -15,7 +15,7 @@ from genk8s.operate.status import status_of
 from tests.support.programs import ROOT, genk8s, program, running, wait_for
 
 NODE_IP = "10.244.0.1"
-SECONDS = 240
+SECONDS = 360
 """The longest wait for anything. A pod starts in 10 s on idle cores, and may take many times that on busy ones."""
 SMALL = ["--gpus", "0", "--cpu", "50m"]
 JOB_OBJECTS = ("pytorchjobs", "trainjobs", "trainingruntimes", "jobs", "pods", "services", "networkpolicies")

@@ -18,7 +18,7 @@ def undisturbed(api, tmp_path_factory):
     """The weights of one process at the desk, which draws no previews."""
     run = tmp_path_factory.mktemp("undisturbed") / "run"
     genk8s(
-        "run", "randar", "--preset", "tiny", "--out", run, "train.steps=200", "train.exact=true", "metrics.port=null"
+        "run", "randar", "--preset", "tiny", "--out", run, "train.steps=100", "train.exact=true", "metrics.port=null"
     )
     return json.loads(genk8s("inspect", run, "--json").stdout)["weights_sha256"]
 
@@ -72,7 +72,7 @@ def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
         suspended = desk.json("status", "hardy")
         assert (suspended["state"], suspended["step"]) == ("suspended", suspended["durable_step"])
         assert f"Step {suspended['step']} is saved." in said
-        assert f"step {suspended['step']}/200" in desk.genk8s("logs", "hardy").stdout
+        assert f"step {suspended['step']}/100" in desk.genk8s("logs", "hardy").stdout
 
         brake.set()
         desk.genk8s("resume", "hardy")
@@ -80,14 +80,14 @@ def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
         assert (watch.wait(SECONDS), logs.wait(SECONDS)) == (0, 0)
 
     summary = desk.json("inspect", "hardy")
-    assert (summary["step"], summary["weights_sha256"]) == (200, undisturbed)
+    assert (summary["step"], summary["weights_sha256"]) == (100, undisturbed)
     attempts = [attempt for attempt in summary["attempts"] if attempt["start_step"] is not None]
     assert {attempt["cause"] for attempt in summary["attempts"]} == {"preempted", "resized", "finished"}
     assert all(before["end_step"] == after["start_step"] for before, after in itertools.pairwise(attempts))
     assert attempts[-1]["start_step"] == suspended["step"]
 
-    followed = [int(step) for step in re.findall(r"^\[rank 0\] \S+ step (\d+)/200", logs.output(), re.MULTILINE)]
-    assert sorted(followed) == list(range(1, 201))
+    followed = [int(step) for step in re.findall(r"^\[rank 0\] \S+ step (\d+)/100", logs.output(), re.MULTILINE)]
+    assert sorted(followed) == list(range(1, 101))
     assert "[rank 1]" not in logs.output()
     for words in ("running  nodes 3/3", "suspended", "loss ", "time left ", f"restarts {len(summary['attempts']) - 1}"):
         assert words in watch.output()

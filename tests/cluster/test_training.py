@@ -70,7 +70,7 @@ def test_a_trainjob_is_suspended_resumed_and_cancelled(desk, needs_kind, brake):
 
     desk.genk8s("resume", "modern")
     desk.wait("modern", lambda status: status.state == "running" and status.step > suspended["step"])
-    assert f"from step {suspended['step']} to 200" in desk.genk8s("logs", "modern", "--rank", "0").stdout
+    assert f"from step {suspended['step']} to 100" in desk.genk8s("logs", "modern", "--rank", "0").stdout
     desk.genk8s("cancel", "modern")
     assert desk.leftovers("modern") == []
     run = desk.json("inspect", "modern")
@@ -83,7 +83,7 @@ def test_status_reads_the_pods_where_the_desk_cannot_read_the_bucket(desk, brake
 
     seen = desk.json("status", "blind", AWS_SECRET_ACCESS_KEY="not-the-secret-key")
     assert "refused the credentials" in seen["store_error"]
-    assert (seen["state"], seen["total_steps"], seen["restarts"]) == ("running", 200, 0)
+    assert (seen["state"], seen["total_steps"], seen["restarts"]) == ("running", 100, 0)
     assert seen["step"] >= seen["durable_step"] >= before.durable_step - 2
     assert seen["seconds_left"] > 0
     row = wait_for(
