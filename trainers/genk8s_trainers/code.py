@@ -125,8 +125,13 @@ def _walk(root: Path, folder: Path, rules: _Rules) -> Iterator[Path]:
                 raise UserError(f"{path} links to a folder or out of --code. Copy its target in, or git-ignore it.")
         if path.is_file():
             yield path
-        elif path.is_dir() and not any((path / mark).exists() for mark in ("pyvenv.cfg", "conda-meta", "run.json")):
+        elif path.is_dir() and not _is_environment_or_run(path):
             yield from _walk(root, path, rules)
+
+
+def _is_environment_or_run(folder: Path) -> bool:
+    marks = (["pyvenv.cfg"], ["conda-meta"], ["run.json", "attempts"])
+    return any(all((folder / name).exists() for name in names) for names in marks)
 
 
 def _is_ignored(path: Path, rules: _Rules) -> bool:

@@ -1,0 +1,52 @@
+"""A user's own family and pictures, from the bucket to a scored model, with nothing computed at the desk."""
+
+import json
+import shutil
+
+import pytest
+
+from genk8s_trainers import __version__
+from genk8s_trainers.data import PreparedData
+from genk8s_trainers.runs import Run
+from genk8s_trainers.store import open_store
+from tests.cluster.desk import SMALL
+from tests.support import painter
+from tests.support.programs import invoke
+
+pytestmark = pytest.mark.cluster
+
+
+def test_prepare_train_sample_and_score_a_family_given_by_code(bare_desk, monkeypatch):
+    desk, bucket = bare_desk, open_store(bare_desk.bucket)
+    source = painter.write_pictures(desk.folder / "pictures", 1100)
+    bucket.write("raw/pictures.zip", (desk.folder / shutil.make_archive(source, "zip", source)).read_bytes())
+    shutil.rmtree(source)
+    (desk.folder / "mine").mkdir()
+    shutil.copy(painter.__file__, desk.folder / "mine/model.py")
+    monkeypatch.chdir(desk.folder)
+    family, data, run = "mine/model.py:Painter", f"{desk.bucket}/data/mine", f"{desk.bucket}/runs/paint"
+
+    def submit(name, *arguments):
+        image = f"localhost/genk8s-randar:{__version__}"
+        invoke("submit", *arguments, "--name", name, "--code", "mine", "--image", image, "--kind", "job", *SMALL)
+
+    def finish(name):
+        return desk.wait(name, lambda status: status.state == "finished")
+
+    submit("pack", "prepare", family, f"{desk.bucket}/raw", "--out", data, "--nodes", 2)
+    assert (finish("pack").task, len(desk.pods("pack"))) == ("prepare", 2)
+    prepared = PreparedData(data)
+    assert (len(prepared.train) + len(prepared.held_out), prepared.info["classes"]) == (1100, ["blue", "red"])
+
+    submit("paint", family, f"data.path={data}")
+    assert finish("paint").durable_step == 60
+    history = Run(run).history()
+    assert history[-1]["loss"] < 0.1 * history[0]["loss"]
+
+    submit("draw", "sample", "paint", "sample.batch=2", "--count", 5, "--family", family)
+    submit("score", "eval", "paint", "eval.count=0", "--family", family)
+    finish("draw"), finish("score")
+    assert len(bucket.sizes("runs/paint/samples/draw/")) == 5
+    (report,) = bucket.sizes("runs/paint/evaluations/")
+    assert json.loads(bucket.read(report))["scores"]["loss"] == pytest.approx((8 / 255) ** 2, rel=0.3)
+    assert "held-out loss" in desk.genk8s("logs", "score").stdout
