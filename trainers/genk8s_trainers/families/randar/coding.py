@@ -58,6 +58,8 @@ class Origin:
 class Found(NamedTuple):
     tokenizer: Tokenizer
     origin: Origin | None = None
+    image_size: int | None = None
+    """What it was trained on, if its weights say."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +142,9 @@ def _load(origin: Origin, name: str | None) -> Found:
     if _differ(origin.digest, digest := digest_of(tokenizer)):
         raise UserError(f"{origin.location} has changed since it was used.")
     place = origin.location if "://" in origin.location else str(Path(origin.location).expanduser().absolute())
-    return Found(tokenizer, Origin(place, weights.step, origin.l2_norm, digest))
+    return Found(
+        tokenizer, Origin(place, weights.step, origin.l2_norm, digest), weights.settings.get("data.image_size")
+    )
 
 
 def _fitting(found: Found, coding: Coding) -> Found:

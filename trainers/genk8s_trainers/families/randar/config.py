@@ -74,8 +74,11 @@ class RandarDataConfig(DataConfig):
     builtin: str | None = setting(
         None, "What to train on without `data.path`: MNIST digits or made-up stripes.", choices=("digits", "stripes")
     )
-    image_size: int = setting(
-        256, "Side to which pictures are cropped when they are prepared.", minimum=1, maximum=4096
+    image_size: int | None = setting(
+        None,
+        "Side to which pictures are cropped; null takes what the tokenizer was trained on.",
+        minimum=1,
+        maximum=4096,
     )
     crop: str = setting(
         "adm", "The views of a picture: its middle and the mirror image, or ten windows.", choices=("adm", "ten-crop")

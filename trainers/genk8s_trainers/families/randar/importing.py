@@ -52,8 +52,8 @@ def original_settings(original: Original) -> dict[str, Any]:
     for name, only in _ONLY.items():
         if (value := original.take(name, only)) != only:
             raise UserError(f"{name} is {str(value)[:80]!r}, but only {only} can be trained. Correct or remove it.")
-    if target := original.take("tokenizer.target"):
-        settings["tokenizer.name"] = "maskgit" if "maskgit" in str(target).lower() else "llamagen"
+    if original.take("tokenizer.target"):
+        settings["tokenizer.name"] = "maskgit" if original.take("tokenizer.params.num_embeddings") else "llamagen"
     if settings.pop("model.grad_checkpointing", None):
         original.dropped["ar_model.params.grad_checkpointing"] = "train.micro_batch bounds the memory for less work"
     if "optim.spike_norm" in settings:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _PIXELS_AT_ONCE = 32 * 256**2
 _PICTURES_TO_FIT = 512
+_PATCHES_A_SIDE = 8
+_PUBLISHED_SIZE = 256
 
 
 class CodePreparer(Preparer):
@@ -64,7 +66,7 @@ class CodePreparer(Preparer):
         data, settings = self._config.data, self._config.tokenizer
         if self._files:
             return {"vocab_size": self._vocab_size, "cells": self._files.cells, "tokenizer": self._coding.tokenizer}
-        crops = {"image_size": data.image_size, "crop": data.crop, "crop_range": data.crop_range}
+        crops = {"image_size": self._size, "crop": data.crop, "crop_range": data.crop_range}
         if self._given and self._given.origin:
             return crops | {"origin": dataclasses.asdict(self._given.origin)}
         return crops | {"patch": settings.patch, "codes": settings.codes}
@@ -83,17 +85,17 @@ class CodePreparer(Preparer):
             return [self._files.load(item)]
         data, picture = self._config.data, decode_picture(item.files[0].read())
         if data.crop == "adm":
-            views = mirrored_pair(picture, data.image_size)
+            views = mirrored_pair(picture, self._size)
             middle = views[0]
         else:
-            views, middle = ten_crop(picture, data.image_size, data.crop_range), center_crop(picture, data.image_size)
+            views, middle = ten_crop(picture, self._size, data.crop_range), center_crop(picture, self._size)
         return [{"views": views, "pixels": middle, "label": np.array(item.label, np.int64)}]
 
     def encode(self, records: Sequence[Record], split: str, device: torch.device) -> Sequence[Record]:
         if self._files:
             return records
         tokenizer, views = self._tokenizer.to(device), torch.from_numpy(np.stack([each["views"] for each in records]))
-        parts = views.flatten(0, 1).split(max(1, _PIXELS_AT_ONCE // self._config.data.image_size**2))
+        parts = views.flatten(0, 1).split(max(1, _PIXELS_AT_ONCE // self._size**2))
         codes = torch.cat([tokenizer.encode(part.to(device)) for part in parts]).reshape(*views.shape[:2], -1)
         kept = ("label", "pixels") if split == HELD_OUT else ("label",)
         return [
@@ -113,10 +115,19 @@ class CodePreparer(Preparer):
         pictures, settings = [], self._config.tokenizer
         for item in self._items[:: math.ceil(len(self._items) / _PICTURES_TO_FIT)]:
             with contextlib.suppress(BrokenItem):
-                pictures.append(center_crop(decode_picture(item.files[0].read()), self._config.data.image_size))
+                pictures.append(center_crop(decode_picture(item.files[0].read()), self._size))
         if not pictures:
             raise UserError(f"Too many pictures of {self._location} are broken to fit a codebook. Remove those.")
         return PatchTokenizer.fit(torch.from_numpy(np.stack(pictures)), settings.codes, settings.patch)
+
+    @property
+    def _size(self) -> int:
+        if size := self._config.data.image_size or (self._given and self._given.image_size):
+            return size
+        if self._given is None:
+            return _PATCHES_A_SIDE * self._config.tokenizer.patch
+        tokenizer = self._given.tokenizer
+        return _PATCHES_A_SIDE * tokenizer.stride if isinstance(tokenizer, PatchTokenizer) else _PUBLISHED_SIZE
 
     @property
     def _vocab_size(self) -> int:
@@ -140,7 +151,7 @@ class CodePreparer(Preparer):
         tokenizer = self._given.tokenizer if self._given else PatchTokenizer(settings.codes, settings.patch)
         return Coding(
             tokenizer.vocab_size,
-            cells_of(self._config.data.image_size, tokenizer.stride),
+            cells_of(self._size, tokenizer.stride),
             self._classes,
             tokenizer.name,
         )

@@ -67,6 +67,9 @@ class RandarTask(Task[RandarConfig]):
         return data
 
     def load_data(self) -> Dataset:
+        if self.config.eval.every_steps and self.config.eval.count:
+            # Scoring needs it, and should not find it missing hours from now.
+            _ = self.tokenizer
         if name := _builtin(self.config):
             pictures = builtin_pictures(name)
             parts = torch.from_numpy(pictures.pixels).split(_BUILTIN_AT_ONCE)
@@ -146,7 +149,7 @@ def _builtin(config: RandarConfig) -> str | None:
 def _derive_builtin(config: RandarConfig, name: str) -> dict[str, Tensor]:
     pictures, settings = builtin_pictures(name), config.tokenizer
     if settings.path or settings.name:
-        tokenizer, origin = configured_tokenizer(settings)
+        tokenizer, origin, _ = configured_tokenizer(settings)
     else:
         cells_of(pictures.pixels.shape[1], settings.patch)
         tokenizer, origin = PatchTokenizer.fit(torch.from_numpy(pictures.pixels), settings.codes, settings.patch), None
@@ -158,7 +161,7 @@ def _derive_builtin(config: RandarConfig, name: str) -> dict[str, Tensor]:
 def _with_tokenizer(config: RandarConfig, about: About, codebook: Tokenizer | None = None) -> dict[str, Tensor]:
     """Training needs no tokenizer, so only one that the user has named must be there."""
     try:
-        tokenizer, origin = find_tokenizer(config.tokenizer, about, codebook)
+        tokenizer, origin, _ = find_tokenizer(config.tokenizer, about, codebook)
     except UserError as error:
         if config.tokenizer.path:
             raise

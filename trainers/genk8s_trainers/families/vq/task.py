@@ -13,11 +13,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from genk8s_trainers.builtin_pictures import builtin_pictures
+from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.crops import center_crop, random_crop
 from genk8s_trainers.data import Records, Source, open_data
 from genk8s_trainers.data.images import PICTURE_SUFFIXES, PicturePreparer
 from genk8s_trainers.engine.task import Batch, Dataset, File, Task
-from genk8s_trainers.families.vq.config import VqConfig, VqDataConfig
+from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
 from genk8s_trainers.families.vq.model import Autoencoder
 from genk8s_trainers.networks.llamagen import USAGE_BUFFER, llamagen_sizes
 from genk8s_trainers.original import Original
@@ -139,15 +140,23 @@ class VqTask(Task[VqConfig]):
 
     @classmethod
     def import_settings(cls, original: Original) -> dict[str, object]:
-        if original.weights is None:
-            return {}
-        return {f"model.{key}": value for key, value in llamagen_sizes(original.weights).items()}
+        """RandAR's YAML for training has the tokenizer under `tokenizer`, and that for extraction under `model`."""
+        sizes = llamagen_sizes(original.weights) if original.weights else {}
+        keys = {
+            f"{top}.params.{key}": f"model.{key}" for top in ("tokenizer", "model") for key in settings_of(ModelConfig)
+        }
+        settings = {f"model.{key}": value for key, value in sizes.items()} | original.rename(keys)
+        original.drop("usage is always measured", "*.params.codebook_show_usage")
+        if original.take("ar_model.target") or original.take("model.target"):
+            original.drop("they are not the tokenizer's", "[!-]*")
+        return settings
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return {name: tensor for name, tensor in weights.tensors.items() if name != USAGE_BUFFER}
 
     def export(self, weights: Weights) -> Weights:
-        return Weights({**weights.content, USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}, weights.settings)
+        tensors = {**weights.content, USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
+        return Weights(tensors, {**weights.settings, "data.image_size": self.config.data.image_size})
 
 
 def _pixels_of(records: Records, indices: NDArray[np.int64]) -> list[Pixels]:

@@ -1,5 +1,5 @@
 # Minutes on two cores: 5,000 MNIST digits as 7x7 codes of a k-means codebook.
-data: {builtin: digits, image_size: 32}
+data: {builtin: digits}
 tokenizer: {patch: 4, codes: 128}
 model:
   dim: 96
