@@ -1,12 +1,14 @@
 """The original's YAML, the flags of its training script, and the sizes of its weights, as our settings."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import PUBLISHED_VOCABULARIES, ModelConfig
 from genk8s_trainers.original import Original
-from genk8s_trainers.weights import Weights
+
+if TYPE_CHECKING:
+    from genk8s_trainers.weights import Weights
 
 _HEAD_WIDTH = 64
 _RENAMED = {
@@ -72,7 +74,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     return settings
 
 
-def _sizes_of(weights: Weights) -> dict[str, Any]:
+def _sizes_of(weights: "Weights") -> dict[str, Any]:
     vocab_size, dim = weights.shape("tok_embeddings.weight", 2)
     return {
         "model.dim": dim,

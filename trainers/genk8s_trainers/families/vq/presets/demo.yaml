@@ -7,11 +7,9 @@ model:
   z_channels: 32
   codebook_size: 512
   codebook_embed_dim: 8
-  # Without this term, so short a training uses few of the codes.
-  entropy_loss_ratio: 0.01
-train: {steps: 1200, global_batch: 8, micro_batch: 8}
+train: {steps: 2000, global_batch: 8, micro_batch: 8}
 optim: {name: adam, lr: 0.001, beta2: 0.95}
 schedule: {name: cosine, warmup_steps: 50, min_ratio: 0.05}
 checkpoint: {every_seconds: 30}
 log: {every_steps: 50}
-preview: {every_steps: 400}
+preview: {every_steps: 500}
