@@ -39,7 +39,9 @@ def eight_gpus(api):
 
 def test_too_few_gpus(desk, needs_kind, eight_gpus):
     needs_kind("pytorchjob")
-    desk.store.client().put_object(Bucket=desk.bucket.removeprefix("s3://"), Key="data/imagenet-llamagen-adm-256_codes/index.json", Body=b"{}")
+    desk.store.client().put_object(
+        Bucket=desk.bucket.removeprefix("s3://"), Key="data/imagenet-llamagen-adm-256_codes/index.json", Body=b"{}"
+    )
     desk.genk8s("submit", "randar", "--nodes", "4", "--gpus", "8")
     (job,) = desk.json("list")
     told = desk.why(job["name"], "Waiting for 24 GPUs")

@@ -38,6 +38,7 @@ def status(workload, pods, progress=None):
         (job(suspend=True), [pod(1, deleted=-100)], None, "suspending", "1 pod to save"),
         (job(suspend=True), [exited(143)], None, "suspended", "genk8s resume"),
         (job(), [pod(0), exited(0)], None, "finishing", None),
+        (job(), [pod(0), pod(1)], Progress(is_complete=True), "finishing", None),
         (job(nodes="2:2", run=None), [pod(0), exited(0)], TRAINING, "running", None),
         (job(conditions=["SuccessCriteriaMet"]), [exited(143)], None, "finished", None),
         (job(conditions=["Failed"]), [exited(2, message="genk8s: No data.")], None, "failed", "No data."),
@@ -48,6 +49,14 @@ def test_the_state_and_its_reason(workload, pods, progress, state, words):
     found = status(workload, pods, progress)
     assert found.state == state
     assert found.reason is None if words is None else words in found.reason
+
+
+@pytest.mark.parametrize(
+    ("progress", "code"),
+    [(Progress(), 2), (Progress(failure="Gave up."), 1), (Progress(failure="No data.", is_users_mistake=True), 2)],
+)
+def test_only_a_mistake_exits_2(progress, code):
+    assert status(job(conditions=["Failed"]), [exited(2)], progress).exit_code == code
 
 
 def test_a_death_that_only_events_tell_of():

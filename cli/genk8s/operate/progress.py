@@ -9,6 +9,7 @@ from genk8s.operate.job import Job, Pod
 from genk8s.operate.pod_logs import read_log
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.causes import COMPLETE
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import is_remote
 
@@ -33,6 +34,7 @@ class Progress:
     restarts: int | None = None
     """Times that the job's group of processes formed anew."""
     is_training: bool = False
+    is_complete: bool = False
     began: float = 0.0
     """When its latest attempt that got as far as training began."""
     trouble: str | None = None
@@ -78,6 +80,7 @@ def stored_progress(job: Job) -> Progress:
     progress.step = max((step for step in (*reached[-1:], summary["step"]) if step is not None), default=None)
     progress.loss, progress.restarts = summary["metrics"].get("loss"), max(len(own) - 1, 0)
     progress.is_training = bool(own) and own[-1]["cause"] is None and own[-1]["end_step"] is not None
+    progress.is_complete = bool(own) and own[-1]["cause"] in COMPLETE
     progress.began = max((attempt["started"] for attempt in own if attempt["end_step"] is not None), default=0.0)
     progress.seconds_left = summary["seconds_left"] if progress.is_training else None
     if own and summary["checkpoint_error"]:

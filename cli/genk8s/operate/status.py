@@ -107,7 +107,7 @@ def assess(scene: Scene, progress: Progress) -> Status:
         durable_step=progress.durable_step,
         restarts=progress.restarts,
         store_error=progress.unread,
-        is_users_mistake=state == State.FAILED and progress.is_users_mistake,
+        is_users_mistake=state == State.FAILED and _is_users_mistake(scene, progress),
         pods=[_describe_pod(pod) for pod in sorted(scene.pods, key=lambda pod: (not pod.is_worker, pod.index))],
     )
 
@@ -129,7 +129,7 @@ def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
         return State.QUEUED, reasons.why_queued(scene)
     # One launcher's success is the run's, while the pods of another task finish one by one.
     succeeded = sum(pod.has_succeeded for pod in scene.workers)
-    if succeeded >= (1 if job.run else job.size):
+    if progress.is_complete or succeeded >= (1 if job.run else job.size):
         return State.FINISHING, None
     has_enough = scene.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
@@ -139,6 +139,13 @@ def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
     if is_training:
         return State.RUNNING, progress.trouble or reason
     return State.STARTING, progress.trouble or reason or "The pods are meeting, and loading the model and the data."
+
+
+def _is_users_mistake(scene: Scene, progress: Progress) -> bool:
+    if progress.failure or progress.unread:
+        return progress.is_users_mistake
+    # A run that gives up says so itself. A pod that exits 2 without that was refused before it began.
+    return any((pod.termination or {}).get("exitCode") == UserError.exit_code for pod in scene.workers)
 
 
 def _describe_pod(pod: Pod) -> dict[str, str | None]:
