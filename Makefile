@@ -4,7 +4,7 @@ VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
 MODELS := .tools/models/.installed
 
-.PHONY: charts help install demo test lint format chaos bench lock
+.PHONY: charts help install demo test lint format chaos bench quality lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -40,6 +40,9 @@ chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faul
 bench: $(VENV) $(PROGRAMS) ## Run the benchmarks, each beside its peer (ONLY="name ..." picks some)
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
+
+quality: $(VENV) $(MODELS) ## Train each family's demo and hold it to its bar (ONLY="family ..." picks some)
+	$(BIN)/python -m quality $(ONLY)
 
 lint: $(VENV) ## Check style, types and import rules
 	$(BIN)/ruff check .
