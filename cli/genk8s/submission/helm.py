@@ -18,6 +18,8 @@ from genk8s.submission.pods import Job
 from genk8s_trainers.errors import Genk8sError, UserError
 
 _PACKAGE = Path(__file__).parents[1]
+# The chart only trains installed families.
+_OF_OTHER_TASKS = ("task", "family_file", "code_folder", "code_key", "source", "step", "count", "data_name")
 
 
 def chart_folder(name: str) -> Path:
@@ -31,7 +33,7 @@ def chart_values(job: Job) -> dict[str, Any]:
     if work is None:
         raise UserError("The job chart runs only the component genk8s.train. Leave out via=helm.")
     values = dataclasses.asdict(work) | dataclasses.asdict(job.placement)
-    for name in ("name", "min_nodes", "max_nodes"):
+    for name in ("name", "min_nodes", "max_nodes", *_OF_OTHER_TASKS):
         del values[name]
     defaults = dataclasses.asdict(job.defaults)
     del defaults["autoscaling"]
