@@ -120,8 +120,8 @@ spec:
                     containerPort: 9400
                   resources:
                     requests:
-                      cpu: "250m"
-                      memory: "1Gi"
+                      cpu: "16"
+                      memory: "64Gi"
                     limits:
                       nvidia.com/gpu: "8"
                   volumeMounts:

@@ -37,14 +37,27 @@ def eight_gpus(api):
     offer(None)
 
 
-def test_too_few_gpus(desk, needs_kind, eight_gpus):
-    needs_kind("pytorchjob")
+def submit_the_main_job(desk, *flags):
     desk.store.client().put_object(
         Bucket=desk.bucket.removeprefix("s3://"), Key="data/imagenet-llamagen-adm-256_codes/index.json", Body=b"{}"
     )
-    desk.genk8s("submit", "randar", "--nodes", "4", "--gpus", "8")
+    desk.genk8s("submit", "randar", "--nodes", "4", "--gpus", "8", *flags)
     (job,) = desk.json("list")
-    told = desk.why(job["name"], "Waiting for 24 GPUs")
+    return job["name"]
+
+
+def test_the_bare_command_waits_for_its_gpus(desk, needs_kind):
+    needs_kind("pytorchjob")
+    name = submit_the_main_job(desk)
+    assert "4 of 4 pods found no node with 8 free" in desk.why(name, "Waiting for 32 GPUs")
+    asked = desk.pods(name)[0]["spec"]["containers"][0]["resources"]
+    assert asked["requests"] == {"cpu": "16", "memory": "64Gi", "nvidia.com/gpu": "8"}
+    assert asked["limits"] == {"nvidia.com/gpu": "8"}
+
+
+def test_too_few_gpus(desk, needs_kind, eight_gpus):
+    needs_kind("pytorchjob")
+    told = desk.why(submit_the_main_job(desk, "--cpu", "50m", "--memory", "1Gi"), "Waiting for 24 GPUs")
     assert "3 of 4 pods found no node with 8 free" in told
     assert "state:       waiting" in told
 

@@ -59,8 +59,9 @@ spec:
       {{- end }}
       resources:
         requests:
-          cpu: {{ include "job.text" .cpu | default "250m" | quote }}
-          memory: {{ .memory | default "1Gi" | quote }}
+          {{- $gpus := int .gpus }}
+          cpu: {{ include "job.text" .cpu | default (ternary (mul 2 $gpus) "250m" (gt $gpus 0)) | quote }}
+          memory: {{ .memory | default (ternary (printf "%dGi" (mul 8 $gpus)) "1Gi" (gt $gpus 0)) | quote }}
         {{- with $limits }}
         limits: {{ toJson . }}
         {{- end }}

@@ -129,7 +129,7 @@ def with_memory_advice(scene: Scene, reason: str) -> str:
     if "out of memory" not in reason:
         return reason
     limit = scene.memory_limit
-    at = f"Each pod's memory limit is {limit}" if limit else "The pods reserve little memory unless told"
+    at = f"Each pod's memory limit is {limit}" if limit else "The pods have no memory limit"
     return f"{reason} {at}: submit it again with more --memory, or a lower train.micro_batch or data.workers."
 
 

@@ -163,9 +163,11 @@ def _environment(job: Job, role: Role) -> list[Manifest]:
 def _resources(role: Role) -> Manifest:
     """No CPU limit, which would only throttle; a memory limit if an amount was named."""
     wanted = role.resource
-    cpu = wanted.capabilities.get("cpu") or (str(wanted.cpu) if wanted.cpu > 0 else "250m")
+    least_cpu, least_memory = (str(2 * wanted.gpu), f"{8 * wanted.gpu}Gi") if wanted.gpu > 0 else ("250m", "1Gi")
+    cpu = wanted.capabilities.get("cpu") or (str(wanted.cpu) if wanted.cpu > 0 else least_cpu)
     memory = wanted.capabilities.get("memory") or (f"{wanted.memMB}Mi" if wanted.memMB > 0 else "")
-    return {"requests": {"cpu": cpu, "memory": memory or "1Gi"}} | ({"limits": {"memory": memory}} if memory else {})
+    requests = {"cpu": cpu, "memory": memory or least_memory}
+    return {"requests": requests} | ({"limits": {"memory": memory}} if memory else {})
 
 
 def _volumes(role: Role) -> tuple[list[Manifest], list[Manifest]]:
