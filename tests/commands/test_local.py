@@ -64,6 +64,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         (["run", "randar", "--out", "gs://bucket/a"], ["s3://"]),
         (["run", "randar", "--preset", "tiny", "--procs", "5", "train.exact=true"], ["4 slices"]),
         (["inspect", "./nowhere"], ["no run"]),
+        (["inspect", "~nobodyx/run"], ["does not exist"]),
     ],
     ids=lambda value: " ".join(value),
 )

@@ -4,6 +4,10 @@ import signal
 
 import pytest
 
+from genk8s_trainers.launcher.false_starts import start_patiently
+from genk8s_trainers.launcher.node import Placement
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.run import Outcome
 from tests.support.job import causes
 from tests.support.programs import wait_for
 
@@ -131,3 +135,33 @@ def test_when_every_node_dies_the_run_goes_back_to_its_last_checkpoint(new_job, 
     assert causes(summary) == ["lost", "finished"]
     assert summary["attempts"][1]["start_step"] == 3
     assert summary["goodput"]["seconds"]["redone"] > 0
+
+
+def test_odd_newcomers_neither_end_nor_change_a_running_job(new_job, out):
+    job = new_job(out, nodes="1:2")
+    job.add_node()
+    job.wait_until_training(1)
+    assert job.add_node("data.path=/nowhere").exit_code() == 128
+    misconfigured = job.add_node("optim.lr=0.5")
+    job.wait_until_training(2)
+    assert "other settings" in misconfigured.output
+    assert causes(job.finish()) == ["resized", "finished"]
+
+
+def test_a_mistake_before_the_first_attempt_ends_the_job_at_once(new_job, out):
+    job = new_job(out, nodes="2")
+    assert job.add_node("data.path=/nowhere").exit_code() == 2
+    assert job.rendezvous.exit_code() == 0
+    assert job.add_node().exit_code() == 2
+
+
+def test_a_node_that_never_starts_gives_up(tmp_path):
+    def start():
+        raise MemoryError("at import")
+
+    arguments = (start, Placement(job="job"), str(tmp_path))
+    for _ in range(9):
+        with pytest.raises(MemoryError):
+            start_patiently(*arguments)
+    assert start_patiently(*arguments) == Outcome(False, "A node keeps failing to start: at import")
+    assert not Run(str(tmp_path)).outcome("job").succeeded

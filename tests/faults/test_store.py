@@ -149,3 +149,14 @@ def test_of_two_jobs_on_one_run_only_the_later_commits(new_job, out):
     assert causes(summary) == ["superseded", "finished"]
     earlier_steps = [checkpoint["step"] for checkpoint in summary["checkpoints"] if checkpoint["attempt"] == 1]
     assert max(earlier_steps) == summary["attempts"][1]["start_step"]
+
+
+def test_a_store_that_refuses_the_job_between_two_attempts_is_waited_for(new_job, out, proxy):
+    job = new_job(out, "checkpoint.retry_seconds=0")
+    job.add_node()
+    job.wait_until_training(1)
+    proxy.rule = lambda exchange: refusal(403, "AccessDenied") if "000002/claim" in exchange.path else None
+    job.fire("raise-0")
+    wait_for(lambda: job.nodes[0].output.count("refused the credentials") >= 6, "several failed claims")
+    proxy.rule = lambda exchange: None
+    assert causes(job.finish(may_redo=True)) == ["error", "finished"]

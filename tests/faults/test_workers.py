@@ -85,3 +85,10 @@ def test_workers_do_not_outlive_their_launcher(new_job, out):
     node.popen.kill()
     assert len(workers) == 2
     assert psutil.wait_procs(workers, 30)[1] == []
+
+
+def test_a_network_that_cannot_be_set_up_is_an_error_and_not_a_lost_node(new_job, out, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nosuch0")
+    job = new_job(out, "recovery.max_failures=1")
+    assert job.add_node(procs=2).exit_code() == 2
+    assert "nosuch0" in job.summary()["error"]["message"]

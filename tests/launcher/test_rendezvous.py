@@ -75,3 +75,10 @@ def test_rounds_never_overlap_and_always_come_back(events):
         follow(slot)
     group = rounds.decide(now).round
     assert (len(group.members), group.ending) == (min(4, len(nodes)), None) if len(nodes) > 1 else group is None
+
+
+def test_a_node_of_another_kind_is_left_out_even_if_it_is_the_oldest():
+    rounds = Rounds()
+    for number, kind in enumerate(["CPUs", "GPUs", "GPUs"]):
+        rounds.hear(dataclasses.replace(presence(number), member=Member(str(number), "", 1, number, kind)), 0)
+    assert [member.node for member in rounds.decide(LAST_CALL_SECONDS).round.members] == ["1", "2"]

@@ -10,13 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genk8s_trainers.checkpoints.shards import Snapshot, plan_shards, weights_sha256
+from genk8s_trainers.checkpoints.writing import Writer
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Failure, SupersededError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import GaveUpError, begin_attempt
+from genk8s_trainers.runs.forking import fork
 from genk8s_trainers.runs.summary import summarize
+from genk8s_trainers.store import DamagedError
 from tests.support.training import TOY, train, undisturbed_weights, weights_of
 
 TYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool])
@@ -150,3 +153,24 @@ def test_a_run_of_a_later_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 2, "family": "toy"}))
     with pytest.raises(UserError, match="Upgrade genk8s"):
         train(tmp_path)
+
+
+def test_a_fork_that_broke_off_does_not_train_from_scratch_and_can_be_made_again(tmp_path):
+    config = train(tmp_path / "a", "train.stop_at=10").training.config
+    source, target = Run(str(tmp_path / "a")), Run(str(tmp_path / "b"))
+    flip(file := next(tmp_path.glob("a/checkpoints/*/optimizer-*")))
+    with pytest.raises(DamagedError):
+        fork(source, source.checkpoints.good()[0], config, target)
+    with pytest.raises(UserError, match="did not finish"):
+        train(tmp_path / "b")
+    flip(file)
+    fork(source, source.checkpoints.good()[0], config, target)
+    assert train(tmp_path / "b").training.restored.step == 10
+
+
+def test_any_exception_in_an_upload_is_a_failed_save(tmp_path, monkeypatch, caplog):
+    upload = Writer.upload
+    monkeypatch.setattr(Writer, "upload", lambda self, step, parts: upload(self, step, parts) if step > 5 else 1 / 0)
+    train(tmp_path, "checkpoint.keep_steps=[5,10]")
+    assert steps_of(tmp_path) == [10, 30]
+    assert "CHECKPOINT OF STEP 5 FAILED. ZeroDivisionError" in caplog.text

@@ -1,3 +1,4 @@
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,3 +87,14 @@ def test_a_journal_keeps_every_line_in_order(tmp_path):
             journal.flush()
     journal.flush()
     assert read_lines(store, list(store.sizes())) == [str(number) for number in range(2500)]
+
+
+def test_credentials_that_expire_again_when_refreshed_are_explained(bucket, monkeypatch, tmp_path):
+    stale = {"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b", "Expiration": "2020-01-01T00:00:00Z"}
+    (tmp_path / "stale.json").write_text(json.dumps(stale))
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path / 'stale.json'}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(StoreAccessError, match="ExpiredToken"):
+        open_store(bucket).read("key")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import missing_extra
 from genk8s_trainers.inputs import check_inputs
+from genk8s_trainers.limits import allow_many_open_files
 from genk8s_trainers.logs import log_to_stdout
 from genk8s_trainers.request import Parser, Request, resolve_request
 from genk8s_trainers.runs.attempts import Attempt, Ending
@@ -70,7 +71,7 @@ class _Unsupervised:
             print(f"genk8s: {ending.failure.message}", file=sys.stderr)
         if self._attempt:
             with contextlib.suppress(Genk8sError):
-                self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure)
+                self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure if ending.cause else None)
 
     def _export(self) -> None:
         from genk8s_trainers.monitoring.exporter import Exporter
@@ -87,6 +88,7 @@ def main() -> None:
     parser = Parser("python -m genk8s_trainers", __doc__)
     parser.add_run_options()
     log_to_stdout()
+    allow_many_open_files()
     try:
         options = parser.parse_intermixed_args()
         request = resolve_request(

@@ -11,6 +11,7 @@ import time
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.launcher.coordinator import Coordinator
 from genk8s_trainers.launcher.protocol import DEFAULT_PORT
+from genk8s_trainers.limits import allow_many_open_files
 from genk8s_trainers.logs import log_to_stdout
 from genk8s_trainers.request import Parser
 from genk8s_trainers.runs import Run
@@ -57,6 +58,7 @@ def main() -> int:
     parser.add_from_environment("--job-id", "GENK8S_JOB_ID", "Only nodes with this id are let in.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     log_to_stdout()
+    allow_many_open_files()
     try:
         options = parser.parse_args()
         if not options.job_id:

@@ -15,6 +15,7 @@ from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.attempts import Attempt, SupersededError
 from genk8s_trainers.runs.manifest import Manifest, checkpoint_folder
+from genk8s_trainers.runs.records import without_secrets
 from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -129,8 +130,8 @@ class Saver:
         own: dict[str, Any]
         try:
             own = dataclasses.asdict(self._writer.upload(step, self._snapshots))
-        except Genk8sError as error:
-            own = {"error": str(error)}
+        except Exception as error:
+            own = {"error": _describe(error)}
         parts = self._upload_world.gather(own)
         failed = next((part for part in parts if "error" in part), None)
         result = failed or self._upload_world.from_first(lambda: self._commit(step, samples, parts))
@@ -152,8 +153,8 @@ class Saver:
     def _commit(self, step: int, samples: int, parts: list[dict[str, Any]]) -> dict[str, Any]:
         try:
             return {"bytes": self._writer.commit(step, samples, (Written(**part) for part in parts)).bytes}
-        except Genk8sError as error:
-            return {"error": str(error), "is_superseded": isinstance(error, SupersededError)}
+        except Exception as error:
+            return {"error": _describe(error), "is_superseded": isinstance(error, SupersededError)}
 
     def _note_failure(self, step: int, error: str) -> None:
         self.stats.failures += 1
@@ -172,3 +173,7 @@ class Saver:
                 del self._failed_steps[0]
         except Genk8sError as error:
             log.warning("Old checkpoints were not pruned: %s", error)
+
+
+def _describe(error: Exception) -> str:
+    return without_secrets(str(error) if isinstance(error, Genk8sError) else f"{type(error).__name__}: {error}.")

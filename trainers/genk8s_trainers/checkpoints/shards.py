@@ -78,7 +78,8 @@ class Snapshot:
         text = json.dumps(header).encode()
         text += b" " * (-(8 + len(text)) % 64)
         head = len(text).to_bytes(8, "little") + text
-        is_on_gpu = any(tensor.is_cuda for _, tensor in ordered)
+        self._gpu = next((tensor.device for _, tensor in ordered if tensor.is_cuda), None)
+        is_on_gpu = self._gpu is not None
         file = torch.zeros(len(head) + end, dtype=torch.uint8, pin_memory=is_on_gpu)
         self.content = file.numpy().data
         self.content[: len(head)] = head
@@ -92,7 +93,8 @@ class Snapshot:
         for view, tensor in self._views:
             view.copy_(tensor, non_blocking=True)
         if self._copied:
-            self._copied.record()
+            # A rescue runs in a thread whose current device may be another.
+            self._copied.record(torch.cuda.current_stream(self._gpu))
 
     def wait_until_filled(self) -> None:
         if self._copied:

@@ -19,7 +19,7 @@ from genk8s_trainers.weights import Weights
 def import_run(run: Run, family: Family, original: Original, preset: str | None, overrides: Sequence[str]) -> None:
     """Begin a run with the original's settings and, if given, its weights. After an error nothing has been written."""
     taken = UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
-    if run.exists():
+    if run.exists() and not run.lacks_its_seed():
         raise taken
     task_type, weights = family.load_task(), original.weights
     translated = task_type.import_settings(original)

@@ -74,11 +74,12 @@ class Gradients(ABC):
         if self._world.device.type == "cuda":
             self._waits.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
             self._waits[-1][0].record()
-        elif self._clock.phase == Phase.COMPUTE:
+        if self._clock.phase == Phase.COMPUTE:
             self._clock.enter(Phase.COMMUNICATION)
 
     def _end_waiting(self) -> None:
         if self._waits:
+            # The host stays in the phase: it may block behind the reduction at any later point of the step.
             self._waits[-1][1].record()
         elif self._clock.phase == Phase.COMMUNICATION:
             self._clock.enter(Phase.COMPUTE)

@@ -45,10 +45,12 @@ class Meter:
         norm = float(torch.stack(self._norms).nan_to_num(torch.nan, torch.nan).nanmean())
         self._sums, self._norms = {}, []
 
-        self._device_wait += self._gradients.take_device_wait()
         totals = self._clock.phase_seconds()
-        totals[Phase.COMMUNICATION] += self._device_wait
-        totals[Phase.COMPUTE] -= self._device_wait
+        if self._world.device.type == "cuda":
+            # The host runs ahead, so only the GPU knows how long it waited for the others.
+            self._device_wait += self._gradients.take_device_wait()
+            totals[Phase.COMPUTE] += totals[Phase.COMMUNICATION] - self._device_wait
+            totals[Phase.COMMUNICATION] = self._device_wait
         spent = {phase: totals[phase] - self._before[phase] for phase in totals}
         self._before = totals
 

@@ -28,6 +28,7 @@ from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
 
+_LONGEST_QUOTE = 200
 _EVALUATION_PATIENCE_SECONDS = 2.0
 """How long a request to stop waits for a preview or an evaluation before breaking it off."""
 
@@ -56,6 +57,7 @@ class Worker:
     ) -> None:
         self.clock = Clock()
         self.stop, self.abandon = threading.Event(), threading.Event()
+        self.is_on_leaving_node = False
         self._family, self._config, self._run = family, config, run
         self._report, self._exit_code = report, exit_code
         self._rank: int | None = None
@@ -88,7 +90,9 @@ class Worker:
         waited = 0.0
         while not self.abandon.wait(pause := 0.1):
             waited = waited + pause if self.stop.is_set() and self.clock.phase == Phase.EVALUATION else 0.0
-            if waited > _EVALUATION_PATIENCE_SECONDS or (self.stop.is_set() and self.clock.phase == Phase.STARTUP):
+            # The first to leave saves alone, and a node that stays has no grace period to run out of.
+            patience = _EVALUATION_PATIENCE_SECONDS * (2 if self.is_on_leaving_node else 1)
+            if waited > patience or (self.stop.is_set() and self.clock.phase == Phase.STARTUP):
                 self._leave(Ending(Cause.PREEMPTED), is_orderly=False)
                 break
         else:
@@ -108,8 +112,6 @@ class Worker:
                 log.exception("The attempt could not be wound up.")
 
     def _explain(self, error: BaseException) -> Ending:
-        if is_peer_failure(error):
-            return Ending(None)
         if isinstance(error, SupersededError):
             return Ending(Cause.SUPERSEDED)
         step = self._loop.training.state.step if self._loop else None
@@ -118,8 +120,12 @@ class Worker:
             is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError)
             return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake)
         trace = "".join(traceback.format_exception(error))
+        failure = Failure(f"{type(error).__name__}: {error}", self._rank, step, trace)
+        if is_peer_failure(error):
+            log.warning("Lost the other ranks: %s", str(error).partition("\n")[0][:_LONGEST_QUOTE])
+            return Ending(None, failure)
         print(trace, end="", file=sys.stderr)
-        return Ending(Cause.ERROR, Failure(f"{type(error).__name__}: {error}", self._rank, step, trace))
+        return Ending(Cause.ERROR, failure)
 
     def _exit(self) -> NoReturn:
         sys.stdout.flush()

@@ -4,7 +4,6 @@ It exits 0 only when the last step is durable, 2 on a failure that no restart ca
 """
 
 import argparse
-import contextlib
 import logging
 import re
 import signal
@@ -15,12 +14,12 @@ from genk8s_trainers.code import use_code
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET
 from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.launcher.false_starts import start_patiently
 from genk8s_trainers.launcher.node import Placement, launch
 from genk8s_trainers.launcher.protocol import DEFAULT_PORT
 from genk8s_trainers.logs import log_to_stdout
 from genk8s_trainers.pod import FAILED, LEFT, TRY_AGAIN, fail
 from genk8s_trainers.request import Parser, resolve_request
-from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.run import Outcome
 
 log = logging.getLogger("genk8s_trainers")
@@ -65,8 +64,9 @@ def _placement(options: argparse.Namespace) -> Placement:
 
 
 def _run(options: argparse.Namespace) -> Outcome | None:
-    try:
-        placement = _placement(options)
+    placement = _placement(options)
+
+    def start() -> Outcome | None:
         if options.code:
             use_code(options.code)
         request = resolve_request(
@@ -80,13 +80,12 @@ def _run(options: argparse.Namespace) -> Outcome | None:
             options.default_preset,
         )
         return launch(request, placement)
+
+    try:
+        return start_patiently(start, placement, options.out)
     except UserError as error:
-        outcome = Outcome(False, str(error), is_users_mistake=True)
-        if options.job_id and options.out:
-            # So that the rendezvous and the other nodes end too.
-            with contextlib.suppress(Genk8sError):
-                Run(options.out).record_outcome(options.job_id, outcome)
-        return outcome
+        # The job has begun, so the mistake may be this pod's alone.
+        raise Genk8sError(str(error)) from None
 
 
 def main() -> int:

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from genk8s_trainers.engine.world import World
 
 BEAT_SECONDS = 0.5
-STOP, ABANDON = b"stop\n", b"abandon\n"
+STOP, LEAVE, ABANDON = b"stop\n", b"leave\n", b"abandon\n"
+"""Save together; the same, on a node that is about to go; the group is broken."""
 DUMP_STACK = signal.SIGUSR1
 
 
@@ -80,7 +81,7 @@ def work(task: Assignment, control: socket.socket, output: socket.socket, listen
 def _send_output_to(output: socket.socket) -> None:
     # The stream objects that were inherited remember what kind of file they were opened on.
     sys.stdout, sys.stderr = (
-        open(os.dup2(output.fileno(), number), "w", 1, "utf-8", "replace", closefd=False)  # noqa: PTH123, SIM115
+        open(os.dup2(output.fileno(), number), "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
         for number in (1, 2)
     )
     log_to_stdout()
@@ -130,7 +131,8 @@ class _Link:
     def _obey(self) -> None:
         with contextlib.suppress(OSError):
             for order in self._control.makefile("rb"):
-                (self._worker.stop if order == STOP else self._worker.abandon).set()
+                self._worker.is_on_leaving_node |= order == LEAVE
+                (self._worker.abandon if order == ABANDON else self._worker.stop).set()
         # The launcher is dead, and its workers must not live on unwatched.
         os._exit(1)
 

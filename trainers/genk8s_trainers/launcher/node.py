@@ -10,6 +10,7 @@ import socket
 import time
 import uuid
 
+from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.inputs import check_inputs
 from genk8s_trainers.launcher.coordinator import Coordinator
@@ -18,11 +19,12 @@ from genk8s_trainers.launcher.membership import Membership
 from genk8s_trainers.launcher.protocol import LONGEST_SILENCE_SECONDS, Member, Presence, Round, Start
 from genk8s_trainers.launcher.shift import Post, Shift
 from genk8s_trainers.launcher.workers import warm_up
+from genk8s_trainers.limits import allow_many_open_files
 from genk8s_trainers.monitoring.exporter import Exporter
 from genk8s_trainers.request import Request
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import COMPLETE, Cause
-from genk8s_trainers.runs.claiming import GaveUpError, begin_attempt
+from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt
 from genk8s_trainers.runs.run import Outcome
 from genk8s_trainers.store import StoreError
 from genk8s_trainers.wording import counted
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 _OUTCOME_POLL_SECONDS = 5.0
+_CLAIM_PAUSE_SECONDS = 1.0
 _SHORTEST_SILENCE_SECONDS = 3.0
 
 
@@ -56,6 +59,7 @@ def launch(request: Request, placement: Placement) -> Outcome | None:
     async def run() -> Outcome | None:
         return await _Node(request, placement).run()
 
+    allow_many_open_files()
     return asyncio.run(run())
 
 
@@ -74,7 +78,7 @@ class _Node:
         exporter, display = Exporter(request, placement.name), Display(placement.always_name_ranks)
         self._post = Post(request, request.open_run(), self._membership, changed, exporter, display)
         self._rounds_joined: set[str] = set()
-        self._failed_claims = 0
+        self._store_down_since: float | None = None
         self._chores: list[asyncio.Task[None]] = []
 
     async def run(self) -> Outcome | None:
@@ -116,7 +120,8 @@ class _Node:
         if 0 < gpus < procs:
             raise UserError(f"{procs} processes need as many GPUs, and there are {gpus}. Lower --procs.")
         request.config.check_world_size(placement.max_nodes * procs)
-        self._membership.tell(member=dataclasses.replace(self._membership.presence.member, procs=procs))
+        kind = f"genk8s {__version__} on {'GPUs' if gpus else 'CPUs'}"
+        self._membership.tell(member=dataclasses.replace(self._membership.presence.member, procs=procs, kind=kind))
         self._post.exporter.serve(_metrics_host(placement))
 
     def _connect(self) -> None:
@@ -141,7 +146,8 @@ class _Node:
             if time.monotonic() - polled > _OUTCOME_POLL_SECONDS:
                 if membership.is_connected and not has_said_so:
                     need = counted(self._placement.min_nodes, "node")
-                    log.info("Waiting as a spare." if group else f"Waiting until the job has {need}.")
+                    why = f"as a spare of a group that runs {group.members[0].kind}" if group else f"for {need} alike"
+                    log.info("This node runs %s, and waits %s.", membership.presence.member.kind, why)
                     has_said_so = True
                 # The rendezvous exits when the job ends, so a late node may find only the run to tell it.
                 with contextlib.suppress(Genk8sError):
@@ -173,19 +179,18 @@ class _Node:
         try:
             attempt: Attempt = await asyncio.to_thread(begin_attempt, self._post.run, *details)
         except Genk8sError as error:
-            self._failed_claims += 1
+            self._store_down_since = self._store_down_since or time.monotonic()
             is_mistake = isinstance(error, UserError)
-            if (
-                isinstance(error, GaveUpError)
-                or is_mistake
-                or self._failed_claims >= request.config.recovery.max_failures
-            ):
-                await self._end_job(Outcome(False, str(error), is_mistake))
-            else:
+            # A store that once accepted this job may do so again.
+            may_pass = isinstance(error, StoreError) and (self._membership.view.has_begun or not is_mistake)
+            if may_pass and time.monotonic() - self._store_down_since < STORE_PATIENCE_SECONDS:
                 log.warning("%s", error)
+                await asyncio.sleep(_CLAIM_PAUSE_SECONDS)
+            else:
+                await self._end_job(Outcome(False, str(error), is_mistake))
             return None
-        self._failed_claims = 0
-        start = Start(attempt.number, port)
+        self._store_down_since = None
+        start = Start(attempt.number, port, dataclasses.asdict(request.config))
         self._membership.tell(round=dataclasses.replace(group, start=start))
         return start
 
@@ -201,6 +206,8 @@ class _Node:
         log.info(
             "Attempt %d of %s: %s on %s.", start.attempt, self._post.run.url, size, counted(len(group.members), "node")
         )
+        if start.config != dataclasses.asdict(self._request.config):
+            log.warning("This node was given other settings than the oldest one, and trains with that one's.")
         shift = Shift(self._post, group, start)
         ending = await shift.run(listener)
         if ending.cause in COMPLETE:

@@ -24,6 +24,8 @@ class Member:
     address: str
     procs: int
     since: float
+    kind: str = ""
+    """Its code version and type of device. Only nodes of one kind can train together."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Start:
 
     attempt: int
     port: int
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """All members train with these settings, whatever their own pods were given."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +74,7 @@ class View:
 
     round: Round | None = None
     outcome: Outcome | None = None
+    has_begun: bool = False
 
 
 def encode(message: Presence | View) -> bytes:

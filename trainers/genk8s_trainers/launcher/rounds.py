@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 import uuid
 
 from genk8s_trainers.launcher.protocol import Presence, Round, View
@@ -15,6 +16,7 @@ LAST_CALL_SECONDS = 3.0
 class Rounds:
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
+        self._has_begun = False
         self._round: Round | None = None
         self._nodes: dict[str, Presence] = {}
         self._done: set[str] = set()
@@ -28,6 +30,7 @@ class Rounds:
             self._last_arrival = now
         self._nodes[node] = presence
         self.outcome = self.outcome or presence.outcome
+        self._has_begun |= bool(own and own.start)
         if own and presence.is_busy and self._round is None and own.id not in self._past_rounds:
             self._adopt(own, now + presence.silence_seconds)
         self._awaited.pop(node, None)
@@ -41,7 +44,7 @@ class Rounds:
             self._review(self._round, now)
         if self._round is None and self.outcome is None:
             self._form(now)
-        return View(self._round, self.outcome)
+        return View(self._round, self.outcome, self._has_begun)
 
     def _adopt(self, running: Round, deadline: float) -> None:
         """Take over from an earlier coordinator without disturbing the workers. Members get time to reconnect."""
@@ -83,9 +86,11 @@ class Rounds:
         self._past_rounds.add(group.id)
 
     def _ready(self) -> list[Presence]:
-        """Oldest first, so that a newcomer never displaces a node whose caches are warm."""
-        ready = (presence for presence in self._nodes.values() if not presence.is_busy and not presence.is_leaving)
-        return sorted(ready, key=lambda presence: (presence.member.since, presence.member.node))
+        """Those of the commonest kind. Oldest first, so that a newcomer never displaces a node with warm caches."""
+        staying = [presence for presence in self._nodes.values() if not presence.is_leaving]
+        staying.sort(key=lambda presence: (presence.member.since, presence.member.node))
+        kind = statistics.mode(presence.member.kind for presence in staying) if staying else None
+        return [presence for presence in staying if presence.member.kind == kind and not presence.is_busy]
 
     def _may_close(self, count: int, ready: list[Presence], now: float) -> bool:
         return count >= ready[0].max_nodes or now - self._last_arrival >= LAST_CALL_SECONDS

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import socket
 import time
+from collections.abc import Iterable
 
 from genk8s_trainers.engine.clock import Phase
 from genk8s_trainers.errors import Genk8sError
@@ -24,7 +25,7 @@ from genk8s_trainers.runs.journal import Journal
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_ROOT_CAUSE_SECONDS = 2.0
+_ROOT_CAUSE_SECONDS = 5.0
 """How long a node whose workers lost their peers waits to hear why."""
 _ANSWER_SECONDS = 10.0
 """How long a worker has to begin leaving once the attempt has broken off."""
@@ -97,7 +98,7 @@ class Shift:
         for local_rank, worker in enumerate(self._workers):
             assignment = child.Assignment(
                 family=request.family.reference,
-                config=dataclasses.asdict(request.config),
+                config=self._start.config,
                 out=request.out,
                 attempt=self._start.attempt,
                 rank=worker.rank,
@@ -125,17 +126,22 @@ class Shift:
 
     def _weigh_causes(self) -> None:
         endings = [worker.ending for worker in self._workers if worker.ending]
-        if self._failed is None and (failed := next((ending for ending in endings if ending.failure), None)):
-            self._failed = failed
-            if failed.failure and not failed.is_users_mistake:
-                self._note(failed.failure.rank, f"error: {failed.failure.message}")
+        self._note_first_failure(ending for ending in endings if ending.cause)
         outside = self._post.ending_of(self._group)
         self._cause = weightiest(self._cause, outside, *(ending.cause for ending in endings))
         if endings and self._cause is None:
             self._peers_lost_at = self._peers_lost_at or time.monotonic()
             if time.monotonic() - self._peers_lost_at > _ROOT_CAUSE_SECONDS:
-                self._cause = Cause.NODE_LOST
+                # If the coordinator has missed no node, the fault is in the network or its set-up.
+                self._cause = Cause.ERROR if self._post.membership.is_connected else Cause.NODE_LOST
+                self._note_first_failure(endings if self._cause == Cause.ERROR else ())
         self._post.membership.tell(round=dataclasses.replace(self._group, ending=self._cause))
+
+    def _note_first_failure(self, endings: Iterable[Ending]) -> None:
+        if self._failed is None and (failed := next((ending for ending in endings if ending.failure), None)):
+            self._failed = failed
+            if failed.failure and not failed.is_users_mistake:
+                self._note(failed.failure.rank, f"error: {failed.failure.message}")
 
     def _give_orders(self) -> None:
         now, deadline = time.monotonic(), self._post.deadline
@@ -147,7 +153,7 @@ class Shift:
                 if worker.phase != Phase.LEAVING and now - self._abandoned_at > _ANSWER_SECONDS:
                     worker.kill()
             elif self._cause in GRACEFUL:
-                worker.order(child.STOP)
+                worker.order(child.LEAVE if self._post.membership.presence.is_leaving else child.STOP)
             if deadline and now >= deadline:
                 worker.kill()
 

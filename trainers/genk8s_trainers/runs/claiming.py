@@ -15,6 +15,8 @@ from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
 
+STORE_PATIENCE_SECONDS = 1800.0
+"""How long a job that cannot reach its store holds on to its nodes."""
 MAX_LOSSES = 20
 """A lost node is rarely the job's fault, but one that runs out of memory at the same place looks the same."""
 
@@ -27,6 +29,10 @@ def begin_attempt(run: Run, family: str, config: Config, job: str, world_size: i
     """Claim the next attempt's number, after which no earlier attempt can commit a checkpoint."""
     run.create(family)
     run.check_resumable(family, config)
+    return _claim(run, config, job, world_size, held_since)
+
+
+def _claim(run: Run, config: Config, job: str, world_size: int, held_since: float) -> Attempt:
     while True:
         number = max(run.attempt_numbers(), default=0) + 1
         earlier = run.attempts()
@@ -51,9 +57,11 @@ def begin_attempt(run: Run, family: str, config: Config, job: str, world_size: i
 
 def begin_seeded_run(run: Run, family: str, config: Config) -> Attempt:
     """Begin a run whose first checkpoint comes from elsewhere. Its settings stand in for a preset from then on."""
+    if run.lacks_its_seed():
+        run.store.delete(["run.json"])
     if run.exists() or not run.create(family, dataclasses.asdict(config)):
         raise UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
-    return begin_attempt(run, family, config, uuid.uuid4().hex, 0, time.time())
+    return _claim(run, config, uuid.uuid4().hex, 0, time.time())
 
 
 def _check_may_go_on(run: Run, earlier: list[AttemptRecord], job: str, max_failures: int) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,10 @@ class Run:
     def base_config(self) -> dict[str, Any] | None:
         return (self._header() or {}).get("base_config")
 
+    def lacks_its_seed(self) -> bool:
+        """Whether it is a fork or an import that broke off before its first checkpoint."""
+        return bool(self.base_config()) and not any(e.manifest or e.damage for e in self.checkpoints.entries())
+
     def config(self) -> dict[str, Any]:
         """The settings of the latest attempt."""
         attempts = self.attempts()
@@ -70,6 +75,8 @@ class Run:
             raise UserError(f"{self.url} is a run of {self.family}, not of {family}. Choose another --out.")
         newest = next((entry.manifest for entry in self.checkpoints.entries() if entry.manifest), None)
         if newest is None:
+            if self.lacks_its_seed():
+                raise UserError(f"The fork or import that began {self.url} did not finish. Run that command again.")
             return
         is_exact = config.train.exact and newest.config["train"]["exact"]
         changed = changed_fixed_keys(newest.config, config, _EXACT_KEYS if is_exact else ())
@@ -119,6 +126,12 @@ class Run:
     def record_outcome(self, job: str, outcome: Outcome) -> None:
         fields = dataclasses.asdict(outcome) | {"message": without_secrets(outcome.message)}
         self.store.create_json(_outcome_key(job), fields)
+
+    def note_false_start(self, job: str, host: str) -> int:
+        """Count a start that failed on this host. Every new attempt begins the count anew."""
+        folder = f"jobs/{quote(job, safe='')}/false-starts/{len(self.attempt_numbers())}-{quote(host, safe='')}/"
+        self.store.write(folder + uuid.uuid4().hex, b"")
+        return len(self.store.children(folder))
 
     def _header(self) -> dict[str, Any] | None:
         header = self.store.read_json("run.json")

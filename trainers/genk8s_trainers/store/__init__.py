@@ -26,4 +26,7 @@ def open_store(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> Store:
         raise UserError(f"{url.split('://')[0]}:// URLs are not supported. Use a folder or s3://bucket/prefix.")
     if not url:
         raise UserError("The location is empty. Use a folder or s3://bucket/prefix.")
-    return FolderStore(Path(url).expanduser())
+    try:
+        return FolderStore(Path(url).expanduser())
+    except RuntimeError:
+        raise UserError(f"{url} names the home of a user who does not exist. Correct it, or write ./{url}.") from None

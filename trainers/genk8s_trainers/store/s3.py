@@ -158,7 +158,7 @@ class S3Store(Store):
             self._retry("write", key, complete)
         except StoreError:
             # If this fails too, the run's next pruning aborts it.
-            with contextlib.suppress(*_FAILURES):
+            with contextlib.suppress(*_FAILURES, RuntimeError):
                 self._abort(key, upload, self._client())
             raise
 
@@ -204,7 +204,8 @@ class S3Store(Store):
         while True:
             try:
                 answer = request(self._client())
-            except _FAILURES as error:
+            except (*_FAILURES, RuntimeError) as caught:
+                error = _as_boto_error(caught)
                 deadline = deadline or time.monotonic() + self._retry_seconds
                 if not self._may_pass(error) or time.monotonic() + pause > deadline:
                     raise self._explain(error, action, key) from None
@@ -244,6 +245,15 @@ class S3Store(Store):
                 f"{failed}: the store refused the credentials ({code}). Check or renew them, and the bucket's policy."
             )
         return StoreError(f"{failed}: {_describe(error)}. Check that the store is up, and AWS_ENDPOINT_URL.")
+
+
+def _as_boto_error(error: Exception) -> Exception:
+    """botocore raises a plain RuntimeError when credentials that it has just refreshed have expired too."""
+    if isinstance(error, _FAILURES):
+        return error
+    if "still expired" not in str(error):
+        raise error
+    return boto_errors.ClientError({"Error": {"Code": "ExpiredToken"}}, "RefreshCredentials")
 
 
 def _code(error: Exception) -> str:

@@ -1,0 +1,15 @@
+"""Limits that the system sets on a process."""
+
+import contextlib
+import resource
+
+_ENOUGH_OPEN_FILES = 2**16
+
+
+def allow_many_open_files() -> None:
+    """Each rank has a few sockets to every other, which outgrows the usual 1,024 at some 300 ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
