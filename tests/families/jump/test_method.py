@@ -126,7 +126,12 @@ def test_the_sampler_tells_the_network_the_time_of_its_state():
 @pytest.mark.parametrize("kind", ["bit_jump", "bit_gaussian"])
 @pytest.mark.parametrize("shape", [(3,), (2, 4, 4)])
 def test_bits_and_self_conditioning_fit_both_networks(kind, shape):
-    overrides = [f"diffusion.type={kind}", "diffusion.num_bits=3", "diffusion.p_self_cond=0.5", "model.ch_multipliers=1"]
+    overrides = [
+        f"diffusion.type={kind}",
+        "diffusion.num_bits=3",
+        "diffusion.p_self_cond=0.5",
+        "model.ch_multipliers=1",
+    ]
     model, x = small(*overrides, "diffusion.logsnr_end=-4", shape=shape), torch.randint(8, (5, *shape)).float()
     assert torch.equal(model.decode(model.encode(x)), x)
     with torch.autocast("cpu", torch.bfloat16, enabled=len(shape) == 1):

@@ -37,16 +37,36 @@ _FLAGS: dict[str, tuple[str, Any]] = {
         f"{section}.{name}": (f"--{name.replace('_', '-')}", default)
         for section, defaults in {
             "diffusion": {
-                "timesteps": 100, "decay_schedule": "beta_linear", "logsnr_start": 10, "logsnr_end": -10,
-                "psnr": False, "lbd": "auto", "loss_type": None, "z_rescale": False, "p_self_cond": 0,
-                "clip_range": None, "input_clip": None, "normalize": None,
+                "timesteps": 100,
+                "decay_schedule": "beta_linear",
+                "logsnr_start": 10,
+                "logsnr_end": -10,
+                "psnr": False,
+                "lbd": "auto",
+                "loss_type": None,
+                "z_rescale": False,
+                "p_self_cond": 0,
+                "clip_range": None,
+                "input_clip": None,
+                "normalize": None,
             },
             "model": {"base_dim": 128, "multiplier": 1, "num_layers": 3, "drop_rate": 0}
             | {"transform": "none", "out_activation": "none"},
             "trainer": {
-                "batch_size": 128, "num_accum": 1, "epochs": 100, "lr": 1e-4, "beta1": 0.9, "beta2": 0.999,
-                "weight_decay": 0, "grad_norm": 1, "warmup": 0, "use_ema": False, "ema_decay": 0.9999,
-                "eval_intv": 10, "eval_batch_size": 0, "chkpt_intv": 100,
+                "batch_size": 128,
+                "num_accum": 1,
+                "epochs": 100,
+                "lr": 1e-4,
+                "beta1": 0.9,
+                "beta2": 0.999,
+                "weight_decay": 0,
+                "grad_norm": 1,
+                "warmup": 0,
+                "use_ema": False,
+                "ema_decay": 0.9999,
+                "eval_intv": 10,
+                "eval_batch_size": 0,
+                "chkpt_intv": 100,
             },
         }.items()
         for name, default in defaults.items()  # type: ignore[attr-defined]

@@ -110,7 +110,9 @@ class Sheet:
                 return False
             is_sparse = len(row.filled) <= usually_filled // 2
             if numeric and not has_values(row):
-                return not has_values(below) or (is_sparse and len(row.cells) < self.width - 1)
+                # Above a row of units, which is refused, this is the header.
+                is_smaller = self.width == 1 or len(row.filled) < len(below.filled)
+                return (is_smaller and not has_values(below)) or (is_sparse and len(row.cells) < self.width - 1)
             return is_sparse or len(row.cells) > self.width or (bool(numeric) and not has_values(below))
 
         start = next((at for at, pair in enumerate(itertools.pairwise(sample)) if not is_title(*pair)), len(sample) - 1)

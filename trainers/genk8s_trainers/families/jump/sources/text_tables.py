@@ -40,10 +40,11 @@ class _Reader:
         sample = [row for row in sheet.sample if row.number >= self._first]
         self._check_not_one_column(sample)
         names, holds = self._names or [""] * sheet.width, sheet.numeric_columns(sample)
-        is_blank = [numeric is None and not name for name, numeric in zip(names, holds, strict=True)]
         chosen = chosen_columns(sheet.source, names, [numeric is not False for numeric in holds], settings)
-        self._columns = [column for column in chosen if not is_blank[column]] or chosen
-        self._blank = [column for column in chosen if column not in self._columns] if any(is_blank) else []
+        empty = self._empty_among({column for column in chosen if holds[column] is None})
+        self._columns = [column for column in chosen if column not in empty] or chosen
+        if sample and (named := [column for column in sorted(empty) if names[column]]):
+            log.warning("Leaving out empty columns of %s, such as %s.", sheet.source, label(names, named[0]))
         self._labels = [column for column, numeric in enumerate(holds) if numeric is False or column == 0]
 
     def read(self) -> Table:
@@ -52,6 +53,14 @@ class _Reader:
             check_size(self._sheet.source, count := count + len(block), 0)
             blocks.append(self._numbers(block, mark))
         return Table(joined(self._sheet.source, blocks), self._names and [self._names[c] for c in self._columns])
+
+    def _empty_among(self, columns: set[int]) -> set[int]:
+        for row in self._sheet.rows():
+            if not columns:
+                break
+            if row.number >= self._first and row.cells != self._names:
+                columns = {column for column in columns if column >= len(row.cells) or not row.cells[column]}
+        return columns
 
     def _rows(self, log_notes: bool = False) -> Iterator[Row]:
         """The chosen cells of each row of values. Notes and totals are passed over only below the last one."""
@@ -69,7 +78,7 @@ class _Reader:
                     f"{sheet.source}, row {notes[0].number}: {notes[0].filled[0][:40]!r} looks like a note or a total, "
                     "but values follow it. Remove that row, or complete it."
                 )
-            if any(cells[sheet.width :]) or any(not is_missing(cells[column]) for column in self._blank):
+            if any(cells[sheet.width :]):
                 raise UserError(
                     f"{sheet.source}, row {row.number}: it has more cells than the rows around it. "
                     "Remove the extra ones, or put quotes around a cell that holds the separator."
