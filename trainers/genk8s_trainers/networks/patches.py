@@ -43,8 +43,9 @@ class PatchTokenizer(Tokenizer):
         return nearest(_cut(pixels, self.stride), self.patches.flatten(1).double())
 
     def decode(self, codes: Tensor, size: int | None = None) -> Tensor:
-        images: Tensor = self.patches[codes].transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-        return resized(images.float(), size).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+        images = self.patches[codes].transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+        pixels: Tensor = resized(images.float(), size).round().clamp(0, 255).byte()
+        return pixels.permute(0, 2, 3, 1)
 
 
 def _cut(pixels: Tensor, stride: int) -> Tensor:
