@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import mmap
+import re
 import tempfile
 import zipfile
 from typing import Any
@@ -52,15 +53,31 @@ class Sample:
         keys = [key for part in sharing.map("samples", len(parts), draw) for key in json.loads(part)]
         arrays = collections.defaultdict(list)
         for key in keys:
-            if len(parts) > 1 and key.endswith(".npz"):
+            if len(parts) > 1 and key.endswith((".npz", ".csv")):
                 arrays[key.partition("/")[2]].append(key)
         whole = [name for name, pieces in arrays.items() if len(pieces) == len(parts)]
-        sharing.map("arrays", len(whole), lambda number: _join_arrays(out, arrays[whole[number]], whole[number]))
+
+        def join(number: int) -> bytes:
+            name = whole[number]
+            return (_join_tables if name.endswith(".csv") else _join_arrays)(out, arrays[name], name)
+
+        sharing.map("arrays", len(whole), join)
         return {"step": trained.step, "out": out.url, "files": len(keys) + len(whole)}
 
     @staticmethod
     def describe(report: Report) -> str:
         return f"Wrote {counted(report['files'], 'file')} from step {report['step']} to {report['out']}"
+
+
+def _join_tables(store: Store, pieces: list[str], key: str) -> bytes:
+    """One CSV of the parts' rows, under the header that each of them has."""
+    joined = bytearray()
+    for piece in pieces:
+        content = store.read(piece)
+        # A name in quotes may hold a line break.
+        joined += re.sub(rb'\A(?:[^"\n]|"[^"]*")*+\n', b"", content) if joined else content
+    store.write(key, memoryview(joined))
+    return b""
 
 
 def _join_arrays(store: Store, pieces: list[str], key: str) -> bytes:
