@@ -1,6 +1,7 @@
 """1.28 million random code grids, as ImageNet gives RandAR: the wait for the first step, and samples a second."""
 
 import dataclasses
+import logging
 import os
 import subprocess
 import time
@@ -78,6 +79,8 @@ def a_file_each(folder):
 
 
 def measure(folder):
+    # These codes have no tokenizer, of which the family would warn each time.
+    logging.disable(logging.WARNING)
     for count in (SMALL, IMAGENET):
         Preparation(RandomCodes(count), "-", DataConfig(held_out=0)).run(str(folder / str(count)), CPU)
     local = open_store(str(folder / str(IMAGENET)))

@@ -1,16 +1,18 @@
-"""`genk8s prepare vq` on 4,000 and on 40,000 JPEGs of 96 pixels, beside only decoding them."""
+"""`genk8s prepare vq` on 2,500 and on 25,000 JPEGs of 96 pixels, beside only decoding them."""
 
+import dataclasses
+import multiprocessing
 import os
-import subprocess
 import time
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from tests.support.programs import program
+from genk8s_trainers.batch.prepare import Prepare
+from genk8s_trainers.family import find_family
 
-START_UP, FEW, MANY = 20, 4_000, 40_000
+FEW, MANY = 2_500, 25_000
 SIDE = 96
 
 
@@ -24,26 +26,27 @@ def write_crops(folder, count):
 
 
 def prepare(source, out):
-    """Seconds, CPU seconds and peak MiB."""
-    begun = time.perf_counter()
-    process = subprocess.Popen([program("genk8s"), "prepare", "vq", source, "--out", out], stdout=subprocess.DEVNULL)
+    """Seconds, CPU seconds and peak MiB, of a fork that has nothing left to import."""
+    work = Prepare("vq", dataclasses.asdict(find_family("vq").resolve("demo")), str(source), str(out))
+    begun, process = time.perf_counter(), multiprocessing.get_context("fork").Process(target=work)
+    process.start()
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return np.array([time.perf_counter() - begun, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024])
+    return [time.perf_counter() - begun, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024]
 
 
 def measure(folder):
+    find_family("vq").load_task()
     costs = {}
-    for count in (START_UP, FEW, MANY):
-        write_crops(folder / str(count), count)
-        costs[count] = prepare(folder / str(count), folder / f"{count}-data")
+    for count, rounds in ((FEW, 3), (MANY, 1)):
+        write_crops(source := folder / str(count), count)
+        costs[count] = np.median([prepare(source, folder / f"{count}-{number}") for number in range(rounds)], axis=0)
         yield f"{count:,} pictures", "{:.1f} s, {:.1f} CPU-s, {:.0f} MiB".format(*costs[count])
-    seconds, cpu, _ = (costs[MANY] - costs[START_UP]) / (costs[FEW] - costs[START_UP])
-    memory = costs[MANY][2] / costs[FEW][2]
-    yield "Ten times the data, less start-up", f"{seconds:.1f}x the time, {cpu:.1f}x the CPU, {memory:.2f}x the memory"
+    ratios = costs[MANY] / costs[FEW]
+    yield "Ten times the data", "{:.1f}x the time, {:.1f}x the CPU, {:.2f}x the memory".format(*ratios)
 
     begun = time.process_time()
     for path in (folder / str(MANY)).rglob("*.jpg"):
         Image.open(path).convert("RGB")
     decoding = time.process_time() - begun
-    yield "Only decoding them", f"{decoding:.1f} CPU-s (genk8s {(costs[MANY] - costs[START_UP])[1] / decoding:.1f}x)"
+    yield "Only decoding them", f"{decoding:.1f} CPU-s (genk8s {costs[MANY][1] / decoding:.1f}x)"
