@@ -24,6 +24,8 @@ class About:
     """Which columns hold only whole numbers; one entry may stand for all."""
     scales: list[float] = dataclasses.field(default_factory=list)
     """What each column is divided by for the network, with `data.rescale`."""
+    gaps: list[float] = dataclasses.field(default_factory=list)
+    """In a table, how far each column's other values stay from 0."""
     floor: float | None = 0.0
     ceiling: float | None = None
     solved: Solved | None = None

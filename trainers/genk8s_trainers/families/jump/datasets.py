@@ -47,6 +47,9 @@ class Rows:
         if about.form != TABLE:
             about.whole = [bool(whole.all())]
         about.floor = 0.0 if values.min() >= 0 else None
+        if about.form == TABLE:
+            np.minimum.at(gaps := np.full(width, np.finfo(np.float32).max), columns, np.abs(values))
+            about.gaps = gaps.tolist()
         if config.data.binary or self.info.get("builtin") in ("beta", "cat"):
             about.ceiling = 1.0
         if config.data.rescale and not config.diffusion.bits:

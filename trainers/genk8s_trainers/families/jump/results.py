@@ -22,6 +22,8 @@ def in_users_units(x: NDArray[np.float32], about: About) -> Matrix:
     """What the network's values stand for, within the data's bounds and whole where they were."""
     values = x * np.array(about.scales or 1, np.float32)
     values = values.clip(-np.inf if about.floor is None else about.floor, about.ceiling)
+    # A prediction is never quite 0, so stray jumps would spoil the zeros that rounding does not restore.
+    values[np.abs(values) < np.array(about.gaps or 0) / 2] = 0
     return sparse.csr_array(np.where(about.whole or False, values.round(), values))
 
 
