@@ -18,6 +18,7 @@ _CONNECT_SECONDS = 5.0
 class Membership:
     def __init__(self, presence: Presence, changed: asyncio.Event) -> None:
         self.presence, self.view = presence, View()
+        self.interruptions = 0
         self._changed = changed
         self._writer: asyncio.StreamWriter | None = None
 
@@ -39,6 +40,7 @@ class Membership:
             if self._writer or not has_said_so:
                 log.warning("Waiting for the rendezvous at %s:%d.", host, port)
             self._writer, has_said_so = None, True
+            self.interruptions += 1
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _talk(self, host: str, port: int) -> None:

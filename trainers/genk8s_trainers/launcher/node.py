@@ -136,7 +136,8 @@ class _Node:
         membership, polled, has_said_so = self._membership, time.monotonic(), False
         while not self._outcome:
             group = membership.view.round
-            if group and group.includes(membership.presence.member.node):
+            is_member = group is not None and group.includes(membership.presence.member.node)
+            if group and is_member:
                 if group.id not in self._rounds_joined:
                     return group
             elif group and membership.is_connected and not group.ending:
@@ -144,10 +145,8 @@ class _Node:
             if membership.presence.is_leaving:
                 break
             if time.monotonic() - polled > _OUTCOME_POLL_SECONDS:
-                if membership.is_connected and not has_said_so:
-                    need = counted(self._placement.min_nodes, "node")
-                    why = f"as a spare of a group that runs {group.members[0].kind}" if group else f"for {need} alike"
-                    log.info("This node runs %s, and waits %s.", membership.presence.member.kind, why)
+                if membership.is_connected and not has_said_so and not is_member:
+                    self._say_why_waiting(group)
                     has_said_so = True
                 # The rendezvous exits when the job ends, so a late node may find only the run to tell it.
                 with contextlib.suppress(Genk8sError):
@@ -155,6 +154,15 @@ class _Node:
                 polled = time.monotonic()
             await self._post.await_change()
         return None
+
+    def _say_why_waiting(self, group: Round | None) -> None:
+        kind = self._membership.presence.member.kind
+        if group is None:
+            log.info("Waiting until the job has %s with %s.", counted(self._placement.min_nodes, "node"), kind)
+        elif group.members[0].kind != kind:
+            log.warning("This node has %s, so it cannot join the others, which have %s.", kind, group.members[0].kind)
+        else:
+            log.info("Waiting as a spare.")
 
     async def _take_part(self, group: Round) -> None:
         self._rounds_joined.add(group.id)

@@ -68,6 +68,7 @@ class Shift:
         ranks = range(first_rank, first_rank + own.procs)
         self._workers = [WorkerProcess(rank, self._take_line, post.changed.set) for rank in ranks]
         self._journals: dict[int, Journal] = {rank: self._attempt.log_journal(rank) for rank in ranks}
+        self._earlier_interruptions = post.membership.interruptions
         self._cause: Cause | None = None
         self._failed: Ending | None = None
         self._peers_lost_at: float | None = None
@@ -132,8 +133,9 @@ class Shift:
         if endings and self._cause is None:
             self._peers_lost_at = self._peers_lost_at or time.monotonic()
             if time.monotonic() - self._peers_lost_at > _ROOT_CAUSE_SECONDS:
-                # If the coordinator has missed no node, the fault is in the network or its set-up.
-                self._cause = Cause.ERROR if self._post.membership.is_connected else Cause.NODE_LOST
+                # If a coordinator that saw it all has missed no node, the fault is in the network or its set-up.
+                was_watched = self._post.membership.interruptions == self._earlier_interruptions
+                self._cause = Cause.ERROR if was_watched else Cause.NODE_LOST
                 self._note_first_failure(endings if self._cause == Cause.ERROR else ())
         self._post.membership.tell(round=dataclasses.replace(self._group, ending=self._cause))
 
