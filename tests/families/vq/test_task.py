@@ -72,3 +72,8 @@ def test_the_tokenizer_is_imported_from_randars_yaml(tmp_path):
     model = Run(str(tmp_path / "run")).base_config()["model"]
     assert (model["codebook_size"], model["commit_loss_beta"]) == (64, 0.5)
     assert "max_iters" in report["ignored"]
+
+
+def test_the_demo_trains_on_its_own_photographs(tmp_path):
+    train(tmp_path, "train.steps=1", "train.global_batch=1", "preview.count=1", family="vq")
+    assert samples(tmp_path, indices=range(1))["000000.png"].std() > 0
