@@ -44,12 +44,12 @@ class PatchTokenizer(Tokenizer):
 
     def decode(self, codes: Tensor, size: int | None = None) -> Tensor:
         images = self.patches[codes].transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
-        pixels: Tensor = resized(images.float(), size).round().clamp(0, 255).byte()
-        return pixels.permute(0, 2, 3, 1)
+        return resized(images.float(), size).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
 
 
 def _cut(pixels: Tensor, stride: int) -> Tensor:
-    return pixels.unflatten(2, (-1, stride)).unflatten(1, (-1, stride)).transpose(2, 3).flatten(3)
+    squares: Tensor = pixels.unflatten(2, (-1, stride)).unflatten(1, (-1, stride))
+    return squares.transpose(2, 3).flatten(3)
 
 
 def _spread_out(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
