@@ -1,4 +1,3 @@
-import dataclasses
 
 import pytest
 
@@ -7,6 +6,7 @@ from genk8s.submission.checks.nodes import judge_fit
 from genk8s.submission.checks.store import check_bucket, check_run_and_data
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.manifests import worker_template
+from genk8s_trainers.engine.stored import create_run
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.request import resolve_request
@@ -91,7 +91,7 @@ def test_another_familys_run_is_refused(platform):
 def test_a_fork_keeps_its_own_settings_at_the_desk_and_in_the_pod(platform):
     out = f"{platform.bucket}/runs/fork"
     config = find_family("randar").resolve("tiny", None, ["train.global_batch=4096"])
-    Run(out).create("randar", dataclasses.asdict(config))
+    create_run(Run(out), "randar", config, {}, {})
     # The main preset has no data here, and too few samples for so many processes.
     assert warnings_of(platform, out=out, nodes="256", gpus=8) == []
     assert "--preset" not in pod_of(plan(out=out, kind="job"))["containers"][0]["args"]
@@ -101,7 +101,9 @@ def test_a_fork_keeps_its_own_settings_at_the_desk_and_in_the_pod(platform):
 
 
 def node(gpus=0, taint=None, **labels):
-    allocatable = {"cpu": "15500m", "memory": "65011712Ki"} | ({"nvidia.com/gpu": str(gpus)} if gpus else {})
+    allocatable = {"cpu": "15500m", "memory": "65011712Ki"}
+    if gpus:
+        allocatable = {"cpu": "63500m", "memory": "480Gi", "nvidia.com/gpu": str(gpus)}
     taints = [{"key": taint, "value": "ml", "effect": "NoSchedule"}] if taint else []
     return {"metadata": {"labels": labels}, "spec": {"taints": taints}, "status": {"allocatable": allocatable}}
 

@@ -48,7 +48,7 @@ class PatchTokenizer(Tokenizer):
 
 
 def _cut(pixels: Tensor, stride: int) -> Tensor:
-    squares: Tensor = pixels.unflatten(2, (-1, stride)).unflatten(1, (-1, stride))
+    squares = torch.unflatten(torch.unflatten(pixels, 2, (-1, stride)), 1, (-1, stride))
     return squares.transpose(2, 3).flatten(3)
 
 

@@ -64,7 +64,7 @@ class RowSet:
         self.fingerprint, self._config = fingerprint, config
         self.matrix = matrix.copy() if about.scales else matrix
         if about.scales:
-            self.matrix.data /= np.float32(about.scales)[matrix.indices]
+            self.matrix.data /= np.asarray(about.scales, np.float32)[matrix.indices]
 
     def __len__(self) -> int:
         return int(self.matrix.shape[0])

@@ -17,7 +17,7 @@ from genk8s_trainers.monitoring.trackers.base import PICTURES, TEXTS, Context, T
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 20.0
-VIDEOS = (".mp4", ".webm")
+VIDEOS: dict[str, Literal["mp4", "webm"]] = {".mp4": "mp4", ".webm": "webm"}
 
 
 class WandbTracker(Tracker):
@@ -109,4 +109,4 @@ class WandbTracker(Tracker):
         path = self.context.scratch / "previews" / Path(name).name
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
-        return wandb.Image(str(path)) if kind in PICTURES else wandb.Video(str(path), format=kind[1:])
+        return wandb.Image(str(path)) if kind in PICTURES else wandb.Video(str(path), format=VIDEOS[kind])
