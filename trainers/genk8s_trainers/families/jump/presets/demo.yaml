@@ -8,12 +8,12 @@ diffusion:
   loss_type: kl_simple
   z_rescale: true
 model: {base_dim: 256, num_layers: 2, temb_dim: 64, transform: log}
-train: {steps: 2000, global_batch: 256, micro_batch: 256}
+train: {steps: 4000, global_batch: 256, micro_batch: 256}
 optim: {lr: 0.002}
 schedule: {name: cosine, warmup_steps: 50}
 ema: {decay: 0.995}
 checkpoint: {every_seconds: 30}
 log: {every_steps: 200}
-preview: {every_steps: 1000, count: 1000}
+preview: {every_steps: 2000, count: 1000}
 eval: {count: 2000, batch: 256}
 sample: {batch: 1024}
