@@ -1,4 +1,3 @@
-
 import pytest
 
 from genk8s.submission.checks.finding import Level

@@ -1,0 +1,36 @@
+"""What each format version stored must open and resume in every later release. Add fixtures; never change one."""
+
+import shutil
+from pathlib import Path
+
+from genk8s_trainers.data import PreparedData
+from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.summary import summarize
+from tests.support.training import train
+
+FOLDER = Path(__file__).parent
+
+
+def test_a_run_of_version_1_opens_samples_and_resumes(tmp_path):
+    run = Run(str(shutil.copytree(FOLDER / "run-v1", tmp_path / "run")))
+    summary = summarize(run)
+    assert (summary["state"], summary["step"], summary["weights_sha256"][:12]) == ("stopped", 20, "ebc2f87c8864")
+    assert any("step 20/20" in line for line in run.logs(0))
+    trained = load_trained(run)
+    assert "grid.png" in dict(trained.task.sample(trained.model.requires_grad_(False), 2))
+
+    state = train(run.url, "ema.decay=0.9", family="randar", preset="tiny").training.state
+    losses = {row["step"]: row["loss"] for row in run.history()}
+    assert list(losses) == list(range(5, 41, 5))
+    assert losses[25] < losses[10]
+    assert state.groups["optimizer"]["output.weight.step"] == 40
+
+
+def test_prepared_data_of_version_1_open_and_train(tmp_path):
+    data = PreparedData(str(FOLDER / "data-v1"))
+    records = [*data.train.read(range(18)), *data.held_out.read(range(2))]
+    assert sorted(int(record["label"]) for record in records) == sorted([0, 1, 2, 3] * 5)
+    assert {record["pixels"].shape for record in records} == {(8, 8, 3)}
+    training = train(tmp_path, f"data.path={FOLDER / 'data-v1'}", "train.steps=2", family="vq", preset="tiny").training
+    assert len(training.dataset) == 18
