@@ -10,7 +10,13 @@ import sys
 import pytest
 from PIL import Image
 
+from genk8s_trainers.engine.sampling import write_samples
+from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.engine.worker import train_alone
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.request import resolve_request
 from genk8s_trainers.runs import Run
+from genk8s_trainers.store import open_store
 from tests.support.programs import assert_refused, genk8s, program
 from tests.support.training import TOY, train
 
@@ -81,6 +87,26 @@ def test_a_fork_takes_other_settings_but_not_another_model_or_a_used_place(tmp_p
     assert_refused(genk8s("fork", tmp_path / "a", "--out", tmp_path / "b", check=False), "already a run")
     assert_refused(genk8s("fork", tmp_path / "a", "--out", tmp_path / "c", "width=3", check=False), "width")
     assert not (tmp_path / "c").exists()
+
+
+def test_sample_replaces_only_its_own_files(tmp_path):
+    train(tmp_path / "run", "train.steps=1")
+    trained = load_trained(Run(str(tmp_path / "run")))
+    for count in (1, 2):
+        assert write_samples(trained.task, trained.model, count, open_store(str(tmp_path / "ours"))) == ["outputs.txt"]
+    (tmp_path / "outputs.txt").write_text("mine")
+    with pytest.raises(UserError, match="not an earlier sample"):
+        write_samples(trained.task, trained.model, 1, open_store(str(tmp_path)))
+    assert (tmp_path / "outputs.txt").read_text() == "mine"
+
+
+def test_an_import_of_settings_alone_trains_and_a_data_path_is_stored_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    genk8s("import", "randar", "--preset", "tiny", "--out", "run", "--", "--log-every", "7")
+    request = resolve_request("randar", None, None, ["train.steps=8"], "run")
+    train_alone(request.family, request.config, request.out)
+    assert [row["step"] for row in Run("run").history()] == [7, 8]
+    assert resolve_request("randar", None, None, ["data.path=codes"], "run").config.data.path == str(tmp_path / "codes")
 
 
 def test_an_ascii_terminal_gets_escapes():

@@ -69,7 +69,7 @@ def test_the_writer_is_killed_at_each_request_of_an_upload(new_job, out, proxy, 
     assert summary["attempts"][1]["start_step"] == durable
     assert summary["damaged_checkpoints"] == []
     assert all(entry.manifest for entry in Run(out).checkpoints.entries())
-    assert not minio.client().list_multipart_uploads(Bucket=out.split("/")[2]).get("Uploads")
+    assert minio.unfinished_uploads(out) == []
 
 
 def test_a_changed_byte_is_reported_and_each_file_is_read_by_one_rank(new_job, out, proxy):

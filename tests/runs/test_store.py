@@ -66,9 +66,10 @@ def test_the_upload_of_a_failed_save_is_aborted_once_the_store_is_back(proxy, bu
         return refusal(503, "SlowDown") if "uploadId=" in exchange.path and not is_back else None
 
     proxy.rule = fail_first_save
-    train(bucket, "ballast_mib=33", "train.steps=2", "checkpoint.keep_steps=1", "checkpoint.retry_seconds=0")
-    assert [manifest.step for manifest in Run(bucket).checkpoints.good()] == [2]
-    assert not minio.client().list_multipart_uploads(Bucket=bucket.removeprefix("s3://")).get("Uploads")
+    out = f"{bucket}/failed-save"
+    train(out, "ballast_mib=33", "train.steps=2", "checkpoint.keep_steps=1", "checkpoint.retry_seconds=0")
+    assert [manifest.step for manifest in Run(out).checkpoints.good()] == [2]
+    assert minio.unfinished_uploads(out) == []
 
 
 def test_refused_credentials_are_named_but_not_quoted(bucket, monkeypatch):

@@ -29,6 +29,12 @@ class Minio:
     def client(self):
         return boto3.Session(ACCESS_KEY, SECRET_KEY, region_name="us-east-1").client("s3", endpoint_url=self.endpoint)
 
+    def unfinished_uploads(self, url):
+        """MinIO matches no prefix, and lists those of all its buckets, so give each test a prefix of its own."""
+        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        uploads = self.client().list_multipart_uploads(Bucket=bucket).get("Uploads", [])
+        return [upload["Key"] for upload in uploads if upload["Key"].startswith(prefix)]
+
     def new_bucket(self):
         """Make an empty bucket and return its s3:// URL."""
         name = f"test-{uuid.uuid4().hex[:12]}"

@@ -14,7 +14,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, Family, find_family
 from genk8s_trainers.inputs import default_data_path
 from genk8s_trainers.runs import Run
-from genk8s_trainers.store import DESK_RETRY_SECONDS
+from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
 
 DEFAULT_PRESET_HELP = f"The preset to start from; by default `{LOCAL_PRESET}`, or the settings of a fork or an import."
 
@@ -48,6 +48,9 @@ def resolve_request(
     else:
         config = family.resolve(preset or default_preset, config_file, overrides)
     default_data_path(config, bucket)
+    if config.data.path and not is_remote(config.data.path):
+        # It is stored with the run, which may be evaluated from another folder.
+        config.data.path = str(Path(open_store(config.data.path).url).absolute())
     return Request(family, config, out)
 
 

@@ -66,7 +66,7 @@ def sample(
 
     trained = load_trained(run, step, [*(overrides or ()), *([f"sample.input={source}"] if source else ())])
     store = open_store(out or f"samples/{run.name}-{trained.step}")
-    files = write_samples(trained.task, trained.model, count, store, trained.world)
+    files = write_samples(trained.task, trained.model, count, store)
     if as_json:
         print_json({"step": trained.step, "out": store.url, "files": files})
     else:

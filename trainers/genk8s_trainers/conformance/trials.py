@@ -72,7 +72,7 @@ class Trials:
 
     def resumed(self) -> Iterator[Verdict]:
         trained = load_trained(self._run("whole"), world=self._alone)
-        files = write_samples(trained.task, trained.model, 2, open_store(str(self._folder / "samples")), self._alone)
+        files = write_samples(trained.task, trained.model, 2, open_store(str(self._folder / "samples")))
         training = self._train(self._set_up("resumed", self._alone))
         advice = "A resumed run gives other weights. Keep all state in the model's buffers, and draw only from torch's "
         advice += "global generator and the batch's rng."

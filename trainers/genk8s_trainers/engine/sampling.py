@@ -11,8 +11,10 @@ from torch import nn
 from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.seeding import seed_all, seed_of
 from genk8s_trainers.engine.task import Dataset, File, Task
-from genk8s_trainers.engine.world import World
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.store import Store
+
+_LEDGER = ".genk8s-samples.json"
 
 
 @contextlib.contextmanager
@@ -39,14 +41,19 @@ def draw_previews(task: Task[Any], model: nn.Module, dataset: Dataset, device: t
         return list(task.preview(model, batch))
 
 
-def write_samples(task: Task[Any], model: nn.Module, count: int, out: Store, world: World) -> list[str]:
-    """Draw this rank's share of `count` samples, and return the keys written. Several ranks write a folder each."""
-    share = len(range(world.rank, count, world.size))
-    folder = f"part-{world.rank:05d}/" if world.size > 1 else ""
-    keys = []
-    seed_all(task.config.sample.seed, "sample", world.rank)
-    with evaluating(model):
-        for name, content in task.sample(model, share) if share else ():
-            out.write(folder + name, content)
-            keys.append(folder + name)
+def write_samples(task: Task[Any], model: nn.Module, count: int, out: Store) -> list[str]:
+    """Draw `count` samples, and return the keys written. Only earlier samples are ever replaced."""
+    earlier = set((out.read_json(_LEDGER) or {}).get("files", ()))
+    others, keys = set(out.children()) - {key.partition("/")[0] for key in earlier}, []
+    seed_all(task.config.sample.seed, "sample", 0)
+    try:
+        with evaluating(model):
+            for name, content in task.sample(model, count):
+                if name.partition("/")[0] in others:
+                    raise UserError(f"{out.url}/{name} exists, and is not an earlier sample. Choose another --out.")
+                out.write(name, content)
+                keys.append(name)
+    finally:
+        if keys:
+            out.write_json(_LEDGER, {"format_version": 1, "files": sorted({*earlier, *keys})})
     return keys

@@ -59,7 +59,7 @@ def begin_seeded_run(run: Run, family: str, config: Config) -> Attempt:
     """Begin a run whose first checkpoint comes from elsewhere. Its settings stand in for a preset from then on."""
     if run.lacks_its_seed():
         run.store.delete(["run.json"])
-    if run.exists() or not run.create(family, dataclasses.asdict(config)):
+    if run.exists() or not run.create(family, dataclasses.asdict(config), is_seeded=True):
         raise UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
     return _claim(run, config, uuid.uuid4().hex, 0, time.time())
 

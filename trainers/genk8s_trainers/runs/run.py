@@ -43,10 +43,10 @@ class Run:
     def exists(self) -> bool:
         return self._header() is not None
 
-    def create(self, family: str, base_config: dict[str, Any] | None = None) -> bool:
+    def create(self, family: str, base_config: dict[str, Any] | None = None, is_seeded: bool = False) -> bool:
         """Begin the run, unless it exists. A fork or an import has a `base_config` that stands in for a preset."""
         header = {"format_version": FORMAT_VERSION, "family": family, "created": time.time()}
-        return self.store.create_json("run.json", header | {"base_config": base_config})
+        return self.store.create_json("run.json", header | {"base_config": base_config, "is_seeded": is_seeded})
 
     @property
     def family(self) -> str:
@@ -60,7 +60,8 @@ class Run:
 
     def lacks_its_seed(self) -> bool:
         """Whether it is a fork or an import that broke off before its first checkpoint."""
-        return bool(self.base_config()) and not any(e.manifest or e.damage for e in self.checkpoints.entries())
+        is_seeded = (self._header() or {}).get("is_seeded", False)
+        return is_seeded and not any(entry.manifest or entry.damage for entry in self.checkpoints.entries())
 
     def config(self) -> dict[str, Any]:
         """The settings of the latest attempt."""
