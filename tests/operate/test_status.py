@@ -14,6 +14,13 @@ from tests.support.programs import assert_refused, genk8s
 TRAINING = Progress(step=120, total_steps=1000, loss=2.5, seconds_left=4000, durable_step=100, is_training=True)
 CREATING = {"waiting": {"reason": "ContainerCreating"}}
 EVICTED = {"reason": "Evicted", "message": "The node was low on resource: ephemeral-storage."}
+COLLECTED = time.time()
+
+
+@pytest.fixture(autouse=True)
+def _still_clock(monkeypatch):
+    """The cases' timestamps are made when tests are collected, which may be many minutes before they run."""
+    monkeypatch.setattr(time, "time", lambda: COLLECTED)
 
 
 def status(workload, pods, progress=None):
@@ -33,9 +40,9 @@ def status(workload, pods, progress=None):
         (job(), [pod(0), exited(143)], None, "waiting", "1 pod to be created"),
         (job(), [pod(0), exited(137, changed=3600)], None, "waiting", "1 pod to be created"),
         (job(), [pod(0), pod(1), exited(137, 2)], TRAINING, "running", None),
-        (job(), [pod(0), pod(1, deleted=-86400)], None, "waiting", "saving and leaving"),
+        (job(), [pod(0), pod(1, deleted=-100)], None, "waiting", "saving and leaving"),
         (job(), [pod(0), pod(1, deleted=100)], None, "waiting", "whether node gpu-1 is down"),
-        (job(suspend=True), [pod(1, deleted=-86400)], None, "suspending", "1 pod to save"),
+        (job(suspend=True), [pod(1, deleted=-100)], None, "suspending", "1 pod to save"),
         (job(suspend=True), [exited(143)], None, "suspended", "genk8s resume"),
         (job(), [pod(0), exited(0)], None, "finishing", None),
         (job(), [pod(0), pod(1)], Progress(is_complete=True), "finishing", None),
