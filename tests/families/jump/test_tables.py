@@ -88,6 +88,10 @@ def test_a_bad_table_is_refused_with_its_place(tmp_path, content, words):
         ("x\n1,5\n2,25\n3,5\n", "separator=semicolon", (["x"], [[1.5], [2.25], [3.5]])),
         ("1,5\n2,25\n", "separator=comma", ([], [[1, 5], [2, 25]])),
         ("2019,2020,2021\n5,0,2\n1,1,7\n", "header=true", (["2019", "2020", "2021"], [[5, 0, 2], [1, 1, 7]])),
+        ("a\tb\n1.250\t980\n12\t2.400\n", "decimal=comma", (["a", "b"], [[1250, 980], [12, 2400]])),
+        ("Anzahl\n1.250\n980\n", "decimal=comma", (["Anzahl"], [[1250], [980]])),
+        ("2023,2022,2021\n5,0,2\n1,1,7\n", "header=true", (["2023", "2022", "2021"], [[5, 0, 2], [1, 1, 7]])),
+        ("2020,2023,2010\n5,0,2\n1,1,7\n", "header=true", (["2020", "2023", "2010"], [[5, 0, 2], [1, 1, 7]])),
         ("shop_id,a\n1,2\n1,3\n", "ignore=", None),
     ],
 )
@@ -159,3 +163,69 @@ def test_a_folder_holds_the_parts_of_one_table_and_strays(tmp_path):
     (tmp_path / "3.csv").write_text("x,y\n1,2\n")
     with pytest.raises(UserError, match="not parts of one table"):
         read(tmp_path)
+
+
+COUNTS = np.random.default_rng(0).poisson(3, (40, 3)).tolist()
+
+
+def lines(rows, separator=","):
+    return "".join(separator.join(map(str, row)) + "\n" for row in rows)
+
+
+def labelled(**labels):
+    return [["n", "a", "b", "c"], *([labels.get(f"r{at}", f"item{at}"), *row] for at, row in enumerate(COUNTS))]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("0\n0\n3\n0\n", [[0], [3], [0]]),
+        ("0,1,2\n0,1,2\n5,0,0\n", [[0, 1, 2], [5, 0, 0]]),
+        ("0,1,2,\n0,1,2,\n5,0,0,\n", [[0, 1, 2], [5, 0, 0]]),
+        ("a,1\n5,1\n6,2\na,1\n7,3\n", [[5, 1], [6, 2], [7, 3]]),
+    ],
+)
+def test_only_a_header_with_a_word_is_skipped_where_it_repeats(tmp_path, content, expected):
+    assert read_text(tmp_path, content, "data.table.header=true")[1] == expected
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+@pytest.mark.parametrize("later", [{}, {"r6": 'pipe 12"'}, {"r30": 'pipe 12"'}, {"r30": '"Other'}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stray_quote_is_refused_with_its_row(tmp_path, separator, later, order):
+    with pytest.raises(UserError, match="row 7: a quote opens"):
+        read_text(tmp_path, lines((row[::order] for row in labelled(r5='"Big one', **later)), separator))
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+def test_quoted_line_breaks_and_inch_marks_are_read(tmp_path, separator):
+    rows = labelled(r5='"Big, red, old, fine\none"', r9='pipe 12"', r39='"a\n\nb"')
+    assert read_text(tmp_path, lines(rows, separator).rstrip())[1] == COUNTS
+
+
+@pytest.mark.parametrize("name", ["Total Result", "Gesamtergebnis", "Total sales", "Sales total"])
+def test_a_last_row_named_as_a_total_is_left_out(tmp_path, name):
+    rows = [*labelled(r5="Total Recall", r39="Summer"), [name, 900, 800, 700]]
+    assert read_text(tmp_path, lines(rows))[1] == COUNTS
+
+
+def test_a_last_row_of_sums_is_left_out_whatever_its_label(tmp_path):
+    sums = np.sum(COUNTS, 0).tolist()
+    for rows in ([*labelled(), ["", *sums]], [*labelled(), ["Alle", *sums]], [*COUNTS, sums]):
+        assert read_text(tmp_path, lines(rows))[1] == COUNTS
+    assert read_text(tmp_path, lines([*COUNTS, [900, 800, 700]]))[1] == [*COUNTS, [900, 800, 700]]
+
+
+def test_falling_years_beside_an_id_are_names(tmp_path):
+    content = "id,2023,2022,2021\n" + lines([at, *row] for at, row in enumerate(COUNTS))
+    assert read_text(tmp_path, content) == (["2023", "2022", "2021"], COUNTS)
+
+
+@pytest.mark.parametrize("name", ["", "Unnamed: 0", "index"])
+def test_the_index_of_joined_tables_is_left_out(tmp_path, name):
+    header, body = f"{name},a,b,c\n", lines([at, *row] for at, row in enumerate(COUNTS))
+    (tmp_path / "1.csv").write_text(header + body)
+    (tmp_path / "2.csv").write_text(header + lines([3 * at, *row] for at, row in enumerate(COUNTS)))
+    assert read(tmp_path)[1].tolist() == COUNTS * 2
+    assert read_text(tmp_path, header + body * 2) == (["a", "b", "c"], COUNTS * 2)
+    assert read_text(tmp_path, "hour" + header.removeprefix(name) + body * 2)[0] == ["hour", "a", "b", "c"]

@@ -18,7 +18,14 @@ from genk8s_trainers.families.jump.sources.binary_tables import read_array, read
 from genk8s_trainers.families.jump.sources.documents import read_documents, read_ratings, read_words
 from genk8s_trainers.families.jump.sources.images import read_images, read_sprites
 from genk8s_trainers.families.jump.sources.layouts import SUFFIXES, find_layout, suffix_of
-from genk8s_trainers.families.jump.sources.table import Table, check_size, content_of, joined, without_ids
+from genk8s_trainers.families.jump.sources.table import (
+    Table,
+    check_size,
+    content_of,
+    joined,
+    without_ids,
+    without_total,
+)
 from genk8s_trainers.families.jump.sources.text_tables import read_text_table
 
 log = logging.getLogger(__name__)
@@ -116,14 +123,13 @@ class JumpPreparer(Preparer):
         tables: list[Table] = []
         for file in files:
             reader = _READERS.get(suffix_of(file), read_text_table)
-            tables.append(reader(file.name, content_of(file), settings.table))
+            tables.append(without_total(file.name, reader(file.name, content_of(file), settings.table)))
             columns = {(tuple(table.names), table.values.shape[1]) for table in (tables[0], tables[-1])}
             if len(columns) > 1 or suffix_of(file) != suffix_of(files[0]):
                 raise UserError(f"{files[0].name} and {file.name} are not parts of one table. Point to one of them.")
             check_size(file.name, sum(table.values.shape[0] for table in tables), 0)
         if len(files) > 1:
             log.warning("Joining the rows of %d files, from %s to %s.", len(files), files[0].name, files[-1].name)
-        name = files[0].name
-        return without_ids(
-            name, Table(joined(name, [table.values for table in tables]), tables[0].names), settings.table
-        )
+        name, parts = files[0].name, [table.values for table in tables]
+        whole = Table(joined(name, parts), tables[0].names)
+        return without_ids(name, whole, settings.table, [part.shape[0] for part in parts])

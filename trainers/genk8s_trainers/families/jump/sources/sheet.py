@@ -61,21 +61,40 @@ class Sheet:
             )
         else:
             self.separator = max(SEPARATORS.values(), key=self._fit)
-        self.sample = self._sample(self.separator, CELLS_AT_ONCE)
+        self.sample = self._sample(CELLS_AT_ONCE)
         if not self.sample:
             raise UserError(f"{source} is empty. Check the file.")
         self.width = _usual_width(self.sample)
         check_size(source, 0, self.width)
 
-    def rows(self, separator: str | None = None) -> Iterator[Row]:
-        """All that are not empty."""
-        separator = separator or self.separator
+    def rows(self, trial_separator: str | None = None) -> Iterator[Row]:
+        """All that are not empty. Quotes are checked only under the sheet's own separator."""
+        separator = trial_separator or self.separator
         lines: Iterator[str] = (line.replace("\x1a", "") for line in self._text())
         if separator == " ":
             lines = (line.strip().removeprefix("#").strip() for line in lines)
+        taken: list[str] = []
+        is_past_end = False
+
+        def noted() -> Iterator[str]:
+            nonlocal is_past_end
+            for line in lines:
+                taken.append(line)
+                yield line
+            is_past_end = True
+
         csv.field_size_limit(_LONGEST_CELL)
         try:
-            for number, cells in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1):
+            for number, cells in enumerate(csv.reader(noted(), delimiter=separator, skipinitialspace=True), 1):
+                if not trial_separator and (
+                    is_past_end or (len(taken) > 1 and _are_rows(taken, separator, len(cells)))
+                ):
+                    raise UserError(
+                        f"{self.source}, row {number}: a quote opens a cell that "
+                        f"{'never ends' if is_past_end else f'swallows the next {len(taken) - 1} rows'}.\n"
+                        "Remove that quote, or double it and put quotes around the cell."
+                    )
+                taken.clear()
                 cells = [cell.strip() for cell in cells]
                 if number > self._skipped and any(cells):
                     yield Row(number, cells)
@@ -132,12 +151,14 @@ class Sheet:
         words = [not is_quantity(cell) and not is_missing(cell) for cell in cells]
         numbers = [int(cell) for cell in cells if cell.isascii() and cell.isdecimal() and len(cell) < 10]
         counts_up = len(numbers) >= 3 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-        are_years = len(numbers) >= 2 and numbers == sorted(set(numbers)) and all(n in _YEARS for n in numbers)
-        is_series = (counts_up or are_years) and len(numbers) >= len(cells) - 1
+        are_most = len(numbers) >= len(cells) - 1
+        are_years = are_most and len(set(numbers)) == len(numbers) >= 2 and all(n in _YEARS for n in numbers)
+        is_ordered = numbers == sorted(numbers) or all(a - b == 1 for a, b in itertools.pairwise(numbers))
+        is_series = (counts_up and are_most) or (are_years and is_ordered)
         has_labels = usually_filled > len(numeric)
         if sum(words) > sum(map(is_quantity, cells)) or (is_series and (has_labels or not is_quantity(cells[0]))):
             return True
-        if any(words) or is_series or has_labels:
+        if any(words) or is_series or are_years or has_labels:
             raise UserError(
                 f"Row {row.number} of {self.source} ({', '.join(row.cells[:4])[:60]}, ...) could be column names or "
                 "values.\nSay whether it is names: add data.table.header=true or data.table.header=false."
@@ -147,9 +168,9 @@ class Sheet:
     def _text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BytesIO(self._content), self._encoding, errors="replace", newline="")
 
-    def _sample(self, separator: str, most_cells: int) -> list[Row]:
+    def _sample(self, most_cells: int, trial_separator: str | None = None) -> list[Row]:
         rows, cells = [], 0
-        for row in itertools.islice(self.rows(separator), _SAMPLE_ROWS):
+        for row in itertools.islice(self.rows(trial_separator), _SAMPLE_ROWS):
             check_size(self.source, 0, len(row.cells))
             rows.append(row)
             if (cells := cells + len(row.cells)) > most_cells and len(rows) >= _FEWEST_SAMPLE_ROWS:
@@ -159,7 +180,7 @@ class Sheet:
     def _fit(self, separator: str) -> tuple[bool, int, float]:
         """Higher for a separator that cuts rows into several cells, and more of their text into numbers."""
         try:
-            rows = self._sample(separator, _SEPARATOR_CELLS)[-_FEWEST_SAMPLE_ROWS:]
+            rows = self._sample(_SEPARATOR_CELLS, separator)[-_FEWEST_SAMPLE_ROWS:]
         except UserError:
             rows = []
         if not rows:
@@ -169,6 +190,19 @@ class Sheet:
         numbers = sum(len(cell) for row in rows for cell in row.cells if is_number(cell))
         is_spaced_text = separator == " " and not all(map(is_number, rows[-1].cells))
         return width > 1 and even >= 0.5 and not is_spaced_text, numbers, even
+
+
+def _are_rows(lines: Sequence[str], separator: str, fewest_cells: int) -> bool:
+    """Whether the lines that quotes made into one row are rows themselves: equally wide, with a column of numbers."""
+    rows = [line.split(None if separator == " " else separator) for line in lines if line.strip()]
+    alike = [row for row in rows if len(row) == len(rows[0]) >= max(fewest_cells, 2)]
+    # Prose has commas, but hardly tabs.
+    agreeing = (
+        len(alike)
+        if separator == "\t"
+        else max((sum(is_number(cell.strip()) for cell in column) for column in zip(*alike, strict=True)), default=0)
+    )
+    return agreeing > max(len(rows) / 2, 1)
 
 
 def _usual_width(rows: Sequence[Row]) -> int:

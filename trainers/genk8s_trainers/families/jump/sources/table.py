@@ -28,8 +28,10 @@ MAX_UNPACKED_BYTES = 4 * 2**30
 CELLS_AT_ONCE = 2**18
 
 _ID = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*)|.*[a-z]I[dD]")
-_COUNTER = re.compile(r"|#|index|idx|key|no\.?|nr\.?|row|unnamed: 0|__index_level_\d+__", re.IGNORECASE)
+_COUNTER = re.compile(r"|#|index|idx|key|no\.?|nr\.?|row", re.IGNORECASE)
+_PANDAS_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
 _FEWEST_RUNNING = 8
+_FEWEST_SUMMED_ROWS, _FEWEST_SUMMED_VALUES = 5, 3
 
 
 @dataclasses.dataclass
@@ -104,18 +106,37 @@ def is_named_as_id(name: str) -> bool:
     return bool(_ID.fullmatch(name))
 
 
-def without_ids(source: str, table: Table, settings: TableConfig) -> Table:
-    (count, width), ids = table.values.shape, []
+def without_total(source: str, table: Table) -> Table:
+    """Without a last row that holds the sums of the others, whatever its label. Ids and ratios do not add up."""
+    values, (count, width) = table.values, table.values.shape
+    if count <= _FEWEST_SUMMED_ROWS:
+        return table
+    last = values[[count - 1]].toarray().ravel()
+    telling = np.bincount(values.indices[: values.indptr[-2]], minlength=width) >= _FEWEST_SUMMED_VALUES
+    # Loosely, as a sheet saves its numbers rounded.
+    are_sums = np.isclose(last, values.sum(axis=0) - last, rtol=1e-3, atol=0)[telling]
+    if not are_sums.any() or are_sums.mean() < 0.5:
+        return table
+    log.warning("Leaving out the last row of %s, which holds the sums of the others.", source)
+    return Table(values[:-1], table.names)
+
+
+def without_ids(source: str, table: Table, settings: TableConfig, lengths: Sequence[int]) -> Table:
+    """`lengths` are those of the files that were joined. Ids may start again in each."""
+    width, ids = table.values.shape[1], []
     if width == 1:
         return table
     names = table.names or [f"column_{column + 1}" for column in range(width)]
     for column, name in enumerate(names):
-        is_named = is_named_as_id(name) or bool(_COUNTER.fullmatch(name))
-        if not (is_named or column in (0, width - 1)) or name in settings.keep:
+        is_index = bool(_PANDAS_INDEX.fullmatch(name))
+        is_named = is_index or is_named_as_id(name) or bool(_COUNTER.fullmatch(name))
+        if not (is_named or column in (0, width - 1)) or (name or f"column_{column + 1}") in settings.keep:
             continue
         values = table.values[:, [column]].toarray().ravel()
-        is_running = count >= _FEWEST_RUNNING and bool((np.diff(values) == 1).all())
-        if is_running or (is_named and len(np.unique(values)) == count):
+        parts = np.split(values, np.cumsum(lengths)[:-1])
+        # Without a name to go by, a column that starts again within a file may be the hour or the month.
+        is_running = _counts_up(values) and (is_named or all((np.diff(part) == 1).all() for part in parts))
+        if is_index or is_running or (is_named and all(len(np.unique(part)) == len(part) for part in parts)):
             ids.append(column)
         elif is_named_as_id(name):
             raise UserError(
@@ -129,6 +150,12 @@ def without_ids(source: str, table: Table, settings: TableConfig) -> Table:
     log.warning("Leaving out the ids in %s of %s; data.table.keep keeps them.", _listed(names[c] for c in ids), source)
     kept = np.setdiff1d(np.arange(width), ids)
     return Table(table.values[:, kept], table.names and [names[column] for column in kept])
+
+
+def _counts_up(values: NDArray[np.float64]) -> bool:
+    """By 1, in long runs from the same start, as in tables that were put one below the other."""
+    starts = values[np.flatnonzero(np.diff(values) != 1) + 1]
+    return len(values) >= _FEWEST_RUNNING * (len(starts) + 1) and bool((starts == values[0]).all())
 
 
 def joined(source: str, blocks: Sequence[Matrix]) -> Matrix:

@@ -10,7 +10,7 @@ import numpy as np
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump.data_config import TableConfig
-from genk8s_trainers.families.jump.sources.cells import COMMA, DOT, is_missing, is_quantity, marks_of, number
+from genk8s_trainers.families.jump.sources.cells import COMMA, DOT, is_missing, is_number, is_quantity, marks_of, number
 from genk8s_trainers.families.jump.sources.sheet import Row, Sheet
 from genk8s_trainers.families.jump.sources.table import (
     CELLS_AT_ONCE,
@@ -25,7 +25,13 @@ from genk8s_trainers.families.jump.sources.table import (
 
 log = logging.getLogger(__name__)
 
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?|totale?:?", re.IGNORECASE)
+_TOTAL_WORD = (
+    r"(grand |sub-?)?total[es]?|total (result|général|general)|totaal|sum|"
+    r"(gesamt|zwischen)?summe|(ins)?gesamt|gesamtergebnis"
+)
+_TOTAL = re.compile(rf"({_TOTAL_WORD}):?", re.IGNORECASE)
+_MAYBE_TOTAL = re.compile(rf"({_TOTAL_WORD})\W.*|.*\s({_TOTAL_WORD}):?", re.IGNORECASE)
+"""`Total sales` is a total below the last row, but `Total Recall` among the others is a film."""
 _SPLIT_NUMBER = re.compile(r"\d+(,\d+)*")
 
 
@@ -40,6 +46,11 @@ class _Reader:
         sample = [row for row in sheet.sample if row.number >= self._first]
         self._check_not_one_column(sample)
         names, holds = self._names or [""] * sheet.width, sheet.numeric_columns(sample)
+        # A header of numbers alone, as pandas writes, cannot be told from a row with those values.
+        has_word = any(
+            not is_number(name) if name else held is not None for name, held in zip(names, holds, strict=True)
+        )
+        self._repeated_header = self._names if has_word else None
         chosen = chosen_columns(sheet.source, names, [numeric is not False for numeric in holds], settings)
         empty = self._empty_among({column for column in chosen if holds[column] is None})
         self._columns = [column for column in chosen if column not in empty] or chosen
@@ -58,34 +69,43 @@ class _Reader:
         for row in self._sheet.rows():
             if not columns:
                 break
-            if row.number >= self._first and row.cells != self._names:
+            if row.number >= self._first and row.cells != self._repeated_header:
                 columns = {column for column in columns if column >= len(row.cells) or not row.cells[column]}
         return columns
 
     def _rows(self, log_notes: bool = False) -> Iterator[Row]:
         """The chosen cells of each row of values. Notes and totals are passed over only below the last one."""
-        sheet, notes = self._sheet, list[Row]()
+        sheet, notes, doubtful = self._sheet, list[Row](), list[Row]()
         for row in sheet.rows():
             cells = sheet.padded(row)
-            if row.number < self._first or cells == self._names:
+            if row.number < self._first or cells == self._repeated_header:
                 continue
-            is_total = sheet.width > 1 and any(_TOTAL.fullmatch(cells[column]) for column in self._labels)
+            labels = [cells[column] for column in self._labels] if sheet.width > 1 else []
+            is_total = any(map(_TOTAL.fullmatch, labels))
             if is_total or (len(self._columns) > 1 and cells[0] and not any(cells[1:]) and not is_quantity(cells[0])):
                 notes.append(row)
+                continue
+            if any(map(_MAYBE_TOTAL.fullmatch, labels)):
+                (notes or doubtful).append(row)
                 continue
             if notes:
                 raise UserError(
                     f"{sheet.source}, row {notes[0].number}: {notes[0].filled[0][:40]!r} looks like a note or a total, "
                     "but values follow it. Remove that row, or complete it."
                 )
-            if any(cells[sheet.width :]):
-                raise UserError(
-                    f"{sheet.source}, row {row.number}: it has more cells than the rows around it. "
-                    "Remove the extra ones, or put quotes around a cell that holds the separator."
-                )
-            yield Row(row.number, [cells[column] for column in self._columns])
-        if notes and log_notes:
-            log.warning("Taking row %d of %s, and any below, for totals or notes.", notes[0].number, sheet.source)
+            yield from map(self._chosen_cells, [*doubtful, row])
+            doubtful.clear()
+        if log_notes and (below := doubtful or notes):
+            log.warning("Taking row %d of %s, and any below, for totals or notes.", below[0].number, sheet.source)
+
+    def _chosen_cells(self, row: Row) -> Row:
+        cells = self._sheet.padded(row)
+        if any(cells[self._sheet.width :]):
+            raise UserError(
+                f"{self._sheet.source}, row {row.number}: it has more cells than the rows around it. "
+                "Remove the extra ones, or put quotes around a cell that holds the separator."
+            )
+        return Row(row.number, [cells[column] for column in self._columns])
 
     def _numbers(self, block: Sequence[Row], mark: str) -> Matrix:
         cells = [cell for row in block for cell in row.cells]
@@ -106,12 +126,14 @@ class _Reader:
         if self._settings.decimal:
             return DOT if self._settings.decimal == "dot" else COMMA
         doubtful = None
+        # Where commas or spaces part the cells, the writer's decimal mark is a dot.
+        is_dot_likely = self._sheet.width > 1 and self._sheet.separator in (COMMA, " ")
         for row in self._rows():
             for column, cell in enumerate(row.cells):
                 if DOT in cell or COMMA in cell:
                     if len(marks := marks_of(cell)) == 1:
                         return marks[0]
-                    if marks and (COMMA in cell or self._sheet.separator == ";"):
+                    if marks and (COMMA in cell or not is_dot_likely):
                         doubtful = doubtful or f"{self._place(row, column)}: {cell!r}"
         if doubtful:
             raise UserError(
