@@ -75,6 +75,41 @@ def test_train_and_val_folders_are_the_split(tmp_path):
     assert (contents(data.train), contents(data.held_out)) == ([(1, 0), (2, 1)], [(3, 1)])
 
 
+SPLIT = {"train/a/1.png": grey(1), "train/b/2.png": grey(2), "val/b/3.png": grey(3)}
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        {"train.zip": SPLIT},
+        {"val.zip": SPLIT},
+        {
+            "train.zip": {"train/a/1.png": grey(1), "train/b/2.png": grey(2), "README.txt": b"x"},
+            "val.zip": {"b/3.png": grey(3)},
+        },
+    ],
+)
+def test_an_archive_named_like_a_split_keeps_the_split(packed, tmp_path):
+    source = write_files(tmp_path / "source", {name: zipped(files) for name, files in packed.items()})
+    data = prepare(source, tmp_path / "data")
+    assert data.info["classes"] == ["a", "b"]
+    assert (contents(data.train), contents(data.held_out)) == ([(1, 0), (2, 1)], [(3, 1)])
+
+
+def test_pictures_beside_the_splits_are_refused_but_trains_are_a_class(tmp_path):
+    with pytest.raises(UserError, match="The folder 'Docs'"):
+        prepare(write_files(tmp_path / "source", SPLIT | {"Docs/plot.png": grey(9)}), tmp_path / "data")
+    source = write_files(tmp_path / "vehicles", {"train/1.png": grey(1), "car/2.png": grey(2)})
+    assert prepare(source, tmp_path / "data").info["classes"] == ["car", "train"]
+
+
+def test_a_test_folder_without_classes_leaves_the_split_to_the_setting(tmp_path):
+    files = {f"train/{'ab'[value % 2]}/{value}.png": grey(value) for value in range(20)} | {"test/x.png": grey(99)}
+    data = prepare(write_files(tmp_path / "source", files), tmp_path / "data", held_out=0.5)
+    assert 5 <= len(data.held_out) <= 15
+    assert sorted(contents(data.train) + contents(data.held_out)) == [(value, value % 2) for value in range(20)]
+
+
 def test_a_link_back_up_is_not_followed_for_ever(tmp_path):
     source = write_files(tmp_path / "source", FILES)
     (source / "tea/loop").symlink_to(source)

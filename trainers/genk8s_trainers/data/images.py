@@ -1,5 +1,6 @@
 """Pictures as people have them: decoding any of them to plain RGB, classes from folders, and a stock preparer."""
 
+import dataclasses
 import io
 import logging
 import warnings
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer, Record
 from genk8s_trainers.data.sources import Source
+from genk8s_trainers.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +82,13 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
 
 def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:
     """One item a file, and the sorted class names. The class is the top folder, or the one below `train` or `val`."""
-    tops = {file.name.partition("/")[0].lower() for file in files if "/" in file.name}
-    has_splits = tops <= _SPLITS.keys() and {_SPLITS[top] for top in tops} == {TRAIN, HELD_OUT}
+    tops = {file.name.partition("/")[0] for file in files if "/" in file.name}
+    has_splits = {_SPLITS.get(top.lower()) for top in tops} >= {TRAIN, HELD_OUT}
+    if has_splits and (others := sorted(top for top in tops if top.lower() not in _SPLITS)):
+        raise UserError(
+            f"The folder {others[0][:100]!r} holds pictures, but lies beside the training and held-out folders. "
+            "Move it away or into one of them; if they are all classes, rename the one called like a split."
+        )
 
     def place(file: SourceFile) -> tuple[str | None, str]:
         folders = file.name.split("/")[:-1]
@@ -99,6 +106,9 @@ def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:
         log.warning(
             "Passing over %d held-out pictures whose class is not among the training ones.", len(files) - len(items)
         )
+    if has_splits and not any(item.split == HELD_OUT for item in items):
+        log.warning("No held-out picture is left, so data.held_out of the training ones are held out.")
+        items = [dataclasses.replace(item, split=None) for item in items]
     return items, classes
 
 

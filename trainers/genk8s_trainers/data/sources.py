@@ -46,7 +46,7 @@ class Source:
         found = list(_list_bucket(self.location) if is_remote(self.location) else _list_path(self.location))
         for _ in range(MAX_ARCHIVE_DEPTH):
             if not pick(found):
-                found = _open_archives(found) or found
+                found = _open_archives(found, pick) or found
         wanted = pick(found)
         picked = set(map(id, wanted))
         others = collections.Counter(file.suffix or "no extension" for file in found if id(file) not in picked)
@@ -78,15 +78,18 @@ def _tidy_names(files: list[SourceFile]) -> None:
         file.name = file.name[shared:]
 
 
-def _open_archives(files: list[SourceFile]) -> list[SourceFile]:
+def _open_archives(files: list[SourceFile], pick: Callable[[list[SourceFile]], list[SourceFile]]) -> list[SourceFile]:
     found = []
     for file in files:
         if (folder := archives.stem(file.name)) is not None:
-            for member in archives.members(file):
-                if not _is_stray(member.name):
-                    # cats.zip often holds cats/, which is not a second level.
-                    member.name = f"{folder}/{member.name.removeprefix(posixpath.basename(folder) + '/')}"
-                    found.append(member)
+            members = [member for member in archives.members(file) if not _is_stray(member.name)]
+            # cats.zip often holds just cats/ and perhaps a README. That folder is not a second level.
+            own = posixpath.basename(folder) + "/"
+            telling = pick(members) or [member for member in members if archives.stem(member.name)] or members
+            prefix = own if all(member.name.startswith(own) for member in telling) else ""
+            for member in members:
+                member.name = f"{folder}/{member.name.removeprefix(prefix)}"
+            found += members
     return found
 
 
