@@ -138,3 +138,12 @@ def test_damaged_files_are_refused(tmp_path):
         (tmp_path / "b.pt").write_bytes(content)
         with pytest.raises(UserError, match="download it again"):
             load(tmp_path / "b.pt")
+
+
+def test_tied_weights_are_exported_under_each_name(tmp_path):
+    table = torch.arange(12.0).reshape(4, 3)
+    tied = {"embedding": table, "head": table, "row": table[1], "turned": table.T}
+    (tmp_path / "tied.safetensors").write_bytes(Weights(tied, derived=tied).as_safetensors())
+    found = read_weights(str(tmp_path / "tied.safetensors"))
+    torch.testing.assert_close(found.tensors, tied, rtol=0, atol=0)
+    torch.testing.assert_close(found.derived, tied, rtol=0, atol=0)

@@ -65,10 +65,20 @@ class Weights:
         """What is `derived` goes into the metadata, so that the tensors are just the ones that the original loads."""
         about = {"format_version": FORMAT, "settings": dict(self.settings)}
         if self.derived:
-            about["derived"] = base64.b64encode(safetensors.torch.save(dict(self.derived))).decode()
+            about["derived"] = base64.b64encode(safetensors.torch.save(_untied(self.derived))).decode()
         note = json.dumps(about)
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in self.content.items()}
-        return safetensors.torch.save(tensors, {"format": "pt", _NOTE: note})
+        return safetensors.torch.save(_untied(self.content), {"format": "pt", _NOTE: note})
+
+
+def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Safetensors refuses tensors that share memory. Only those are copied."""
+    found, seen = {}, set()
+    for name, tensor in tensors.items():
+        plain = tensor.detach().cpu().contiguous()
+        memory = plain.untyped_storage().data_ptr()
+        found[name] = plain.clone() if memory in seen else plain
+        seen.add(memory)
+    return found
 
 
 def read_weights(location: str, step: int | None = None) -> Weights:
