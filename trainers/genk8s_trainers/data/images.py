@@ -125,6 +125,13 @@ class PicturePreparer(Preparer):
     def recipe(self) -> Mapping[str, Any]:
         return {"short_side": self.short_side}
 
+    def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
+        if (side := stored.get("short_side")) and self.short_side and side < self.short_side:
+            raise UserError(
+                f"The pictures of {location} were shrunk to {side} pixels, but these settings need {self.short_side}. "
+                "Prepare the source files again with these settings, or train on smaller pictures."
+            )
+
     def items(self, source: Source) -> Sequence[Item]:
         items, self.classes = labelled_items(source.files(PICTURE_SUFFIXES))
         return items

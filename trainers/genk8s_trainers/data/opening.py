@@ -41,6 +41,7 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
             f"{location} holds prepared {data.kind}, but this family trains on {preparer.kind}. "
             "Run `genk8s prepare` for this family on the source files."
         )
+    preparer.check_recipe(data.recipe, location)
     return data
 
 

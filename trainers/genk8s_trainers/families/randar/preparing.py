@@ -16,6 +16,7 @@ import torch
 from genk8s_trainers.crops import center_crop, mirrored_pair, ten_crop
 from genk8s_trainers.data import HELD_OUT, BrokenItem, Item, PreparedData, Preparer, Record, Source
 from genk8s_trainers.data.images import PICTURE_SUFFIXES, decode_picture, labelled_items
+from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.code_files import CodeFiles, packed, tokenizer_named_by
 from genk8s_trainers.families.randar.coding import About, Coding, Found, Origin, check_kind, configured_tokenizer
@@ -70,6 +71,9 @@ class CodePreparer(Preparer):
         if self._given and self._given.origin:
             return crops | {"origin": dataclasses.asdict(self._given.origin)}
         return crops | {"patch": settings.patch, "codes": settings.codes}
+
+    def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
+        check_settings(("image_size", "crop", "crop_range"), self._config.data, stored, location)
 
     def info(self) -> Mapping[str, Any]:
         if self._files:

@@ -10,6 +10,7 @@ import numpy as np
 
 from genk8s_trainers.data import HELD_OUT, TRAIN, Item, Preparer, Record, Source, SourceFile
 from genk8s_trainers.data.images import labelled_items
+from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.jump.about import DOCUMENTS, IMAGES, RATINGS, TABLE
 from genk8s_trainers.families.jump.builtin import builtin_table
@@ -50,6 +51,13 @@ class JumpPreparer(Preparer):
         settings = dataclasses.asdict(self._settings)
         recipe = {key: settings[key] for key in ("table", "text", "image_size")} | {"layout": self._layout}
         return recipe | ({"builtin": self._builtin, "synthetic": settings["synthetic"]} if self._builtin else {})
+
+    def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
+        settings = self._settings
+        keys = ["layout", "image_size"] if stored.get("layout") == "pictures" else ["layout"]
+        check_settings(keys, settings, stored, location)
+        for name, section in {"table": settings.table, "text": settings.text}.items():
+            check_settings(vars(section), section, stored.get(name, {}), location, f"data.{name}")
 
     def items(self, source: Source) -> Sequence[Item]:
         """A table's blocks are named before it is read, so that finding it already prepared takes no parsing."""
