@@ -70,7 +70,8 @@ def test_a_table_is_learnt_in_its_own_units_and_samples_without_its_data(tmp_pat
     table.unlink()
     (tmp_path / "m.safetensors").write_bytes(exported(model))
     assert all(name.startswith("_model.") for name in safetensors.torch.load_file(tmp_path / "m.safetensors"))
-    imported(tmp_path / "again", weights=tmp_path / "m.safetensors")
+    again = imported(tmp_path / "again", weights=tmp_path / "m.safetensors")
+    assert (again.data.path, again.data.builtin) == (None, None)
     content = samples(load_trained(Run(str(tmp_path / "again"))), 2000)["samples.csv"]
     assert content == samples(model, 2000)["samples.csv"]
     assert content.startswith(b"visits,'=spend,never\r\n")
@@ -78,6 +79,25 @@ def test_a_table_is_learnt_in_its_own_units_and_samples_without_its_data(tmp_pat
     assert (drawn[:, 0] % 1 == 0).all()
     np.testing.assert_allclose(drawn.mean(0), rows.mean(0), rtol=0.25, atol=0.05)
     np.testing.assert_allclose((drawn == 0).mean(0), (rows == 0).mean(0), atol=0.1)
+
+
+def test_an_export_of_built_in_data_still_names_them(tmp_path):
+    (tmp_path / "m.safetensors").write_bytes(exported(trained(tmp_path / "run", "preview.every_steps=0")))
+    assert imported(tmp_path / "again", weights=tmp_path / "m.safetensors").data.builtin == "digits"
+
+
+def test_prepared_data_refuse_other_settings_for_reading_them(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b,c,d\n" + "1,20,3,4\n3,40,5,6\n" * 10)
+    config = dataclasses.asdict(FAMILY.resolve("tiny", None, ["data.table.ignore=b,c"]))
+    Prepare("jump", config, str(tmp_path / "t.csv"), str(tmp_path / "data"))()
+
+    def names(*settings):
+        return Data(FAMILY.resolve("tiny", None, [f"data.path={tmp_path / 'data'}", *settings])).about().names
+
+    assert names() == names("data.table.ignore=c,b") == names("data.layout=table") == ["a", "d"]
+    for setting in ("data.table.ignore=a", "data.table.header=false", "data.text.max_words=5", "data.layout=texts"):
+        with pytest.raises(UserError, match=f"was prepared with {setting.partition('=')[0]}="):
+            names(setting)
 
 
 def test_a_distribution_prepared_in_a_store_has_the_builtins_values(location):

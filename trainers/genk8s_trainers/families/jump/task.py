@@ -184,7 +184,8 @@ class JumpTask(Task[JumpConfig]):
         settings = flatten(
             {section: config[section] for section in ("diffusion", "model", "sample", "preview", "eval")}
         )
-        settings |= flatten({"data": config["data"] | {"path": None, "prepare_in": None}})
+        source = {"path": None, "prepare_in": None, "builtin": self.config.data.chosen_builtin}
+        settings |= flatten({"data": config["data"] | source})
         settings |= {
             "diffusion.signal_stat": solved.signal_stat,
             "diffusion.lbd": solved.lbd,
