@@ -174,3 +174,34 @@ def test_missing_inputs_and_sizes_that_do_not_fit_are_refused(tmp_path):
     }.items():
         with pytest.raises(UserError, match=message):
             prepare("in", "out", setting)
+
+
+@pytest.mark.parametrize("setting", ["data.image_size=16", "data.crop=ten-crop"])
+def test_prepared_codes_refuse_other_crops(setting, tmp_path):
+    save_stripes(tmp_path / "in")
+    prepare("in", "codes")
+    with pytest.raises(UserError, match=f"was prepared with {setting.partition('=')[0]}="):
+        train_on("codes", setting)
+
+
+def test_data_whose_labels_mean_other_classes_are_refused(tmp_path):
+    save_stripes(tmp_path / "in")
+    save_tokenizer("vq.pt")
+    train_on("in", "tokenizer.path=vq.pt")
+    for absent in ("blocks", "rows"):
+        shutil.copytree("in", f"no-{absent}", ignore=shutil.ignore_patterns(absent))
+    fewer = load_trained(Run("run"), None, ["data.path=no-rows", "data.held_out=0"]).task.load_data()
+    assert fewer.batch(np.arange(18), np.random.default_rng(0))["labels"].tolist() == [0] * 6 + [1] * 6 + [2] * 6
+    with pytest.raises(UserError, match=r"Class 0 is 'checks' in .*no-blocks, but 'blocks' in the run"):
+        load_trained(Run("run"), None, ["data.path=no-blocks"]).task.load_held_out()
+    with pytest.raises(UserError, match="Class 0 is 'checks'"):
+        train_on("no-blocks", "tokenizer.path=vq.pt", "data.allow_change=true", "train.steps=4")
+
+
+def test_only_imported_numbers_stand_for_any_class():
+    imported, folders = (coding.Coding(32, 16, ["0", "1", "2"], digest=digest) for digest in (None, "x"))
+    later = coding.Coding(32, 16, ["1", "2"], digest="x")
+    imported.check_same_labels(later, "data")
+    later.check_same_labels(imported, "data")
+    with pytest.raises(UserError, match="Class 0 is '1' in data, but '0'"):
+        folders.check_same_labels(later, "data")

@@ -31,6 +31,22 @@ class Coding:
     digest: str | None = None
     """Of the very tokenizer. The original's codes do not record it."""
 
+    @property
+    def is_numbered(self) -> bool:
+        """Imported weights and ready-made codes know their classes by number alone."""
+        return self.digest is None and self.classes == [str(label) for label in range(len(self.classes))]
+
+    def check_same_labels(self, data: "Coding", location: str) -> None:
+        """A label is a place in the list of classes, so the data's list must be the start of the run's."""
+        if self.is_numbered or data.is_numbered:
+            return
+        for label, name in enumerate(data.classes):
+            if (own := self.classes[label : label + 1]) != [name]:
+                raise UserError(
+                    f"Class {label} is {name!r} in {location}, but {repr(own[0]) if own else 'absent'} in the run. "
+                    "Give data with the run's class folders, or start a new run."
+                )
+
     def sized(self, model: ModelConfig) -> ModelConfig:
         """The model, with the sizes that it leaves to the data filled in. It may have more classes than they."""
         sizes = {"vocab_size": self.vocab_size, "block_size": self.cells, "num_classes": len(self.classes)}

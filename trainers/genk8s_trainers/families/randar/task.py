@@ -64,6 +64,7 @@ class RandarTask(Task[RandarConfig]):
         coding = about_data(data)[0].coding
         coding.sized(self._sizes)
         self._about.check_same_codes(coding, str(self.config.data.path))
+        self._about.coding.check_same_labels(coding, str(self.config.data.path))
         return data
 
     def load_data(self) -> Dataset:
@@ -74,7 +75,11 @@ class RandarTask(Task[RandarConfig]):
             pictures = builtin_pictures(name)
             parts = torch.from_numpy(pictures.pixels).split(_BUILTIN_AT_ONCE)
             codes = torch.cat([self.tokenizer.encode(part).flatten(1) for part in parts])
-            Coding(self.tokenizer.vocab_size, codes.shape[1], pictures.class_names).sized(self._sizes)
+            coding = Coding(
+                self.tokenizer.vocab_size, codes.shape[1], pictures.class_names, digest=digest_of(self.tokenizer)
+            )
+            coding.sized(self._sizes)
+            self._about.coding.check_same_labels(coding, f"the built-in {name}")
             return InMemory(codes=codes, labels=torch.from_numpy(pictures.labels))
         return StoredCodes(self._data.train)
 
