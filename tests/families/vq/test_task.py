@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.vq import FAMILY
+from genk8s_trainers.families.vq.task import VqTask
 from genk8s_trainers.networks.frozen import frozen_tokenizer
 from genk8s_trainers.networks.llamagen import USAGE_BUFFER
 from genk8s_trainers.runs import Run
@@ -29,6 +32,22 @@ def test_it_learns_to_reconstruct_held_out_pictures(folder):
     assert last["psnr"] > first["psnr"] + 1
     assert 1 / 16 < last["codebook_usage"] <= 1
     assert Run(str(folder / "vq")).previews() == {40: ["previews/0000000040/reconstruction.png"]}
+
+
+@pytest.mark.parametrize("count", [6, 100])
+def test_a_perfect_tokenizer_gets_perfect_scores_at_any_count(count, folder, tmp_path, monkeypatch):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(10, 8, 8, 3), dtype=np.uint8)):
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+    monkeypatch.setattr("genk8s_trainers.families.vq.task._reconstruct", lambda _, pixels: pixels)
+    settings = [f"data.path={tmp_path}", "data.held_out=0", f"eval.count={count}", "eval.resolution=28"]
+    report = command("eval", folder / "vq", *settings)
+    assert report["counts"]["drawn"] == report["counts"]["real"] == min(count, 10)
+    assert (report["scores"]["precision"], report["scores"]["recall"]) == (1, 1)
+    assert report["scores"]["fd_dinov2"] == pytest.approx(0, abs=1e-3)
+
+    config = FAMILY.resolve("tiny", None, settings)
+    VqTask(config, {}).load_real_pictures()
+    assert config.eval.count == count
 
 
 def test_a_sample_is_the_reconstruction_of_the_input(folder, tmp_path):
@@ -77,3 +96,16 @@ def test_the_tokenizer_is_imported_from_randars_yaml(tmp_path):
 def test_the_demo_trains_on_its_own_photographs(tmp_path):
     train(tmp_path, "train.steps=1", "train.global_batch=1", "preview.count=1", family="vq")
     assert samples(tmp_path, indices=range(1))["000000.png"].std() > 0
+
+
+def test_pictures_that_were_prepared_too_small_are_refused(tmp_path):
+    save_stripes(tmp_path / "in")
+    command("prepare", "vq", tmp_path / "in", "--out", tmp_path / "data", "--preset", "tiny", "data.image_size=4")
+
+    def load(size):
+        config = FAMILY.resolve("tiny", None, [f"data.path={tmp_path / 'data'}", f"data.image_size={size}"])
+        return VqTask(config, {}).load_real_pictures().batch(np.arange(1), None)["pixels"].shape[1]
+
+    assert (load(2), load(4)) == (2, 4)
+    with pytest.raises(UserError, match="shrunk to 4 pixels, but these settings need 8"):
+        load(8)

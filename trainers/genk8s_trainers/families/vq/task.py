@@ -52,6 +52,10 @@ class Crops:
 
 
 class VqTask(Task[VqConfig]):
+    def __init__(self, config: VqConfig, derived: Mapping[str, Tensor]) -> None:
+        # Its own `eval` section, so that `load_real_pictures` does not change the settings that the run stores.
+        super().__init__(dataclasses.replace(config, eval=dataclasses.replace(config.eval)), derived)
+
     @classmethod
     def preparer(cls, config: VqConfig) -> PicturePreparer:
         return PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
@@ -85,8 +89,17 @@ class VqTask(Task[VqConfig]):
     def load_held_out(self) -> Dataset | None:
         return self._splits[1] or None
 
+    @functools.cached_property
+    def _compared(self) -> Crops:
+        """Up to `eval.count` of those, to be scored against their own reconstructions."""
+        crops = self._shown
+        chosen = np.sort(_mixed(len(crops))[: self.config.eval.count])
+        return dataclasses.replace(crops, read=lambda indices: crops.read(chosen[indices]), count=len(chosen))
+
     def load_real_pictures(self) -> Dataset:
-        return self._shown
+        # Each has only one reconstruction. Repeats would be each other's nearest neighbours, and make recall 0.
+        self.config.eval.count = len(self._compared)
+        return self._compared
 
     def build_model(self) -> nn.Module:
         return Autoencoder(self.config.model)
@@ -106,8 +119,7 @@ class VqTask(Task[VqConfig]):
         return {"codebook_usage": float(used.mean())} if len(indices) else {}
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
-        crops = self._shown
-        return _reconstruct(model, crops.middles(indices * len(crops) // self.config.eval.count))
+        return _reconstruct(model, self._compared.middles(indices))
 
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         return self.sample_part(model, range(count))
