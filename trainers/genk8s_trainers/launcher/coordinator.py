@@ -13,7 +13,8 @@ from genk8s_trainers.wording import counted
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.5
+"""Messages are acted on at once; this is only for deadlines."""
 
 
 class Coordinator:

@@ -24,7 +24,7 @@ from genk8s_trainers.runs.journal import Journal
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.5
 _ROOT_CAUSE_SECONDS = 5.0
 """How long a node whose workers lost their peers waits to hear why."""
 _ANSWER_SECONDS = 10.0
@@ -46,7 +46,8 @@ class Post:
 
     async def await_change(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.changed.wait(), _TICK_SECONDS)
+            async with asyncio.timeout(_TICK_SECONDS):
+                await self.changed.wait()
         self.changed.clear()
 
     def ending_of(self, group: Round) -> Cause | None:
