@@ -60,7 +60,10 @@ def test_a_stopped_pod_leaves_its_part_to_the_others(painted, bucket, proxy, tmp
 def test_a_small_job_draws_what_the_desk_draws(painted, tmp_path):
     Sample(StoredModel(str(painted), 1, []), str(tmp_path / "meeting"), 3, str(tmp_path / "job"))()
     invoke("sample", painted, "--count", 3, "--step", 1, "--out", tmp_path / "desk")
-    assert files_in(tmp_path / "job") == files_in(tmp_path / "desk")
+    at_the_desk = files_in(tmp_path / "desk")
+    listed = json.loads(at_the_desk.pop(".genk8s-samples.json"))["files"]
+    assert files_in(tmp_path / "job") == at_the_desk
+    assert listed == sorted(at_the_desk)
 
 
 def test_the_parts_arrays_are_joined_in_order(painted, location, tmp_path, monkeypatch):
