@@ -24,12 +24,13 @@ class TrainConfig:
     )
     precision: str = setting("fp32", "Autocast type. `fp16` also scales the loss.", choices=("fp32", "bf16", "fp16"))
     tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
-    compile: bool = setting(False, "Run the model through `torch.compile`.")
+    compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
+    channels_last: bool = setting(False, "On a GPU, store pictures and convolutions with the channels last.")
 
 
 @dataclass
 class OptimConfig:
-    name: str = setting("adamw", "The optimiser.", choices=("adamw", "adam", "radam", "sgd"), fixed=True)
+    name: str = setting("adamw", "The optimiser.", choices=("adamw", "adamw8bit", "adam", "radam", "sgd"), fixed=True)
     lr: float = setting(1e-3, "Peak learning rate.", minimum=0)
     beta1: float = setting(0.9, "Decay of the first moment; SGD's momentum.", minimum=0, maximum=0.999999)
     beta2: float = setting(0.999, "Decay of the second moment.", minimum=0, maximum=0.999999)
