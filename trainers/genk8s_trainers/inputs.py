@@ -51,10 +51,18 @@ def encoder_input(config: Config) -> dict[str, str | None]:
 def check_inputs(config: Config) -> None:
     """Raise `UserError` unless everything that training reads is there."""
     for key, location in training_inputs(config).items():
+        advice = advice_on(config, key)
         if location is None:
-            raise UserError(f"This preset needs {key}. Add {key}=PATH, with a path or an s3:// URL.")
+            raise UserError(f"This preset needs {key}. {advice or f'Add {key}=PATH, with a path or an s3:// URL.'}")
         if not exists(location):
-            raise UserError(f"There is nothing at {location}. Put the files there, or correct {key}.")
+            raise UserError(f"There is nothing at {location}. {advice or f'Put the files there, or correct {key}.'}")
+
+
+def advice_on(config: Config | None, key: str) -> str | None:
+    """Where to get a missing input, if its section of the config has a method `advice` that says so."""
+    section, _, name = key.partition(".")
+    advice = getattr(getattr(config, section, None), "advice", None)
+    return advice(name) if callable(advice) else None
 
 
 def exists(location: str) -> bool:

@@ -10,15 +10,19 @@ from genk8s.submission.defaults import Defaults
 from genk8s.submission.pods import mount_of
 from genk8s.submission.probe import probe
 from genk8s.submission.work import Work
+from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
-from genk8s_trainers.inputs import default_data_path, encoder_input, exists, training_inputs
+from genk8s_trainers.inputs import advice_on, default_data_path, encoder_input, exists, training_inputs
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
 from genk8s_trainers.store.base import NoAccessError
 
 _RETRY_SECONDS = 1.0
+
+_Inputs = tuple[Config | None, Mapping[str, str | None]]
+"""The job's config if the desk can see it, and what the job reads."""
 
 
 class _Desk:
@@ -62,26 +66,27 @@ def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterato
     environment = defaults.environment() | work.env
     desk, unchecked = _Desk(environment.get("AWS_ENDPOINT_URL")), []
     check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(work.task, _model_inputs)
-    inputs = check(work, desk, environment.get("GENK8S_BUCKET"))
+    config, inputs = check(work, desk, environment.get("GENK8S_BUCKET"))
     if is_remote(work.out) and not desk.ask(lambda: probe(open_store(work.out, _RETRY_SECONDS))):
         unchecked.append(work.out)
 
     for key, location in inputs.items():
+        advice = advice_on(config, key)
         if location is None:
-            raise UserError(f"This preset needs {key}. Add {key}=s3://..., or a path on a --volume.")
+            raise UserError(f"This preset needs {key}. {advice or f'Add {key}=s3://..., or a path on a --volume.'}")
         if not is_remote(location):
             if not mount_of(pod, location):
                 raise UserError(
                     f"The pods do not have {location}. Put it in the bucket or on a --volume, and correct {key}; "
                     "if it is in the image, add --skip-checks."
                 )
-        elif not desk.ask(lambda: _check_exists(key, location)):  # noqa: B023  (It is called at once.)
+        elif not desk.ask(lambda: _check_exists(key, location, advice)):  # noqa: B023  (It is called at once.)
             unchecked.append(location)
     if unchecked:
         yield desk.warning(" and ".join(unchecked))
 
 
-def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str, str | None]:
+def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     run = Run(work.out, _RETRY_SECONDS)
     is_visible = is_remote(work.out) and desk.ask(run.exists)
     is_ours = is_visible and run.exists() and run.family == work.family
@@ -90,32 +95,32 @@ def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str
     if is_visible:
         run.check_resumable(work.family, config)
         _check_is_idle(run)
-    return training_inputs(config)
+    return config, training_inputs(config)
 
 
-def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str, str | None]:
+def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     config = settings.resolve(work, None)
     default_data_path(config, bucket)
     others = {key: location for key, location in config.inputs().items() if key != "data.path" and location}
-    return {"SOURCE": work.source} | others
+    return config, {"SOURCE": work.source} | others
 
 
-def _model_inputs(work: Work, desk: _Desk, bucket: str | None) -> Mapping[str, str | None]:
+def _model_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     run = Run(work.source, _RETRY_SECONDS)
     if not (is_remote(work.source) and desk.ask(run.exists)):
-        return {"RUN": work.source}
+        return None, {"RUN": work.source}
     if run.family != work.family:
         raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct --family.")
     config = find_family(work.family_at_desk).restore(checkpoint_at(run, work.step).config, work.overrides)
     if work.task == "sample":
-        return {"--input": source} if (source := getattr(config.sample, "input", None)) else {}
-    return {key: location for key, location in (config.inputs() | encoder_input(config)).items() if location}
+        return config, {"--input": source} if (source := getattr(config.sample, "input", None)) else {}
+    return config, {key: location for key, location in (config.inputs() | encoder_input(config)).items() if location}
 
 
-def _check_exists(key: str, location: str) -> None:
+def _check_exists(key: str, location: str, advice: str | None) -> None:
     if not exists(location):
         how = " with `genk8s prepare`" if key == "data.path" else ""
-        raise UserError(f"There is nothing at {location}. Put the data there{how}, or correct {key}.")
+        raise UserError(f"There is nothing at {location}. {advice or f'Put the data there{how}, or correct {key}.'}")
 
 
 def _check_is_idle(run: Run) -> None:

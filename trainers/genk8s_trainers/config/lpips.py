@@ -1,0 +1,49 @@
+"""Where the weights of LPIPS are. A family that uses it has this section under the name `lpips`."""
+
+from dataclasses import dataclass
+
+from genk8s_trainers.config.settings import setting
+
+NETS = ("alex", "vgg")
+SMALLEST_SIDE = {"alex": 31, "vgg": 16}
+"""Below this a trunk's last pooling has nothing left."""
+PUBLISHED_FILES = {
+    "alex": "alexnet-owt-7be5be79.pth",
+    "vgg": "vgg16-397923af.pth",
+    "channels": "lpips-0.1.4-py3-none-any.whl",
+}
+
+
+@dataclass
+class LpipsConfig:
+    folder: str | None = setting(
+        None, "Holds the files of LPIPS under their published names; on a cluster <bucket>/weights."
+    )
+    alex: str | None = setting(None, "torchvision's AlexNet weights; null looks in `lpips.folder`.")
+    vgg: str | None = setting(None, "torchvision's VGG-16 weights; null looks in `lpips.folder`.")
+    channels: str | None = setting(
+        None, "The `lpips` wheel, its alex.pth or vgg.pth, or a folder with those; null looks in `lpips.folder`."
+    )
+
+    def location(self, name: str) -> str | None:
+        """Of a net's trunk, or of `channels`."""
+        given: str | None = getattr(self, name)
+        return given or (f"{self.folder.rstrip('/')}/{PUBLISHED_FILES[name]}" if self.folder else None)
+
+    def inputs(self, *nets: str) -> dict[str, str | None]:
+        """For `Config.inputs`: what these nets need, and nothing without a net."""
+        return {f"lpips.{name}": self.location(name) for name in (*nets, "channels")} if nets else {}
+
+    def use_bucket(self, bucket: str) -> None:
+        self.folder = self.folder or f"{bucket}/weights"
+
+    def advice(self, name: str) -> str:
+        """How to get a file that is missing."""
+        file = PUBLISHED_FILES[name]
+        how = (
+            f"Get {file} with `pip download --no-deps lpips==0.1.4`"
+            if name == "channels"
+            else f"Download https://download.pytorch.org/models/{file}"
+        )
+        where = f"into {self.folder}" if self.folder else "into a folder and add lpips.folder=FOLDER"
+        return f"{how}, and put it {where}, or name the file with lpips.{name}=PATH."
