@@ -49,6 +49,9 @@ def sample(
     count: Annotated[int, typer.Option(min=1, help="Samples to draw.")] = 16,
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
+    companions: Annotated[
+        list[str] | None, typer.Option("--with", metavar="RUN", help="Another run to compose with; may be repeated.")
+    ] = None,
     step: Step = None,
     family_file: FamilyFile = None,
     as_json: AsJson = False,
@@ -56,16 +59,17 @@ def sample(
     context: KubeContext = None,
 ) -> None:
     """Draw samples from a run's model."""
-    run = open_run(location, namespace, context)
+    run, *others = (open_run(each, namespace, context) for each in (location, *(companions or ())))
     if family_file:
         find_family(family_file)
     find_stored_family(run.family)
     needs_training_extra()
     from genk8s_trainers.engine.sampling import write_samples
-    from genk8s_trainers.engine.stored import load_trained
+    from genk8s_trainers.engine.stored import add_companions, load_trained
 
     trained = load_trained(run, step, [*(overrides or ()), *([f"sample.input={source}"] if source else ())])
-    store = open_store(out or f"samples/{run.name}-{trained.step}")
+    add_companions(trained, run.family, others)
+    store = open_store(out or f"samples/{'+'.join(each.name for each in (run, *others))}-{trained.step}")
     files = write_samples(trained.task, trained.model, count, store)
     if as_json:
         print_json({"step": trained.step, "out": store.url, "files": files})

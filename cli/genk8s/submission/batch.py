@@ -16,7 +16,7 @@ USAGES = {"prepare": "FAMILY SOURCE", "sample": "RUN", "eval": "RUN"}
 _OWN_FLAGS = {
     "train": ("preset", "config", "out"),
     "prepare": ("preset", "config", "out"),
-    "sample": ("out", "count", "input", "step", "family"),
+    "sample": ("out", "count", "input", "step", "family", "with"),
     "eval": ("step", "family"),
 }
 
@@ -29,10 +29,12 @@ class ModelFlags:
     input: str | None
     step: int | None
     family: str | None
+    companions: list[str] | None = None
 
 
 def refuse_other_flags(task: str, flags: Flags, model: ModelFlags) -> None:
     given = {"preset": flags.preset, "config": flags.config, "out": flags.out} | dataclasses.asdict(model)
+    given["with"] = given.pop("companions")
     for name, value in given.items():
         if value is not None and name not in _OWN_FLAGS[task]:
             raise UserError(f"--{name} means nothing to a job that is to {task}. Leave it out.")

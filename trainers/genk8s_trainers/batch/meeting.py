@@ -1,13 +1,13 @@
 """Where the processes that sample or score one model agree on its step, share parts and leave the report."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from genk8s_trainers.batch.processes import configure_process
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.sharing import ThroughStore
-from genk8s_trainers.engine.stored import Trained, load_trained
+from genk8s_trainers.engine.stored import Trained, add_companions, load_trained
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import find_family, find_stored_family
 from genk8s_trainers.inputs import RETRY_SECONDS
@@ -28,6 +28,8 @@ class StoredModel:
     step: int | None
     overrides: list[str]
     family_file: str | None = None
+    companions: Sequence[str] = ()
+    """The runs of `--with`."""
 
     def train_settings(self) -> TrainConfig:
         """As they hold for this machine."""
@@ -36,9 +38,12 @@ class StoredModel:
         family = find_stored_family(Run(self.run).family)
         return family.restore(Run(self.run).config(), ["train.device=auto", "train.exact=false", *self.overrides]).train
 
-    def load(self, step: int | None) -> Trained:
+    def load(self, step: int | None, companion_steps: Sequence[int] = ()) -> Trained:
         world = World.alone(configure_process(self.train_settings()))
-        return load_trained(Run(self.run, RETRY_SECONDS), step, self.overrides, world)
+        run, *others = (Run(url, RETRY_SECONDS) for url in (self.run, *self.companions))
+        trained = load_trained(run, step, self.overrides, world)
+        add_companions(trained, run.family, others, companion_steps)
+        return trained
 
 
 class Meeting:
@@ -63,9 +68,10 @@ class Meeting:
     def _load(self, model: StoredModel) -> Trained:
         """The newest step is that of whoever came first, since the run may still be training."""
         while True:
-            agreed = self._store.read_json(_STEP)
-            trained = model.load(agreed["step"] if agreed else model.step)
-            if self._store.create_json(_STEP, {"step": trained.step}):
+            agreed = self._store.read_json(_STEP) or {"step": model.step}
+            trained = model.load(agreed["step"], agreed.get("with", ()))
+            others = {"with": trained.companion_steps} if model.companions else {}
+            if self._store.create_json(_STEP, {"step": trained.step, **others}):
                 return trained
 
     def _leave_if_over(self) -> None:

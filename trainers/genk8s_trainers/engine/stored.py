@@ -1,6 +1,7 @@
 """Models in stored runs: loading one to use it, and beginning a run from given weights."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.engine.machine import configure_torch
 from genk8s_trainers.engine.setup import build_model
 from genk8s_trainers.engine.state import saved_weights
-from genk8s_trainers.engine.task import Task
+from genk8s_trainers.engine.task import Companion, Task
 from genk8s_trainers.engine.world import World, pick_device
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_stored_family
@@ -29,6 +30,7 @@ class Trained:
     model: nn.Module
     step: int
     world: World
+    companion_steps: list[int] = dataclasses.field(default_factory=list)
 
 
 def load_trained(
@@ -57,6 +59,20 @@ def load_trained(
     if trained is None:
         raise UserError(f"{run.url} has no checkpoint yet. Wait for its first save; `genk8s inspect` shows its state.")
     return trained
+
+
+def add_companions(trained: Trained, family: str, runs: Sequence[Run], steps: Sequence[int] = ()) -> None:
+    """Hand the task other runs to sample with, at these steps or else their newest."""
+    companions, averaged = [], f"sample.ema={trained.task.config.sample.ema}"
+    for run, step in itertools.zip_longest(runs, steps):
+        if run.family != family:
+            raise UserError(f"{run.url} is a run of {run.family}, not of {family}. Correct --with.")
+        other = load_trained(run, step, [averaged], trained.world)
+        trained.task.config.check_companion(other.task.config, run.url)
+        companions.append(Companion(run.url, other.task, other.model))
+        trained.companion_steps.append(other.step)
+    if companions:
+        trained.task.sample_with(companions)
 
 
 def create_run(

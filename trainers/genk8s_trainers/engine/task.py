@@ -5,8 +5,8 @@ simply uses `torch.rand` and dropout, and gets the same numbers however the run 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,14 @@ class Dataset(Protocol):
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         """These samples, on the CPU. It may run in a loader process, so augmentation draws only from `rng`."""
         ...
+
+
+class Companion(NamedTuple):
+    """Another run of the same family. Its model is in eval mode, on the same device."""
+
+    name: str
+    task: "Task[Any]"
+    model: nn.Module
 
 
 class Task(ABC, Generic[C]):
@@ -66,6 +74,9 @@ class Task(ABC, Generic[C]):
         loaded here. Persistent buffers are saved, and must not differ between processes.
         """
 
+    def begin_step(self, model: nn.Module, step: int) -> None:
+        """Called before update `step`, counted from 0. For a loss that depends on it, fill a non-persistent buffer."""
+
     def decays(self, name: str, parameter: nn.Parameter) -> bool:
         """Whether weight decay applies to this parameter."""
         return parameter.ndim >= 2
@@ -77,6 +88,10 @@ class Task(ABC, Generic[C]):
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         """Some of the samples of a job that is split over pods. Override it if a sample depends on its number."""
         return self.sample(model, len(indices))
+
+    def sample_with(self, companions: Sequence[Companion]) -> None:
+        """Keep the runs of `genk8s sample --with` for the `sample` that follows. The config has admitted them."""
+        raise NotImplementedError
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         """A few files that show how training goes. `batch` is always the same `preview.count` training samples."""
