@@ -80,6 +80,22 @@ def test_sample_and_eval_take_the_family_from_the_run(submit, bucket):
             submit(line)
 
 
+def test_runs_to_sample_with_are_checked_at_the_desk(submit, bucket):
+    for name, schedule in {"a": "linear", "b": "linear", "c": "squaredcos_cap_v2"}.items():
+        settings = "train.steps=1", "preview.every_steps=0", f"diffusion.noise_schedule={schedule}"
+        train(f"{bucket}/runs/{name}", *settings, family="ebm")
+    *_, words = submit("sample B/runs/a --with B/runs/b --with B/runs/a")
+    assert "--family ebm --with B/runs/b --with B/runs/a " in words
+    for line, reason in {
+        "sample B/runs/a --with B/runs/c": "diffusion.noise_schedule",
+        "sample B/runs/a --with B/runs/none": "no run",
+        "sample B/runs/a --with /runs/b": "pods do not have /runs/b",
+        "eval B/runs/a --with B/runs/b": "--with means nothing",
+    }.items():
+        with pytest.raises(UserError, match=reason):
+            submit(line)
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -47,6 +47,9 @@ def submit(
     code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
     count: Annotated[int | None, typer.Option(min=1, help="For sample: samples to draw; by default 16.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
+    companions: Annotated[
+        list[str] | None, typer.Option("--with", metavar="RUN", help="For sample: another run to compose with.")
+    ] = None,
     step: Annotated[int | None, typer.Option(min=0, help="For sample and eval: the checkpoint's step.")] = None,
     run_family: Annotated[str | None, typer.Option("--family", help="For sample and eval: the run's family.")] = None,
     kind: Annotated[str | None, _placing("kind")] = None,
@@ -78,7 +81,7 @@ def submit(
     \b
     Other work is split over the pods of a job in the same way:
       genk8s submit prepare FAMILY SOURCE [--out DATA]
-      genk8s submit sample RUN [--count N] [--out DIR]
+      genk8s submit sample RUN [--with RUN2] [--count N] [--out DIR]
       genk8s submit eval RUN
     """
     from genk8s.submission import batch
@@ -89,7 +92,8 @@ def submit(
 
     config = str(config_file) if config_file else None
     flags = Flags(preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volume, grace, code)
-    task, model = family if family in batch.USAGES else "train", batch.ModelFlags(count, source, step, run_family)
+    task = family if family in batch.USAGES else "train"
+    model = batch.ModelFlags(count, source, step, run_family, companions)
     batch.refuse_other_flags(task, flags, model)
     if task == "train":
         described = train(*(overrides or ()), family=family, **dataclasses.asdict(flags))

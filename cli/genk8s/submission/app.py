@@ -72,6 +72,7 @@ def _launcher_arguments(work: Work) -> list[str]:
 def _batch_arguments(work: Work) -> list[str]:
     arguments = ["-m", "genk8s_trainers.batch", work.task, _literal(work.source), *map(_literal, work.overrides)]
     arguments += ["--family", _family(work), *(["--preset", _literal(work.preset)] if work.preset else [])]
+    arguments += [word for run in work.companions for word in ("--with", _literal(run))]
     numbers = {"--step": work.step, "--count": work.count, "--procs": work.procs}
     arguments += [word for flag, number in numbers.items() if number is not None for word in (flag, str(number))]
     return [*arguments, "--job-id", work.job_id]

@@ -60,7 +60,8 @@ def batch_work(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     work = flags.work(model.family or _family_of(run), overrides, task)
     find_family(work.family_at_desk)
     out = work.out or (f"{run}/samples/{work.name}" if task == "sample" else run)
-    return dataclasses.replace(work, source=run, step=model.step, count=model.count, out=out)
+    others = [syntax.location(find(other)).rstrip("/") for other in model.companions or ()]
+    return dataclasses.replace(work, source=run, companions=others, step=model.step, count=model.count, out=out)
 
 
 def _family_of(run: str) -> str:

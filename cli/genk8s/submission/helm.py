@@ -19,7 +19,17 @@ from genk8s_trainers.errors import Genk8sError, UserError
 
 _PACKAGE = Path(__file__).parents[1]
 # The chart only trains installed families.
-_OF_OTHER_TASKS = ("task", "family_file", "code_folder", "code_key", "source", "step", "count", "data_name")
+_OF_OTHER_TASKS = (
+    "task",
+    "family_file",
+    "code_folder",
+    "code_key",
+    "source",
+    "companions",
+    "step",
+    "count",
+    "data_name",
+)
 
 
 def chart_folder(name: str) -> Path:

@@ -33,6 +33,8 @@ class Work:
     code_key: str = ""
     source: str = ""
     """The files to prepare, or the run to sample or score."""
+    companions: list[str] = dataclasses.field(default_factory=list)
+    """Other runs to sample with."""
     step: int | None = None
     count: int | None = None
     data_name: str = ""
@@ -60,7 +62,7 @@ class Work:
             raise UserError(f"Something else is already mounted at {taken}. Give --volume another path.")
         if self.gpus and self.procs > self.gpus:
             raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
-        text = "".join([*self.overrides, *self.env.values(), self.out, self.source])
+        text = "".join([*self.overrides, *self.env.values(), self.out, self.source, *self.companions])
         if re.search("[\0\ud800-\udfff]", text):
             raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
         if len(text.encode()) > _MOST_TEXT_BYTES:

@@ -37,6 +37,7 @@ def _parser() -> Parser:
     parser.add_argument("--family", help="The family to prepare for, or a run's own as path/to/file.py:Name.")
     parser.add_argument("--preset", default=MAIN_PRESET, help="The preset to prepare for.")
     parser.add_argument("--count", type=int, default=16, help="Samples to draw.")
+    parser.add_argument("--with", dest="companions", action="append", default=[], help="Another run to sample with.")
     parser.add_argument("--step", type=int, help="The checkpoint's step; by default the newest.")
     parser.add_argument("--procs", type=int, help="Processes here; by default one for each GPU, or one.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
@@ -61,7 +62,7 @@ def _work(options: argparse.Namespace) -> "tuple[Prepare | Sample | Score, str]"
         default_data_path(config, options.bucket)
         return Prepare(family.reference, dataclasses.asdict(config), options.source, options.out), config.train.device
     run = options.source.rstrip("/")
-    model = StoredModel(run, options.step, options.overrides, options.family)
+    model = StoredModel(run, options.step, options.overrides, options.family, options.companions)
     meeting, device = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings().device
     if options.task == "sample":
         return Sample(model, meeting, options.count, options.out), device

@@ -25,7 +25,7 @@ class TrainConfig:
     precision: str = setting("fp32", "Autocast type. `fp16` also scales the loss.", choices=("fp32", "bf16", "fp16"))
     tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
     compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
-    channels_last: bool = setting(False, "On a GPU, store pictures and convolutions with the channels last.")
+    channels_last: bool = setting(False, "Compute convolutions with the channels last, which GPUs prefer.")
 
 
 @dataclass
@@ -137,6 +137,10 @@ class Config:
 
     def use_bucket(self, bucket: str) -> None:
         """On a cluster, point settings that are not set into the platform's bucket, such as to <bucket>/weights."""
+
+    def check_companion(self, other: "Config", name: str) -> None:
+        """Raise `UserError` if the run `name` cannot be sampled `--with` this one. `submit` asks this at the desk."""
+        raise UserError("This family samples from one run at a time. Leave out --with.")
 
     def check_world_size(self, ranks: int) -> None:
         """Raise `UserError` if a step cannot be shared by this many processes."""

@@ -1,7 +1,7 @@
 """Whether the run can be written and the data read, as far as the desk can see."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from genk8s.cluster.client import Manifest
 from genk8s.submission import settings
@@ -106,14 +106,22 @@ def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
 
 
 def _model_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
-    run = Run(work.source, _RETRY_SECONDS)
-    if not (is_remote(work.source) and desk.ask(run.exists)):
-        return None, {"RUN": work.source}
-    if run.family != work.family:
-        raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct --family.")
-    config = find_family(work.family_at_desk).restore(checkpoint_at(run, work.step).config, work.overrides)
+    def stored(location: str, flag: str, step: int | None = None, overrides: Sequence[str] = ()) -> Config | None:
+        run = Run(location, _RETRY_SECONDS)
+        if not (is_remote(location) and desk.ask(run.exists)):
+            return None
+        if run.family != work.family:
+            raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct {flag}.")
+        return find_family(work.family_at_desk).restore(checkpoint_at(run, step).config, overrides)
+
+    others = {f"--with {location}": location for location in work.companions}
+    if (config := stored(work.source, "--family", work.step, work.overrides)) is None:
+        return None, {"RUN": work.source} | others
     if work.task == "sample":
-        return config, {"--input": source} if (source := getattr(config.sample, "input", None)) else {}
+        for location in work.companions:
+            if other := stored(location, "--with"):
+                config.check_companion(other, location)
+        return config, others | ({"--input": source} if (source := getattr(config.sample, "input", None)) else {})
     return config, {key: location for key, location in (config.inputs() | encoder_input(config)).items() if location}
 
 
