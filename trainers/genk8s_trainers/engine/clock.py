@@ -37,6 +37,7 @@ class Clock:
         self._parts: dict[str, float] = collections.defaultdict(float)
         self._overhead = "startup"
         self._open_step = 0.0
+        self._is_held = False
 
     def count_from(self, held_since: float, is_recovery: bool) -> None:
         """Count all time since the devices were first held, on the wall clock, as start-up or as recovery."""
@@ -46,9 +47,18 @@ class Clock:
 
     def enter(self, phase: Phase) -> None:
         with self._lock:
-            if self.phase != Phase.LEAVING:
+            is_held = self._is_held
+            if self.phase != Phase.LEAVING and not is_held:
                 self._settle()
                 self.phase, self._progressed = phase, self._entered
+        if is_held:
+            threading.Event().wait()
+
+    def hold_in(self, phase: Phase) -> bool:
+        """If this is the phase, keep the thread that trains from ever entering another. The caller ends the process."""
+        with self._lock:
+            self._is_held = self._is_held or self.phase == phase
+            return self._is_held
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:

@@ -92,7 +92,8 @@ class Worker:
             waited = waited + pause if self.stop.is_set() and self.clock.phase == Phase.EVALUATION else 0.0
             # The first to leave saves alone, and a node that stays has no grace period to run out of.
             patience = _EVALUATION_PATIENCE_SECONDS * (2 if self.is_on_leaving_node else 1)
-            if waited > patience or (self.stop.is_set() and self.clock.phase == Phase.STARTUP):
+            # Were the main thread to go on meanwhile, its peers would finish a step that nobody records.
+            if self.stop.is_set() and self.clock.hold_in(Phase.EVALUATION if waited > patience else Phase.STARTUP):
                 self._leave(Ending(Cause.PREEMPTED), is_orderly=False)
                 break
         else:
