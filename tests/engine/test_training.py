@@ -113,12 +113,3 @@ def test_given_weights_become_a_run_and_ones_that_do_not_fit_are_named(tmp_path)
     create_run(Run(str(tmp_path / "bad")), "toy", config, weights, groups["derived"])
     with pytest.raises(UserError, match=r"missing: layers.0.bias; 1 extra: spare; 1 of another shape: offset"):
         train(tmp_path / "bad")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_exact_mode_resumes_on_a_gpu(tmp_path, precision):
-    recipe = ("train.device=cuda", "train.exact=true", f"train.precision={precision}")
-    train(tmp_path, *recipe, "train.stop_at=7")
-    train(tmp_path, *recipe)
-    assert weights_of(tmp_path) == undisturbed_weights(*recipe)

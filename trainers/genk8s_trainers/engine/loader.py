@@ -46,8 +46,20 @@ def load_steps(
             worker_init_fn=_ignore_stop_signals,
             multiprocessing_context="fork" if config.data.workers else None,
         )
+    yield from _copied_aside(loaded, device) if device.type == "cuda" else loaded
+
+
+def _copied_aside(loaded: Iterable[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
+    """The host runs ahead of the GPU, so a copy on a stream of its own overlaps the step before."""
+    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
     for batches in loaded:
-        yield [on_device(batch, device) for batch in batches]
+        with torch.cuda.stream(copying):
+            copies = [on_device(batch, device) for batch in batches]
+        computing.wait_stream(copying)
+        for batch in copies:
+            for tensor in batch.values():
+                tensor.record_stream(computing)
+        yield copies
 
 
 def on_device(batch: Batch, device: torch.device) -> Batch:

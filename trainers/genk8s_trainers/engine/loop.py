@@ -11,6 +11,7 @@ from genk8s_trainers.checkpoints.saver import Saver
 from genk8s_trainers.checkpoints.writing import Writer
 from genk8s_trainers.config import Config
 from genk8s_trainers.engine.clock import Clock, Phase
+from genk8s_trainers.engine.compiled import CompiledCode
 from genk8s_trainers.engine.evaluation import evaluate
 from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
 from genk8s_trainers.engine.loader import load_steps
@@ -45,6 +46,7 @@ class Loop:
         self._state = training.state
         summing = ExactGradients if config.train.exact else FloatGradients
         self._gradients = summing(training.model, config.train, world, clock)
+        self._compiled = CompiledCode(attempt, world, self._gradients.slices) if config.train.compile else None
         self._meter = Meter(world, clock, self._gradients)
         writer = Writer(run, attempt.number, config, training.total_steps, training.data_fingerprint)
         self._saver = Saver(writer, training.state, world, training.restored)
@@ -109,9 +111,10 @@ class Loop:
         batches = next(steps)
         flops_per_sample = rehearse(training, batches[0], world.device) / gradients.slices[0].size
         self.recorder.flops_per_step = flops_per_sample * sum(part.size for part in gradients.slices)
-        if world.size > 1 or self._config.train.compile:
+        if world.size > 1 or self._compiled:
             # DDP lays out its buckets anew after its first pass, which would change the sums of a resumed run.
-            gradients.compute(first, batches, training.updater.loss_scale)
+            with self._compiled.reusing() if self._compiled else contextlib.nullcontext():
+                gradients.compute(first, batches, training.updater.loss_scale)
         self._state.reset_buffers()
         world.barrier()
         return itertools.chain([batches], steps)
@@ -121,6 +124,7 @@ class Loop:
         self._clock.enter(Phase.DATA)
         batches = next(steps)
         self._clock.enter(Phase.COMPUTE)
+        training.task.begin_step(training.model, step)
         scalars = self._gradients.compute(step, batches, training.updater.loss_scale)
         lr = config.optim.lr * lr_factor(config.schedule, step, training.total_steps, config.optim.lr)
         with self._state.advancing(config.train.global_batch):

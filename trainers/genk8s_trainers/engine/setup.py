@@ -69,7 +69,11 @@ def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -
 
 def build_model(task: Task[Any], device: torch.device) -> nn.Module:
     seed_all(task.config.train.seed, "model")
-    return task.build_model().to(device)
+    model = task.build_model().to(device)
+    if task.config.train.channels_last:
+        # A convolution's output takes its weight's layout, so the pictures follow.
+        nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+    return model
 
 
 def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training:

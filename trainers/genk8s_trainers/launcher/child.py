@@ -5,6 +5,7 @@ import dataclasses
 import faulthandler
 import ipaddress
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -67,6 +68,8 @@ def work(task: Assignment, control: socket.socket, output: socket.socket, listen
     from genk8s_trainers.engine.worker import Worker
 
     _send_output_to(output)
+    # Under the fork server's method a library's lock, such as tqdm's, is reported as leaked when this process ends.
+    multiprocessing.set_start_method("fork", force=True)
     places = {"RANK": task.rank, "WORLD_SIZE": task.world_size, "LOCAL_RANK": task.local_rank}
     os.environ.update({name: str(value) for name, value in places.items()})
     family = find_family(task.family)
