@@ -7,6 +7,7 @@ import torch
 from genk8s_trainers.config.lpips import NETS, PUBLISHED_FILES, SMALLEST_SIDE, LpipsConfig
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.scoring.lpips import Lpips
+from genk8s_trainers.store import open_store
 from tests.support.lpips import write_lpips_files
 from tests.support.vectors import Vector
 
@@ -86,6 +87,13 @@ def test_the_channel_weights_may_be_taken_out_of_the_wheel(files, config, tmp_pa
         assert torch.equal(Lpips(unpacked, "alex")(*pair()), expected)
     with pytest.raises(UserError, match=r"alex\.pth is not for LPIPS with vgg"):
         Lpips(unpacked, "vgg").load()
+
+
+def test_the_files_may_be_in_a_bucket(files, config, bucket):
+    for name in ("alex", "channels"):
+        open_store(bucket).write(f"weights/{PUBLISHED_FILES[name]}", (files / PUBLISHED_FILES[name]).read_bytes())
+    (remote := LpipsConfig()).use_bucket(bucket)
+    assert torch.equal(Lpips(remote, "alex")(*pair()), Lpips(config, "alex")(*pair()))
 
 
 def test_it_never_runs_without_its_weights(files, config, tmp_path):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from genk8s_trainers.checkpoints.reading import check_shapes
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.networks.llamagen import USAGE_BUFFER, LlamaGenTokenizer, llamagen_sizes
+from genk8s_trainers.networks.llamagen import LlamaGenTokenizer, llamagen_sizes, tokenizer_tensors
 from genk8s_trainers.networks.maskgit import MaskGitTokenizer, maskgit_sizes
 from genk8s_trainers.networks.patches import PatchTokenizer
 from genk8s_trainers.networks.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ def frozen_tokenizer(weights: Weights, l2_norm: bool = True) -> Tokenizer:
     """`l2_norm` is the one thing that LlamaGen's tensors do not tell. Our own runs and exports record it."""
     if carried := carried_tokenizer(weights.derived):
         return carried
-    tensors = {name: tensor for name, tensor in weights.tensors.items() if name != USAGE_BUFFER}
+    tensors = tokenizer_tensors(weights)
     try:
         with torch.device("meta"):
             tokenizer = _empty(weights, bool(weights.settings.get("model.codebook_l2_norm", l2_norm)))

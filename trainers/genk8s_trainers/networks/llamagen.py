@@ -13,6 +13,8 @@ from genk8s_trainers.weights import Weights
 
 USAGE_BUFFER = "quantize.codebook_used"
 """The original's files list the latest codes of its training here. Nothing is computed from it."""
+DISCRIMINATOR = "discriminator."
+"""What the names of a `vq` run's opponent begin with."""
 
 
 class _Residual(Residual):
@@ -164,6 +166,11 @@ class LlamaGenTokenizer(Tokenizer):
 
     def _normalise(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=-1) if self.l2_norm else vectors
+
+
+def tokenizer_tensors(weights: Weights) -> dict[str, Tensor]:
+    """Without what only training leaves in a file or a run."""
+    return {name: t for name, t in weights.tensors.items() if not name.startswith((USAGE_BUFFER, DISCRIMINATOR))}
 
 
 def llamagen_sizes(weights: Weights) -> dict[str, Any]:

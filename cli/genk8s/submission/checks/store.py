@@ -101,7 +101,8 @@ def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
 def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     config = settings.resolve(work, None)
     default_data_path(config, bucket)
-    others = {key: location for key, location in config.inputs().items() if key != "data.path" and location}
+    unread = ("data.path", "lpips.")
+    others = {key: location for key, location in config.inputs().items() if location and not key.startswith(unread)}
     return config, {"SOURCE": work.source} | others
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from genk8s_trainers.config import Config, DataConfig, SampleConfig, setting
+from genk8s_trainers.config.lpips import NETS, SMALLEST_SIDE, LpipsConfig
 from genk8s_trainers.errors import UserError
 
 
@@ -26,6 +27,21 @@ class ModelConfig:
 
 
 @dataclass
+class LossConfig:
+    lpips_weight: float = setting(0.0, "Weight of LPIPS, which needs its files; LlamaGen has 1.", minimum=0)
+    lpips_net: str = setting("vgg", "The trunk of LPIPS.", choices=NETS)
+
+
+@dataclass
+class AdversarialConfig:
+    enabled: bool = setting(False, "Train a patch discriminator, and the tokenizer against it.", fixed=True)
+    weight: float = setting(0.5, "Weight of both sides' terms.", minimum=0)
+    start: int = setting(20000, "Updates before which both terms are zero.", minimum=0)
+    width: int = setting(64, "Width of the discriminator's first layer.", minimum=1, fixed=True)
+    layers: int = setting(3, "How often the discriminator halves the sides.", minimum=1, maximum=8, fixed=True)
+
+
+@dataclass
 class VqDataConfig(DataConfig):
     builtin: str | None = setting(
         None, "What to train on without `data.path`: crops of two photos, or stripes.", choices=("photos", "stripes")
@@ -46,6 +62,9 @@ class VqConfig(Config):
     data: VqDataConfig = field(default_factory=VqDataConfig)
     sample: VqSampleConfig = field(default_factory=VqSampleConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    adversarial: AdversarialConfig = field(default_factory=AdversarialConfig)
+    lpips: LpipsConfig = field(default_factory=LpipsConfig)
 
     def check(self) -> None:
         super().check()
@@ -56,6 +75,16 @@ class VqConfig(Config):
             raise UserError("model.encoder_ch_mult and model.decoder_ch_mult must have one length, of at least 1.")
         if self.data.image_size % (stride := 2 ** (len(model.encoder_ch_mult) - 1)):
             raise UserError(f"data.image_size={self.data.image_size} must be a multiple of the stride, {stride}.")
+        if self.loss.lpips_weight and self.data.image_size < (side := SMALLEST_SIDE[self.loss.lpips_net]):
+            raise UserError(f"LPIPS with {self.loss.lpips_net} needs a data.image_size of {side} or more.")
+        if self.adversarial.enabled and self.data.image_size < (side := 3 * 2**self.adversarial.layers):
+            raise UserError(
+                f"The discriminator needs a data.image_size of {side} or more, or fewer adversarial.layers."
+            )
 
     def inputs(self) -> dict[str, str | None]:
-        return super().inputs() if self.data.builtin else {"data.path": self.data.path}
+        inputs = super().inputs() if self.data.builtin else {"data.path": self.data.path}
+        return inputs | (self.lpips.inputs(self.loss.lpips_net) if self.loss.lpips_weight else {})
+
+    def use_bucket(self, bucket: str) -> None:
+        self.lpips.use_bucket(bucket)

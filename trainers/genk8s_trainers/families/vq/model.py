@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from genk8s_trainers.families.vq.config import ModelConfig
+from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.networks.llamagen import LlamaGenTokenizer
 from genk8s_trainers.networks.tokenizer import nearest
+from genk8s_trainers.scoring.lpips import Lpips
 
 _ENTROPY_TEMPERATURE = 0.01
 
@@ -19,6 +21,9 @@ class Autoencoder(LlamaGenTokenizer):
         commit_weight, entropy_weight = sizes.pop("commit_loss_beta"), sizes.pop("entropy_loss_ratio")
         super().__init__(**sizes)
         self.commit_weight, self.entropy_weight = commit_weight, entropy_weight
+        self.lpips_weight = 0.0
+        self.lpips: Lpips | None = None
+        self.discriminator: Discriminator | None = None
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         images = self.as_images(pixels)
@@ -34,6 +39,11 @@ class Autoencoder(LlamaGenTokenizer):
         }
         if self.entropy_weight:
             terms["entropy_loss"] = self.entropy_weight * _entropy_term(latents.flatten(0, 2), codebook)
+        if self.lpips is not None:
+            terms["lpips_loss"] = self.lpips_weight * self.lpips(reconstruction, images).mean()
+        # A held-out loss against an opponent that changes would say nothing.
+        if self.discriminator is not None and self.training:
+            terms |= self.discriminator(images, reconstruction)
         usage = codebook.new_zeros(self.vocab_size).index_fill_(0, codes.flatten(), 1).mean()
         return {"loss": torch.stack(list(terms.values())).sum(), **terms, "batch_usage": usage}
 

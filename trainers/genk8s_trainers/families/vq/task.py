@@ -19,10 +19,12 @@ from genk8s_trainers.data import Records, Source, open_data
 from genk8s_trainers.data.images import PICTURE_SUFFIXES, PicturePreparer
 from genk8s_trainers.engine.task import Batch, Dataset, File, Task
 from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
+from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.model import Autoencoder
-from genk8s_trainers.networks.llamagen import USAGE_BUFFER, llamagen_sizes
+from genk8s_trainers.networks.llamagen import DISCRIMINATOR, USAGE_BUFFER, llamagen_sizes, tokenizer_tensors
 from genk8s_trainers.original import Original
 from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_pictures
+from genk8s_trainers.scoring.lpips import Lpips
 from genk8s_trainers.weights import Weights
 
 _USAGE_BUFFER_LENGTH = 65536
@@ -102,7 +104,16 @@ class VqTask(Task[VqConfig]):
         return self._compared
 
     def build_model(self) -> nn.Module:
-        return Autoencoder(self.config.model)
+        config, model = self.config, Autoencoder(self.config.model)
+        if config.loss.lpips_weight:
+            model.lpips, model.lpips_weight = Lpips(config.lpips, config.loss.lpips_net), config.loss.lpips_weight
+        if config.adversarial.enabled:
+            model.discriminator = Discriminator(config.adversarial)
+        return model
+
+    def begin_step(self, model: nn.Module, step: int) -> None:
+        if isinstance(model.discriminator, Discriminator):
+            model.discriminator.begin_step(step)
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         errors = (_reconstruct(model, batch["pixels"]).float() - batch["pixels"]).square().mean((1, 2, 3))
@@ -164,11 +175,16 @@ class VqTask(Task[VqConfig]):
         return settings
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
-        return {name: tensor for name, tensor in weights.tensors.items() if name != USAGE_BUFFER}
+        """The discriminator always begins anew, so an import is also the way to add one to a run, or to drop it."""
+        tensors = tokenizer_tensors(weights)
+        if self.config.adversarial.enabled:
+            tensors |= Discriminator(self.config.adversarial).state_dict(prefix=DISCRIMINATOR)
+        return tensors
 
     def export(self, weights: Weights) -> Weights:
-        tensors = {**weights.content, USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
-        return Weights(tensors, {**weights.settings, "data.image_size": self.config.data.image_size})
+        tensors = {**tokenizer_tensors(weights), USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
+        settings = {key: value for key, value in weights.settings.items() if not key.startswith("adversarial.")}
+        return Weights(tensors, {**settings, "data.image_size": self.config.data.image_size})
 
 
 def _pixels_of(records: Records, indices: NDArray[np.int64]) -> list[Pixels]:

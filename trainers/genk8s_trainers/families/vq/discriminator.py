@@ -1,0 +1,39 @@
+"""The adversarial term: a patch discriminator (Isola et al., arXiv:1611.07004) with the hinge loss."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from genk8s_trainers.families.vq.config import AdversarialConfig
+
+
+class Discriminator(nn.Module):
+    weight: Tensor
+
+    def __init__(self, config: AdversarialConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths = [config.width * min(2**level, 8) for level in range(config.layers + 1)]
+        self.main = nn.Sequential(nn.Conv2d(3, widths[0], 4, 2, 1), nn.LeakyReLU(0.2))
+        for level, (inputs, width) in enumerate(itertools.pairwise(widths), 1):
+            self.main.append(nn.Conv2d(inputs, width, 4, 2 if level < config.layers else 1, 1, bias=False))
+            # It only ever trains, and running statistics would differ between processes.
+            self.main.extend([nn.BatchNorm2d(width, track_running_stats=False), nn.LeakyReLU(0.2)])
+        self.main.append(nn.Conv2d(widths[-1], 1, 4, 1, 1))
+        for layer in self.main:
+            if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+                nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
+        # A tensor, so that the start neither compiles anything anew nor leaves a parameter without a gradient.
+        self.register_buffer("weight", torch.zeros(()), persistent=False)
+
+    def begin_step(self, step: int) -> None:
+        self.weight.fill_(self.config.weight if step >= self.config.start else 0)
+
+    def forward(self, images: Tensor, reconstruction: Tensor) -> dict[str, Tensor]:
+        """Two terms that may be summed, as each one's gradient reaches only its own side."""
+        fixed = {name: parameter.detach() for name, parameter in self.main.named_parameters()}
+        fooled = torch.func.functional_call(self.main, fixed, (reconstruction,)).float()
+        real, fake = self.main(images).float(), self.main(reconstruction.detach()).float()
+        hinge = ((1 - real).relu().mean() + (1 + fake).relu().mean()) / 2
+        return {"adversarial_loss": -self.weight * fooled.mean(), "discriminator_loss": self.weight * hinge}
