@@ -39,5 +39,5 @@ install_promtool() (
   install unpacked/usr/bin/promtool "$prefix/bin/promtool"
 )
 
-install_from_conda_forge minio-server kubernetes-helm prometheus
+install_from_conda_forge minio-server kubernetes-helm prometheus actionlint
 install_promtool

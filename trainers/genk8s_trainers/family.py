@@ -3,6 +3,7 @@
 import dataclasses
 import pkgutil
 import re
+import shlex
 import sys
 import typing
 from collections.abc import Mapping, Sequence
@@ -82,7 +83,9 @@ class Family:
 
 
 def missing_extra(module: str, extra: str) -> UserError:
-    return UserError(f"This needs {module}, which is not installed. In the checkout, run: pip install '.[{extra}]'")
+    # In the environment that has genk8s, pip keeps that copy and only adds the extra, however it was installed.
+    command = shlex.join([sys.executable, "-m", "pip", "install", f"genk8s[{extra}]"])
+    return UserError(f"This needs {module}, which is not installed. Add it with: {command}")
 
 
 def _registered() -> dict[str, EntryPoint]:
