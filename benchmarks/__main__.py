@@ -1,26 +1,31 @@
-"""Run the named benchmarks, or all, each in a process of its own, and print their figures."""
+"""Run the named benchmarks, or all, each in a process of its own, and record their figures in the manual.
+
+A benchmark is a module here. Its docstring is its method, and `measure(folder)` yields (measure, figure) rows.
+"""
 
 import importlib
 import multiprocessing
-import pkgutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
+from benchmarks._page import NAMES, record
 from tests.support.isolation import isolate
-
-NAMES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.name[0] != "_"]
 
 
 def run(name):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         isolate(patch, Path(folder))
-        module = importlib.import_module(f"benchmarks.{name}")
-        print(f"\n## {name}: {module.__doc__.splitlines()[0]}\n", flush=True)
+        module, rows, begun = importlib.import_module(f"benchmarks.{name}"), [], time.monotonic()
+        print(f"\n{name}: {module.__doc__.splitlines()[0]}", flush=True)
         for measure, figure in module.measure(Path(folder)):
-            print(f"| {measure} | {figure} |", flush=True)
+            rows.append((measure, figure))
+            print(f"  {measure}: {figure}", flush=True)
+        record(name, rows)
+        print(f"  (took {time.monotonic() - begun:.0f} s)")
 
 
 if __name__ == "__main__":

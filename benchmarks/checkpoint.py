@@ -1,4 +1,8 @@
-"""Saving 1 GiB to MinIO: how long training stalls, and how long until the checkpoint is durable."""
+"""Saving 1,020 MiB of weights and Adam moments to MinIO: how long training stalls, and how long until it is durable.
+
+One process saves, and each figure is the median of 5 rounds after a warm-up. The peer is
+`torch.distributed.checkpoint.async_save` with `s3torchconnector`, 4 threads and its default staging.
+"""
 
 import itertools
 import os

@@ -1,4 +1,7 @@
-"""The demo's step in exact mode and in the normal mode, in slices of 8 samples."""
+"""The step of RandAR's demo in exact mode, beside the normal mode.
+
+It is the median over 100 steps, in slices of 8 samples. Exact mode always has one thread a process.
+"""
 
 import statistics
 

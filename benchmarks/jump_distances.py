@@ -1,4 +1,9 @@
-"""W1 after 3,000 updates with averaged weights: jumps, and Gaussian noise on the same network and budget."""
+"""How near the `gamma` and `nbinom` presets come to their data, beside Gaussian noise.
+
+Each trains for 3,000 updates with averaged weights and one seed. W1 is of 100,000 samples against the 100,000 training
+values; the original's code gets 0.39 and 5.29 at the same settings. The Gaussian process has the same network and
+budget, predicts the noise, gets standardised data, and draws 20,000 samples.
+"""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -1,22 +1,19 @@
-"""The `gamma` preset's training step and sampler, beside the plain way, in processor time on one thread."""
+"""The `gamma` preset's training step and sampler, beside the plain way, in processor time on one thread.
 
-import statistics
-import time
+Ours runs the time's path once for each step instead of each row, and predicts once for each distinct count. The step is
+the median of 30, with the optimiser. The plain sampler is timed on 1,000 samples and multiplied by 100.
+"""
 
 import torch
 
+from benchmarks._timing import medians, seconds
 from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.jump import FAMILY
 from genk8s_trainers.families.jump.task import JumpTask
 
 SAMPLES, PLAIN_SAMPLES, ROUNDS = 100_000, 1000, 30
 FITTING_STEPS = 200
-
-
-def seconds(work):
-    begun = time.process_time()
-    work()
-    return time.process_time() - begun
+CPU = torch.device("cpu")
 
 
 def measure(folder):
@@ -33,17 +30,16 @@ def measure(folder):
         model(x).backward()
         updater.apply(0, config.optim.lr)
 
-    pairs = [(seconds(lambda: step(None)), seconds(step)) for _ in range(ROUNDS)]
-    plain, ours = (statistics.median(times) for times in zip(*pairs, strict=True))
+    plain, ours = medians([lambda: step(None), step], ROUNDS, CPU)
     yield "A step of 1,000 rows", f"{ours * 1000:.1f} ms beside {plain * 1000:.1f} ms ({plain / ours:.1f}x faster)"
 
     # The saving depends on how many counts are distinct, so the model must draw roughly the right values.
     for _ in range(FITTING_STEPS):
         step()
     with torch.no_grad():
-        ours = seconds(lambda: model.eval().draw(SAMPLES))
+        ours = seconds(lambda: model.eval().draw(SAMPLES), CPU)
         network, model._model.timesteps, model.process.shares_counts = model.network, None, False
         model.network = lambda y, t: network(y, t.expand(len(y)))
         # The plain way costs the same for every chunk, and all of them would take minutes.
-        plain = seconds(lambda: model.draw(PLAIN_SAMPLES)) * SAMPLES / PLAIN_SAMPLES
+        plain = seconds(lambda: model.draw(PLAIN_SAMPLES), CPU) * SAMPLES / PLAIN_SAMPLES
     yield f"{SAMPLES:,} samples", f"{ours:.1f} s beside {plain:.0f} s ({plain / ours:.0f}x faster)"

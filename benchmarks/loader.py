@@ -1,4 +1,8 @@
-"""1.28 million random code grids, as ImageNet gives RandAR: the wait for the first step, and samples a second."""
+"""The wait for the first step, and samples a second, with as many code grids as ImageNet gives RandAR.
+
+The 1,281,168 grids are random, and take 1.26 GiB. The wait is from the command to its first step, with an empty cache.
+Batches hold 1,024. The peer is the original's layout, on 10,240 files that were just written.
+"""
 
 import dataclasses
 import logging

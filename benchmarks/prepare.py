@@ -1,4 +1,7 @@
-"""`genk8s prepare vq` on 2,500 and on 25,000 JPEGs of 96 pixels, beside only decoding them."""
+"""`genk8s prepare vq` on 2,500 and on 25,000 JPEGs of 96 pixels, beside only decoding them.
+
+Imports are not counted.
+"""
 
 import dataclasses
 import multiprocessing

@@ -1,4 +1,8 @@
-"""Three nodes train the toy family, one is killed or pre-empted, and two go on."""
+"""Three nodes train a toy model at 0.2 s a step, one is killed or pre-empted, and two go on.
+
+Under genk8s the victim is the node of rank 0. torchrun has its default timings and the same worker, and its victim is
+not the node that hosts its store.
+"""
 
 import contextlib
 import io

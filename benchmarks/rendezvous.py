@@ -1,4 +1,7 @@
-"""Agents without workers, all in one process, meet at a real rendezvous: form, lose the first, take in another."""
+"""How long a group takes to form, to form again without its first member, and to take in a newcomer.
+
+Agents without workers share one process, and talk to a real rendezvous over loopback.
+"""
 
 import asyncio
 

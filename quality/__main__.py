@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,9 @@ def passes(family):
         module = importlib.import_module(f"quality.{family}")
         settings = module.settings(folder) if hasattr(module, "settings") else []
         print(f"{family}: training the demo", flush=True)
+        begun = time.monotonic()
         genk8s("run", family, "--preset", "demo", "--out", folder / "run", "metrics.port=null", *settings)
+        print(f"{family}: trained in {time.monotonic() - begun:.0f} s", flush=True)
         bars = list(module.judge(folder / "run", folder))
     print(*(f"{family}: {bar}" for bar in bars), sep="\n", flush=True)
     return bool(bars) and all(bar.is_met for bar in bars)

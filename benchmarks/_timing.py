@@ -1,0 +1,35 @@
+"""Timing work on this machine's GPU or, without one, on one thread."""
+
+import statistics
+import time
+
+import torch
+
+from genk8s_trainers.engine.world import pick_device
+
+
+def seconds(work, device=None):
+    """On a CPU it is processor time, which other work on the machine disturbs least."""
+    device = device or pick_device("auto")
+    if device.type == "cpu":
+        torch.set_num_threads(1)
+        begun = time.process_time()
+        work()
+        return time.process_time() - begun
+    torch.cuda.synchronize(device)
+    begun = time.perf_counter()
+    work()
+    torch.cuda.synchronize(device)
+    return time.perf_counter() - begun
+
+
+def medians(works, rounds, device=None):
+    """The median seconds of each of `works`, which take turns after a round to warm up."""
+    times = [[seconds(work, device) for work in works] for _ in range(1 + rounds)]
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def fastest_precision(device):
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported() else "fp16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
