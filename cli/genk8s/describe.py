@@ -42,11 +42,9 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         yield "saved step", f"{summary['step']} of {summary['total_steps'] or '?'}"
         yield "weights", f"sha256 {summary['weights_sha256']}"
-        steps = [str(checkpoint["step"]) for checkpoint in summary["checkpoints"]]
-        yield (
-            "checkpoints",
-            "..., " * (len(steps) > _MOST_CHECKPOINTS_SHOWN) + ", ".join(steps[-_MOST_CHECKPOINTS_SHOWN:]),
-        )
+    for kind in ("checkpoints", "snapshots"):
+        if steps := [str(stored["step"]) for stored in summary[kind]]:
+            yield kind, "..., " * (len(steps) > _MOST_CHECKPOINTS_SHOWN) + ", ".join(steps[-_MOST_CHECKPOINTS_SHOWN:])
     for damaged in summary["damaged_checkpoints"]:
         yield "DAMAGED", f"step {damaged['step']}: {damaged['damage']}"
     if summary["checkpoint_failures"]:

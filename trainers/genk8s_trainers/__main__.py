@@ -44,7 +44,7 @@ class _Unsupervised:
         request = self._request
         rank, size, local_rank = place_from_environment()
         request.config.check_world_size(size)
-        check_inputs(request.config)
+        check_inputs(request.config, self._run)
         self._run.check_resumable(request.family.name, request.config)
         configure_torch(request.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self._worker = Worker(request.family, request.config, self._run, self._end, lambda: self._exit_code)

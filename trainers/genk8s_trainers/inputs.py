@@ -18,6 +18,7 @@ from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
 
 if TYPE_CHECKING:
+    from genk8s_trainers.runs import Run
     from genk8s_trainers.store.s3 import S3Store
 
 log = logging.getLogger(__name__)
@@ -39,18 +40,19 @@ def default_data_path(config: Config, bucket: str | None) -> None:
         config.use_bucket(bucket.rstrip("/"))
 
 
-def training_inputs(config: Config) -> dict[str, str | None]:
-    """The config's own inputs, and those of evaluation during training."""
-    return config.inputs() | (encoder_input(config) if config.eval.every_steps else {})
+def training_inputs(config: Config, run: "Run | None" = None) -> dict[str, str | None]:
+    """The config's own inputs, those of evaluation during training, and the first weights unless `run` has its own."""
+    starting = {} if run and config.starting_inputs() and run.has_begun() else config.starting_inputs()
+    return config.inputs() | starting | (encoder_input(config) if config.eval.every_steps else {})
 
 
 def encoder_input(config: Config) -> dict[str, str | None]:
     return {"eval.encoder": config.eval.encoder} if config.eval.count and not is_hub_name(config.eval.encoder) else {}
 
 
-def check_inputs(config: Config) -> None:
+def check_inputs(config: Config, run: "Run | None" = None) -> None:
     """Raise `UserError` unless everything that training reads is there."""
-    for key, location in training_inputs(config).items():
+    for key, location in training_inputs(config, run).items():
         advice = advice_on(config, key)
         if location is None:
             raise UserError(f"This preset needs {key}. {advice or f'Add {key}=PATH, with a path or an s3:// URL.'}")

@@ -5,11 +5,12 @@ A family takes each key and flag, or drops it with a reason. Whatever it leaves 
 
 import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from genk8s_trainers.config.files import read_config_file
+from genk8s_trainers.config.files import parse_yaml, read_config_file
+from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError, unknown
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Original:
         self.notes: list[str] = []
         """What the user should know, such as a size that was assumed."""
         self.dropped: dict[str, str] = {}
+        self._required: dict[str, str] = {}
         self._left = _parse_flags(flags)
         self._known: set[str] = set()
         # A pasted command line names its config file itself.
@@ -40,6 +42,10 @@ class Original:
             raise UserError("Two config files are given. Leave out --config, or the original's flag that names one.")
         self.has_config = True
         _flatten(read_config_file(path), "", self._left)
+
+    def override(self, words: Sequence[str]) -> None:
+        """The original's own `key=value` words, which win over its config file."""
+        self._left |= {key: parse_yaml(value, key) or "" for key, value in parse_overrides(words).items()}
 
     def take(self, name: str, default: Any = None) -> Any:
         self._known.add(name)
@@ -56,6 +62,14 @@ class Original:
         for name in [name for name in self._left if any(fnmatch.fnmatchcase(name, each) for each in patterns)]:
             del self._left[name]
             self.dropped[name] = reason
+
+    def require(self, key: str, meaning: str) -> None:
+        """One of our settings that the weights do not tell, and that a preset must not decide in silence."""
+        self._required[key] = meaning
+
+    def check_required(self, given: Collection[str]) -> None:
+        if missing := [f"{key}= ({meaning})" for key, meaning in self._required.items() if key not in given]:
+            raise UserError(f"The weights do not tell how they were trained. Add {', '.join(missing)}.")
 
     def check_all_read(self) -> None:
         if name := next(iter(self._left), None):

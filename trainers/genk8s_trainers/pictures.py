@@ -29,6 +29,10 @@ _CAPTION_HEIGHT = 18
 
 
 def readable_pictures(files: Iterable[SourceFile]) -> Iterator[Image.Image]:
+    return (picture for _, picture in readable_files(files))
+
+
+def readable_files(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, Image.Image]]:
     """Passes over broken files with a warning, unless all are."""
     faults, has_any = list[str](), False
     for file in files:
@@ -40,7 +44,7 @@ def readable_pictures(files: Iterable[SourceFile]) -> Iterator[Image.Image]:
         has_any = True
         while faults:
             log.warning("Skipping %s", faults.pop(0))
-        yield picture
+        yield file, picture
     if faults and not has_any:
         raise UserError(f"Cannot use {faults[0]}. Give a picture that a viewer can open.")
     for fault in faults:

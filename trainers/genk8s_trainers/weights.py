@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from genk8s_trainers.checkpoints.reading import from_newest, read_group
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.inputs import RETRY_SECONDS, fetch
+from genk8s_trainers.inputs import RETRY_SECONDS, exists, fetch
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.runs.manifest import Manifest
@@ -29,6 +30,14 @@ from genk8s_trainers.store import is_remote
 FORMAT = 1
 _NOTE = "genk8s"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# Training scripts keep their parsed flags beside the weights, and schedules leave NumPy numbers in the optimiser.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float64", "float32", "int64")),
+]
 
 
 @dataclasses.dataclass
@@ -85,6 +94,8 @@ def read_weights(location: str, step: int | None = None) -> Weights:
     """Of a run, the newest checkpoint or that of `step`, averaged if it has an average."""
     if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location, RETRY_SECONDS)).exists():
         return _of_run(run, step)
+    if step is not None and exists(location):
+        raise UserError(f"{location} is not a run, so it has no step {step}. Leave the step out.")
     path = fetch(location)
     if path.is_dir():
         path /= "model.safetensors"
@@ -127,8 +138,7 @@ def _of_safetensors(path: Path, source: str) -> Weights:
 
 def _of_torch_file(path: Path, source: str) -> Weights:
     try:
-        # Training scripts often keep their parsed flags beside the weights, and those are plain data.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(), path.open("rb") as file:
+        with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

@@ -10,7 +10,7 @@ from genk8s_trainers import __version__
 from genk8s_trainers.checkpoints.shards import Groups, Snapshot, plan_shards, weights_sha256
 from genk8s_trainers.config import Config
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.manifest import Manifest, ShardFile, checkpoint_folder
+from genk8s_trainers.runs.manifest import CHECKPOINTS, SNAPSHOTS, Manifest, ShardFile, checkpoint_folder
 
 _PARALLEL_JOBS = 3
 
@@ -30,6 +30,7 @@ class Writer:
     config: Config
     total_steps: int | None
     data_fingerprint: str | None
+    kind: str = CHECKPOINTS
 
     def is_milestone(self, step: int) -> bool:
         every, steps = self.config.checkpoint.keep_every, self.config.checkpoint.keep_steps
@@ -37,7 +38,8 @@ class Writer:
 
     def upload(self, step: int, snapshots: list[Snapshot]) -> Written:
         def store(snapshot: Snapshot) -> ShardFile:
-            self.run.store.write(checkpoint_folder(step, self.attempt) + snapshot.shard.name, snapshot.content)
+            folder = checkpoint_folder(step, self.attempt, self.kind)
+            self.run.store.write(folder + snapshot.shard.name, snapshot.content)
             return snapshot.describe()
 
         for snapshot in snapshots:
@@ -58,12 +60,13 @@ class Writer:
             total_steps=self.total_steps,
             samples=samples,
             time=time.time(),
-            keep=self.is_milestone(step),
+            keep=self.kind == SNAPSHOTS or self.is_milestone(step),
             config=dataclasses.asdict(self.config),
             data_fingerprint=self.data_fingerprint,
             code_version=__version__,
             weights_sha256=weights_sha256(digests),
             files=sorted(files, key=lambda file: file.name),
+            kind=self.kind,
         )
         self.run.checkpoints.commit(manifest)
         return manifest

@@ -7,7 +7,15 @@ from genk8s_trainers.config.settings import setting
 from genk8s_trainers.config.tracking import TrackConfig
 from genk8s_trainers.errors import UserError
 
-SCHEDULES = ("constant", "constant_with_warmup", "cosine", "cosine_with_restarts", "linear", "polynomial")
+SCHEDULES = (
+    "constant",
+    "constant_with_warmup",
+    "cosine",
+    "cosine_with_restarts",
+    "inverse_sqrt",
+    "linear",
+    "polynomial",
+)
 
 
 @dataclass
@@ -26,6 +34,14 @@ class TrainConfig:
     tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
     compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
     channels_last: bool = setting(False, "Compute convolutions with the channels last, which GPUs prefer.")
+
+
+@dataclass
+class InitConfig:
+    path: str | None = setting(
+        None, "Fine-tune: begin from the averaged weights of this run, or from this file. A resume does not read it."
+    )
+    step: int | None = setting(None, "That run's checkpoint or snapshot; null takes the newest.", minimum=0)
 
 
 @dataclass
@@ -52,6 +68,9 @@ class ScheduleConfig:
     )
     min_ratio: float = setting(0.0, "Where `cosine` ends, as a share of the peak.", minimum=0, maximum=1)
     cycles: float = setting(0.5, "Periods of `cosine`, or restarts of `cosine_with_restarts`.", minimum=0)
+    decay_after: int | None = setting(
+        None, "The update from which `inverse_sqrt` falls; null is the end of the warm-up.", minimum=1
+    )
 
 
 @dataclass
@@ -70,6 +89,9 @@ class CheckpointConfig:
     keep_last: int = setting(3, "Newest checkpoints to keep.", minimum=1)
     keep_every: int | None = setting(None, "Also save multiples of this step, and keep them for good.", minimum=0)
     keep_steps: list[int] = setting([], "Also save these steps, and keep them for good.", minimum=1)
+    snapshot_every: int | None = setting(
+        None, "At multiples of this step, keep the averaged weights alone for good; 0 is off.", minimum=0
+    )
     retry_seconds: float = setting(60.0, "How long a request to the store is retried before it fails.", minimum=0)
 
 
@@ -110,6 +132,7 @@ class SampleConfig:
 @dataclass
 class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
+    init: InitConfig = field(default_factory=InitConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
@@ -127,6 +150,8 @@ class Config:
         """Raise `UserError` if settings contradict each other. Families extend this."""
         if (self.train.steps is None) == (self.train.epochs is None):
             raise UserError("Set exactly one of train.steps and train.epochs.")
+        if self.init.step is not None and self.init.path is None:
+            raise UserError("init.step needs a run to take the step from. Add init.path=RUN.")
         if 0 < self.eval.count < 4:
             raise UserError("Precision and recall need 4 pictures or more. Raise eval.count, or set it to 0.")
 
@@ -134,6 +159,10 @@ class Config:
         """The paths or URLs that training reads, by key; None for one that is needed but not set."""
         needed = self.data.path is not None or self.data.name is not None
         return {"data.path": self.data.path} if needed else {}
+
+    def starting_inputs(self) -> dict[str, str | None]:
+        """The same for what is read only while the run has no checkpoint."""
+        return {"init.path": self.init.path} if self.init.path else {}
 
     def use_bucket(self, bucket: str) -> None:
         """On a cluster, point settings that are not set into the platform's bucket, such as to <bucket>/weights."""

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from genk8s_trainers.checkpoints.reading import check_shapes
 from genk8s_trainers.config.merge import merge, parse_overrides
 from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.engine.seeding import seed_all
+from genk8s_trainers.engine.starting import copy_weights
 from genk8s_trainers.engine.state import saved_weights
 from genk8s_trainers.engine.stored import Trained, create_run
 from genk8s_trainers.errors import UserError
@@ -25,7 +25,9 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
     translated = task_type.import_settings(original)
     original.check_all_read()
     base = dataclasses.asdict(family.resolve(preset or MAIN_PRESET))
-    config = merge(family.schema, base, weights.settings if weights else {}, translated, parse_overrides(overrides))
+    layers = weights.settings if weights else {}, translated, parse_overrides(overrides)
+    config = merge(family.schema, base, *layers)
+    original.check_required({key for layer in layers for key in layer})
     if weights is None:
         if not run.create(family.name, dataclasses.asdict(config)):
             raise taken
@@ -33,11 +35,8 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
 
     seed_all(config.train.seed, "derive")
     task = task_type(config, task_type.derive_imported(config, weights))
-    wanted, tensors = saved_weights(task.build_model()), task.import_weights(weights)
-    check_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, wanted, weights.source)
-    for name, tensor in wanted.items():
-        if not tensor.copy_(tensors[name]).isfinite().all():
-            raise UserError(f"{name} of {weights.source} is not finite. Take a checkpoint from before it diverged.")
+    wanted = saved_weights(task.build_model())
+    copy_weights(task.import_weights(weights), wanted, weights.source)
     create_run(run, family.name, config, wanted, task.derived)
 
 

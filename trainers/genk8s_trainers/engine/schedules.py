@@ -11,8 +11,11 @@ def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int, peak_lr: fl
     """The share of the peak rate that update number `step`, counted from 0, uses."""
     if schedule.name == "constant":
         return 1.0
+    rise = (step + schedule.first_update) / schedule.warmup_steps if step < schedule.warmup_steps else 1.0
+    if schedule.name == "inverse_sqrt":
+        return rise / math.sqrt(max(1, step / (schedule.decay_after or schedule.warmup_steps or 1)))
     if step < schedule.warmup_steps:
-        return (step + schedule.first_update) / schedule.warmup_steps
+        return rise
     done = (step - schedule.warmup_steps) / max(1, total_steps - schedule.warmup_steps)
     match schedule.name:
         case "cosine":

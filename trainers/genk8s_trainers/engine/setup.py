@@ -16,6 +16,7 @@ from genk8s_trainers.engine.flops import FlopCounter
 from genk8s_trainers.engine.gradients import forward
 from genk8s_trainers.engine.order import planned_steps
 from genk8s_trainers.engine.seeding import seed_all
+from genk8s_trainers.engine.starting import start_from_init, warn_of_unused_init
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.task import Batch, Dataset, Task
 from genk8s_trainers.engine.updater import Updater
@@ -60,6 +61,8 @@ def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -
         state = training.state
         if "ema" not in load_into(state.groups | {"derived": {}}, run, manifest, world):
             training.ema.restart()
+        if world.rank == 0:
+            warn_of_unused_init(config, manifest)
         state.reset_buffers()
         state.step, state.samples, training.restored = manifest.step, manifest.samples, manifest
         return training
@@ -82,14 +85,16 @@ def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training
     # Through the stored form on rank 0 too, so that a fresh start and a resume see the very same tensors.
     content = world.broadcast(safetensors.torch.save({name: t.contiguous().clone() for name, t in own.items()}))
     training = _build(task_type(config, dict(sorted(safetensors.torch.load(content).items()))), world)
+    if world.rank == 0:
+        start_from_init(training.task, training.state.groups["model"])
     if world.size > 1:
-        # In case the family drew its first weights from a generator of its own.
+        # Also in case the family drew its first weights from a generator of its own.
         for tensor in training.state.groups["model"].values():
             shared = tensor.contiguous()
             dist.broadcast(shared, 0)
             tensor.copy_(shared)
-        training.state.reset_buffers()
-        training.ema.restart()
+    training.state.reset_buffers()
+    training.ema.restart()
     return training
 
 

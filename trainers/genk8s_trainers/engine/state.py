@@ -38,6 +38,11 @@ class State:
             "engine": updater.counters,
         }
 
+    @property
+    def averaged(self) -> Groups:
+        """What a snapshot holds: the model with the averages in place of its parameters."""
+        return {"model": self.groups["model"] | self.groups["ema"], "derived": self.groups["derived"]}
+
     @contextlib.contextmanager
     def advancing(self, samples: int) -> Iterator[None]:
         """The only place where the state may change."""

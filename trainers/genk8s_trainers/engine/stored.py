@@ -21,7 +21,7 @@ from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_seeded_run
 from genk8s_trainers.runs.forking import checkpoint_at
-from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
 
 
 @dataclasses.dataclass
@@ -42,6 +42,8 @@ def load_trained(
     def load(manifest: Manifest) -> Trained:
         # Where and how a run trained says nothing of the machine that uses it.
         config = family.restore(manifest.config, ["train.device=auto", "train.exact=false", *overrides])
+        if manifest.kind == SNAPSHOTS and config.ema.decay and not config.sample.ema:
+            raise UserError(f"Step {manifest.step} is a snapshot, with only averaged weights. Set sample.ema=true.")
         if world is None:
             configure_torch(config.train)
         place = world or World.alone(pick_device(config.train.device))

@@ -85,6 +85,10 @@ class Task(ABC, Generic[C]):
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         """Draw `count` samples, as the files that a user wants. `model` is in eval mode and gradients are off."""
 
+    def usual_count(self) -> int:
+        """What `genk8s sample` takes without --count."""
+        return 16
+
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         """Some of the samples of a job that is split over pods. Override it if a sample depends on its number."""
         return self.sample(model, len(indices))

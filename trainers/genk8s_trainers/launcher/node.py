@@ -113,7 +113,7 @@ class _Node:
         """Find every mistake that can be found before anything is written."""
         request, placement = self._request, self._placement
         request.config.check_world_size(placement.max_nodes * (placement.procs or 1))
-        await asyncio.to_thread(check_inputs, request.config)
+        await asyncio.to_thread(check_inputs, request.config, self._post.run)
         await asyncio.to_thread(self._post.run.check_resumable, request.family.name, request.config)
         gpus = await warm_up(request)
         procs = placement.procs or max(1, gpus)

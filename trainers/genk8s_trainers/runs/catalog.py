@@ -6,13 +6,13 @@ import logging
 import re
 
 from genk8s_trainers.runs.attempts import Attempt, SupersededError
-from genk8s_trainers.runs.manifest import Manifest, ShardFile, checkpoint_folder, checksum
+from genk8s_trainers.runs.manifest import CHECKPOINTS, Manifest, ShardFile, checkpoint_folder, checksum
 from genk8s_trainers.runs.records import read_all
 from genk8s_trainers.store import DamagedError, MissingKeyError, Store, StoreError
 
 log = logging.getLogger(__name__)
 
-_KEY = re.compile(r"checkpoints/(\d{10})-(\d{6})/([^/]+)")
+_KEY = re.compile(r"\w+/(\d{10})-(\d{6})/([^/]+)")
 _MANIFEST = "manifest.json"
 _DAMAGE_NOTE = "damaged.json"
 _TOMBSTONE = {"abandoned": True}
@@ -24,27 +24,30 @@ class Entry:
 
     step: int
     attempt: int
+    kind: str
     sizes: dict[str, int]
     manifest: Manifest | None = None
     damage: str | None = None
 
     @property
     def folder(self) -> str:
-        return checkpoint_folder(self.step, self.attempt)
+        return checkpoint_folder(self.step, self.attempt, self.kind)
 
 
 class Catalog:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, kind: str = CHECKPOINTS) -> None:
+        self._store, self._kind = store, kind
         self._manifests: dict[str, Manifest] = {}
 
     def entries(self) -> list[Entry]:
         """Newest first. An attempt's checkpoints outrank all earlier ones, as it began from the best of those."""
         folders: dict[tuple[int, int], dict[str, int]] = collections.defaultdict(dict)
-        for key, size in self._store.sizes("checkpoints/").items():
+        for key, size in self._store.sizes(f"{self._kind}/").items():
             if match := _KEY.fullmatch(key):
                 folders[int(match[2]), int(match[1])][match[3]] = size
-        found = [Entry(step, attempt, folders[attempt, step]) for attempt, step in sorted(folders, reverse=True)]
+        found = [
+            Entry(step, attempt, self._kind, folders[attempt, step]) for attempt, step in sorted(folders, reverse=True)
+        ]
         return read_all(self._examined, found)
 
     def good(self) -> list[Manifest]:

@@ -50,6 +50,8 @@ def _claim(run: Run, config: Config, job: str, world_size: int, held_since: floa
         run.checkpoints.fence(number)
         try:
             run.store.abort_uploads("checkpoints/", keep=f"-{number:06d}/")
+            if config.checkpoint.snapshot_every:
+                run.store.abort_uploads("snapshots/", keep=f"-{number:06d}/")
         except StoreError as error:
             log.warning("Half-finished uploads of earlier attempts may be left: %s", error)
     return attempt

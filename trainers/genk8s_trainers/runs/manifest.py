@@ -11,6 +11,8 @@ from genk8s_trainers.runs.records import check_format, from_fields
 from genk8s_trainers.store import DamagedError
 
 FORMAT_VERSION = 1
+CHECKPOINTS, SNAPSHOTS = "checkpoints", "snapshots"
+"""A snapshot has only what sampling needs. It lies apart, where nothing that resumes a run looks."""
 _SHARD_NAME = re.compile(r"[\w-]+\.safetensors")
 
 
@@ -18,8 +20,8 @@ def checksum(content: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
-def checkpoint_folder(step: int, attempt: int) -> str:
-    return f"checkpoints/{step:010d}-{attempt:06d}/"
+def checkpoint_folder(step: int, attempt: int, kind: str = CHECKPOINTS) -> str:
+    return f"{kind}/{step:010d}-{attempt:06d}/"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +47,11 @@ class Manifest:
     code_version: str
     weights_sha256: str
     files: list[ShardFile]
+    kind: str = CHECKPOINTS
 
     @property
     def folder(self) -> str:
-        return checkpoint_folder(self.step, self.attempt)
+        return checkpoint_folder(self.step, self.attempt, self.kind)
 
     @property
     def bytes(self) -> int:

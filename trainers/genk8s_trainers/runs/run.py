@@ -13,6 +13,7 @@ from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.attempts import Attempt, AttemptRecord
 from genk8s_trainers.runs.catalog import Catalog
+from genk8s_trainers.runs.manifest import SNAPSHOTS
 from genk8s_trainers.runs.records import check_format, read_all, read_record, without_secrets
 from genk8s_trainers.store import DESK_RETRY_SECONDS, open_store
 
@@ -34,6 +35,7 @@ class Run:
         self.store = open_store(url, retry_seconds)
         self.url = self.store.url
         self.checkpoints = Catalog(self.store)
+        self.snapshots = Catalog(self.store, SNAPSHOTS)
 
     @property
     def name(self) -> str:
@@ -61,7 +63,11 @@ class Run:
     def lacks_its_seed(self) -> bool:
         """Whether it is a fork or an import that broke off before its first checkpoint."""
         is_seeded = (self._header() or {}).get("is_seeded", False)
-        return is_seeded and not any(entry.manifest or entry.damage for entry in self.checkpoints.entries())
+        return is_seeded and not self.has_begun()
+
+    def has_begun(self) -> bool:
+        """Whether it has weights of its own, so that `Config.starting_inputs` will not be read again."""
+        return any(entry.manifest or entry.damage for entry in self.checkpoints.entries())
 
     def config(self) -> dict[str, Any]:
         """The settings of the latest attempt."""

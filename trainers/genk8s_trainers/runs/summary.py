@@ -6,6 +6,7 @@ from typing import Any
 from genk8s_trainers.runs.attempts import AttemptRecord, Failure
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.goodput import describe_goodput, goodput_of
+from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.run import Outcome, Run
 
 __all__ = ["describe_goodput", "summarize"]
@@ -23,6 +24,9 @@ def summarize(run: Run) -> dict[str, Any]:
     family, attempts, entries = run.family, run.attempts(), run.checkpoints.entries()
     good = [entry.manifest for entry in entries if entry.manifest and not entry.damage]
     newest = good[0] if good else None
+    snapshots = run.snapshots.entries()
+    # Of a step that was trained twice, the later attempt's stands.
+    kept = {entry.step: entry.manifest for entry in reversed(snapshots) if entry.manifest and not entry.damage}
     outcome = run.outcome(attempts[-1].claim.job) if attempts else None
     state = _state(attempts, outcome)
     latest_first = [record.progress for record in reversed(attempts)]
@@ -39,11 +43,11 @@ def summarize(run: Run) -> dict[str, Any]:
         "total_steps": total_steps or (newest.total_steps if newest else None),
         "seconds_left": _seconds_left(attempts[-1]) if state == "running" else None,
         "weights_sha256": newest.weights_sha256 if newest else None,
-        "checkpoints": [
-            {name: getattr(manifest, name) for name in ("step", "attempt", "bytes", "time", "weights_sha256")}
-            for manifest in reversed(good)
+        "checkpoints": [_describe_stored(manifest) for manifest in reversed(good)],
+        "snapshots": [_describe_stored(kept[step]) for step in sorted(kept)],
+        "damaged_checkpoints": [
+            {"step": entry.step, "damage": entry.damage} for entry in entries + snapshots if entry.damage
         ],
-        "damaged_checkpoints": [{"step": entry.step, "damage": entry.damage} for entry in entries if entry.damage],
         "checkpoint_failures": sum(progress.checkpoint_failures for progress in latest_first),
         "checkpoint_error": latest_first[0].checkpoint_error if attempts else None,
         "metrics": metrics,
@@ -76,6 +80,10 @@ def _seconds_left(record: AttemptRecord) -> float | None:
         return None
     last_step = min(progress.total_steps, record.claim.config["train"]["stop_at"] or progress.total_steps)
     return pace * max(0, int(last_step) - progress.step)
+
+
+def _describe_stored(manifest: Manifest) -> dict[str, Any]:
+    return {name: getattr(manifest, name) for name in ("step", "attempt", "bytes", "time", "weights_sha256")}
 
 
 def _describe_attempt(record: AttemptRecord) -> dict[str, Any]:

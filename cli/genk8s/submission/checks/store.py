@@ -95,7 +95,7 @@ def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     if is_visible:
         run.check_resumable(work.family, config)
         _check_is_idle(run)
-    return config, training_inputs(config)
+    return config, training_inputs(config, run if is_visible else None)
 
 
 def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
