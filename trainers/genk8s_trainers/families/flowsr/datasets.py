@@ -1,0 +1,159 @@
+"""Crops of the training pictures and of the held-out ones."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from genk8s_trainers.builtin_pictures import builtin_pictures, package_folder
+from genk8s_trainers.data import Record, Records, open_data
+from genk8s_trainers.data.images import decode_picture
+from genk8s_trainers.engine.task import Batch
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.flowsr.config import FlowSrConfig
+from genk8s_trainers.families.flowsr.preparing import TilePreparer, records_of
+from genk8s_trainers.pictures import Pixels
+
+TRAINING_PHOTOS = {
+    "skimage": ("data/brick.png", "data/camera.png", "data/ihc.png", "data/motorcycle_left.png", "data/rocket.jpg"),
+    "sklearn": ("datasets/images/china.jpg", "datasets/images/flower.jpg"),
+}
+HELD_OUT_PHOTOS = {"skimage": ("data/astronaut.png", "data/chelsea.png", "data/coffee.png")}
+_HELD_OUT_STRIPES = 16
+
+
+@dataclasses.dataclass
+class Tiles:
+    read: Callable[[list[int]], Sequence[Record]]
+    count: int
+    fingerprint: str
+
+
+@dataclasses.dataclass
+class Crops:
+    """A sample is a crop from anywhere in the picture that its tile belongs to, so larger pictures give more."""
+
+    tiles: Tiles
+    size: int
+    is_random: bool
+    has_labels: bool
+    is_scored: bool = False
+    """Adds what `measure` needs: each picture's number, and its sides without padding."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.tiles.fingerprint
+
+    def __len__(self) -> int:
+        return self.tiles.count
+
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
+        numbers = indices.tolist()
+        records = dict(zip(numbers, self.tiles.read(numbers), strict=True))
+        # A scored crop must not depend on its batch.
+        windows = [
+            self._window(number, records[number], np.random.default_rng(number) if self.is_scored else rng)
+            for number in numbers
+        ]
+        others = sorted({number for window in windows for number in window.corners} - records.keys())
+        records |= zip(others, self.tiles.read(others), strict=True)
+        crops = [window.cut(records) for window in windows]
+        batch = {"pixels": torch.from_numpy(np.stack([self._filled(crop) for crop in crops]))}
+        if self.has_labels:
+            batch["labels"] = torch.tensor([int(records[number]["label"]) for number in numbers])
+        if self.is_scored:
+            batch |= {"numbers": torch.tensor(numbers), "sides": torch.tensor([crop.shape[:2] for crop in crops])}
+        return batch
+
+    def _window(self, index: int, record: Record, rng: np.random.Generator) -> "_Window":
+        height, width, side, number = record["place"].tolist()
+        rows, columns = min(height, self.size), min(width, self.size)
+        top, left = (
+            int(rng.integers(room + 1)) if self.is_random else room // 2 for room in (height - rows, width - columns)
+        )
+        touched = itertools.product(
+            range(top // side, -(-(top + rows) // side)), range(left // side, -(-(left + columns) // side))
+        )
+        first, across = index - number, -(-width // side)
+        corners = {first + row * across + column: (row * side - top, column * side - left) for row, column in touched}
+        return _Window(rows, columns, corners)
+
+    def _filled(self, crop: Pixels) -> Pixels:
+        if crop.shape[:2] == (self.size, self.size):
+            return crop
+        return np.pad(crop, [(0, self.size - crop.shape[0]), (0, self.size - crop.shape[1]), (0, 0)], "symmetric")
+
+
+@dataclasses.dataclass
+class _Window:
+    height: int
+    width: int
+    corners: dict[int, tuple[int, int]]
+    """Where in the window each tile that it touches begins."""
+
+    def cut(self, records: dict[int, Record]) -> Pixels:
+        crop = np.empty((self.height, self.width, 3), np.uint8)
+        for number, (top, left) in self.corners.items():
+            part = records[number]["pixels"][max(0, -top) : self.height - top, max(0, -left) : self.width - left]
+            crop[max(0, top) :, max(0, left) :][: part.shape[0], : part.shape[1]] = part
+        return crop
+
+
+def open_crops(config: FlowSrConfig) -> tuple[Crops, Crops]:
+    """For training and for validation."""
+    data, has_labels = config.data, config.model.num_classes is not None
+    train, held_out = _builtin(data.builtin) if data.builtin and data.path is None else _prepared(config)
+    if data.val_path:
+        held_out = _validation(config)
+    return (
+        Crops(train, data.image_size, data.random_crop, has_labels),
+        Crops(held_out, data.val_img_size, data.random_crop_val, has_labels, is_scored=True),
+    )
+
+
+def _prepared(config: FlowSrConfig) -> tuple[Tiles, Tiles]:
+    data = open_data(config, TilePreparer(config))
+    _check_classes(config, data.info.get("classes", []), "data.path")
+    return _of_records(data.train), _of_records(data.held_out)
+
+
+def _validation(config: FlowSrConfig) -> Tiles:
+    own = dataclasses.replace(config, data=dataclasses.replace(config.data, path=config.data.val_path))
+    data = open_data(own, TilePreparer(own, for_validation=True))
+    classes = data.info.get("classes", [])
+    _check_classes(config, classes, "data.val_path")
+    if classes and config.data.path and classes != open_data(config, TilePreparer(config)).info["classes"]:
+        raise UserError("data.val_path has other class folders than data.path. Give both the same ones.")
+    return _of_records(data.train)
+
+
+def _check_classes(config: FlowSrConfig, classes: list[str], key: str) -> None:
+    if (most := config.model.num_classes) and len(classes) > most:
+        raise UserError(f"{key} has {len(classes)} class folders. Set model.num_classes={len(classes)}, not {most}.")
+
+
+def _of_records(records: Records) -> Tiles:
+    return Tiles(records.read, len(records), records.fingerprint)
+
+
+def bundled_photos(names: Mapping[str, Sequence[str]]) -> list[Pixels]:
+    paths = [package_folder(package, "flowsr") / name for package in names for name in names[package]]
+    return [np.asarray(decode_picture(path.read_bytes())) for path in paths]
+
+
+@functools.cache
+def _builtin(name: str) -> tuple[Tiles, Tiles]:
+    def in_memory(pictures: Sequence[Pixels], is_whole: bool) -> Tiles:
+        records = [record for pixels in pictures for record in records_of(pixels, 0, is_whole)]
+        return Tiles(lambda numbers: [records[number] for number in numbers], len(records), f"{name} {len(records)}")
+
+    if name == "photos":
+        train, held_out = bundled_photos(TRAINING_PHOTOS), bundled_photos(HELD_OUT_PHOTOS)
+    else:
+        stripes = list(np.tile(builtin_pictures(name).pixels, (1, 2, 2, 1)))
+        train, held_out = stripes[_HELD_OUT_STRIPES:], stripes[:_HELD_OUT_STRIPES]
+    return in_memory(train, is_whole=False), in_memory(held_out, is_whole=True)

@@ -1,0 +1,57 @@
+"""From a clean picture to the start of the flow. Pictures are [batch, 3, height, width] in [-1, 1]."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from genk8s_trainers.families.flowsr.config import RestorationConfig
+
+_UPSIDE_DOWN_SHARE = 0.12
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    return pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
+
+
+def as_pixels(images: Tensor) -> Tensor:
+    return ((images + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+
+
+def mirrored(images: Tensor, across: Tensor, down: Tensor, down_draw: Tensor) -> Tensor:
+    """`across` and `down` are a fair bit for each picture, and `down_draw` is uniform."""
+    images = torch.where(across.view(-1, 1, 1, 1), images.flip(3), images)
+    return torch.where((down & (down_draw < _UPSIDE_DOWN_SHARE)).view(-1, 1, 1, 1), images.flip(2), images)
+
+
+def padded(images: Tensor, multiple: int) -> Tensor:
+    """With the last row and column repeated until the sides are multiples."""
+    rows, columns = (-side % multiple for side in images.shape[2:])
+    return F.pad(images, (0, columns, 0, rows), "replicate") if rows or columns else images
+
+
+def resized(images: Tensor, size: list[int], mode: str) -> Tensor:
+    # Antialiasing also changes the cubic that enlarges, to Pillow's.
+    return F.interpolate(images, size, mode=mode, antialias=mode != "nearest")
+
+
+def shrunk(images: Tensor, ir: RestorationConfig) -> Tensor:
+    if ir.scale == 1:
+        return images
+    images = padded(images, ir.scale)
+    if ir.degradation == "sr_avp":
+        return F.avg_pool2d(images, ir.scale)
+    return resized(images, [side // ir.scale for side in images.shape[2:]], ir.mode)
+
+
+def enlarged(small: Tensor, ir: RestorationConfig, mode: str | None = None) -> Tensor:
+    """As the network is shown it, or by another `mode`."""
+    if ir.scale == 1:
+        return small
+    own = "nearest" if ir.degradation == "sr_avp" else ir.mode
+    return resized(small, [side * ir.scale for side in small.shape[2:]], mode or own)
+
+
+def perturbed(condition: Tensor, noise: Tensor, ir: RestorationConfig) -> Tensor:
+    return math.sqrt(1 - ir.sigma_pertubation**2) * condition + ir.sigma_pertubation * noise

@@ -1,0 +1,53 @@
+"""The times at which the flow is trained, their weights, and the error at each."""
+
+import torch
+from torch import Tensor
+
+from genk8s_trainers.families.flowsr.config import FlowConfig
+
+_USUAL_KAPPA = 0.03
+
+
+def times_of(draws: Tensor, flow: FlowConfig) -> Tensor:
+    """A time for each uniform draw."""
+    name = flow.flow_t_schedule
+    if "." in name:
+        return torch.full_like(draws, float(name))
+    if name == "uniform":
+        shares = draws
+    elif name == "t0t1":
+        shares = (2 * draws).floor()
+    elif name in ("t0", "t1"):
+        shares = torch.full_like(draws, name == "t1")
+    else:
+        shares = (int(name) * draws).floor() / int(name)
+    return flow.eps + (flow.T - flow.eps) * shares
+
+
+def weights_of(times: Tensor, schedule: str, flow: FlowConfig) -> Tensor:
+    snr = (times / (flow.T - times + flow.eps)).square()
+    match schedule:
+        case "snr":
+            return snr
+        case "snr_inv":
+            return 1 / snr
+        case "snr+1":
+            return snr + 1
+        case "karras":
+            return snr + 4
+        case "truncated-snr":
+            return snr.clamp(min=1)
+        case "1mt":
+            return (1 - times).square()
+    return torch.ones_like(times)
+
+
+def pixel_errors(differences: Tensor, kind: str) -> Tensor:
+    """[batch, values]"""
+    differences = differences.flatten(1)
+    if kind == "l1":
+        return differences.abs()
+    if kind == "l2":
+        return differences.square()
+    kappa = _USUAL_KAPPA if kind == "pseudo_huber" else float(kind.removeprefix("pseudo_huber_"))
+    return (differences.square() + kappa**2).sqrt() - kappa

@@ -1,0 +1,15 @@
+# The released teacher for FFHQ, 4x, from small pictures with noise.
+data: {name: ffhq256, resize_size: 256, held_out: 0.002, use_aug: false, workers: 16}
+model: {num_channels: 128, num_res_blocks: 1, attention_resolutions: [16]}
+ir: {degradation: sr_avp, sigma_y: 0.05, sigma_pertubation: 0.5}
+fm_model: {use_cond: true}
+loss: {type: l1}
+init: {name: ffhq_10m.pt}
+train: {steps: 400000, global_batch: 128, micro_batch: 16, seed: 42, channels_last: true}
+optim: {name: adam, lr: 0.0001}
+schedule: {name: constant_with_warmup, warmup_steps: 500}
+checkpoint: {every_steps: 2000, snapshot_every: 10000}
+log: {every_steps: 100}
+preview: {every_steps: 500}
+eval: {every_steps: 500, count: 0, held_out_count: 100, batch: 4}
+sample: {batch: 16}

@@ -1,0 +1,204 @@
+"""The flow as the engine sees it."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from genk8s_trainers.config.lpips import SMALLEST_SIDE
+from genk8s_trainers.data import Source, SourceFile
+from genk8s_trainers.data.images import PICTURE_SUFFIXES
+from genk8s_trainers.engine.loader import on_device
+from genk8s_trainers.engine.seeding import seed_of
+from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
+from genk8s_trainers.families.flowsr.datasets import Crops, open_crops
+from genk8s_trainers.families.flowsr.degrading import as_images, enlarged, shrunk
+from genk8s_trainers.families.flowsr.importing import original_settings, original_tensors
+from genk8s_trainers.families.flowsr.model import Flow
+from genk8s_trainers.families.flowsr.preparing import TilePreparer
+from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
+from genk8s_trainers.families.flowsr.sheet import MOST_ROWS, Sheet
+from genk8s_trainers.original import Original
+from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_files
+from genk8s_trainers.scoring.fidelity import psnr, ssim
+from genk8s_trainers.scoring.lpips import Lpips
+from genk8s_trainers.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+class FlowSrTask(Task[FlowSrConfig]):
+    @classmethod
+    def preparer(cls, config: FlowSrConfig) -> TilePreparer:
+        return TilePreparer(config)
+
+    @functools.cached_property
+    def _crops(self) -> tuple[Crops, Crops]:
+        return open_crops(self.config)
+
+    @functools.cached_property
+    def _lpips(self) -> Lpips | None:
+        return Lpips(self.config.lpips, "alex").load() if self.config.ir.calc_LPIPS else None
+
+    def load_data(self) -> Dataset:
+        self.config.check_trainable()
+        if self.config.eval.every_steps:
+            # Wrong weights fail now, and not at the first validation.
+            _ = self._lpips
+        return self._crops[0]
+
+    def load_held_out(self) -> Dataset | None:
+        return self._crops[1] or None
+
+    def build_model(self) -> nn.Module:
+        return Flow(self.config)
+
+    def decays(self, name: str, parameter: nn.Parameter) -> bool:
+        return True
+
+    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
+        clean, ours = as_images(batch["pixels"]), self._restoration(model, batch)
+        results = {"": ours.images(), "_bicubic": enlarged(ours.small, self.config.ir, "bicubic")}
+        scores = {"nfe": torch.tensor(ours.calls)}
+        if not self.config.fm_model.distilled:
+            scores["loss"] = model(batch["pixels"], batch.get("labels"))
+        if ours.calls > 1:
+            one_step = dataclasses.replace(ours.sample, use_ode_sampler="one_step")
+            results["_n1"] = dataclasses.replace(ours, sample=one_step).images()
+        # Padding is cropped away again, but for what the measures' windows need.
+        sides = batch["sides"].clamp(min=SMALLEST_SIDE["alex"] if self._lpips else SMALLEST_SCORED)
+        each = collections.defaultdict(list)
+        for number, (height, width) in enumerate(sides.tolist()):
+            window = np.s_[number : number + 1, :, :height, :width]
+            for suffix, images in results.items():
+                for name, value in self._compare(images[window], clean[window]).items():
+                    each[name + suffix].append(value)
+        return {name: torch.cat(each[name]).mean() for name in sorted(each)} | scores
+
+    def _compare(self, images: Tensor, clean: Tensor) -> dict[str, Tensor]:
+        scores = {"psnr": psnr(images, clean, 2, eps=1e-10), "ssim": ssim(images + 1, clean + 1, 2)}
+        return scores | ({"lpips": self._lpips.to(clean.device)(images, clean)} if self._lpips else {})
+
+    def _restoration(self, model: nn.Module, batch: Batch) -> Restoration:
+        """Of clean pictures once they are degraded. Each has its own noise, whatever batch it is in."""
+        assert isinstance(model, Flow)
+        seeds = [seed_of(self.config.sample.seed, number) for number in batch["numbers"].tolist()]
+        small = shrunk(as_images(batch["pixels"]), self.config.ir)
+        noise = noise_at(seeds, "small", slice(0, small.shape[2]), slice(0, small.shape[3])).to(small.device)
+        return Restoration(
+            model, self.config.sample, small + self.config.ir.sigma_y * noise, seeds, batch.get("labels")
+        )
+
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        count = min(self.config.preview.count, MOST_ROWS, len(self._shown))
+        return (file for file in self._of_own_data(model, range(count)) if file[0] == "grid.png")
+
+    def usual_count(self) -> int:
+        if self.config.sample.input is not None:
+            return len(self._input_files)
+        count = super().usual_count()
+        return count if self.config.is_unconditional else min(count, len(self._shown))
+
+    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        if self.config.sample.input is not None and count < len(self._input_files):
+            log.warning("Taking the first %d of %d pictures. For more, raise --count.", count, len(self._input_files))
+        return self.sample_part(model, range(count))
+
+    def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
+        assert isinstance(model, Flow)
+        if self.config.sample.input is not None:
+            return self._of_input(model, indices)
+        return self._of_noise(model, indices) if self.config.is_unconditional else self._of_own_data(model, indices)
+
+    @functools.cached_property
+    def _input_files(self) -> list[SourceFile]:
+        assert self.config.sample.input is not None
+        return Source(self.config.sample.input).files(PICTURE_SUFFIXES)
+
+    def _of_input(self, model: Flow, indices: range) -> Iterator[File]:
+        config, sheet = self.config, Sheet(self.config.ir)
+        if config.is_unconditional:
+            raise UserError("This model draws from noise alone, so it cannot upscale. Leave out --input.")
+        if config.model.num_classes and config.sample.label is None:
+            raise UserError(
+                f"This model needs the pictures' class. Add sample.label=N, below {config.model.num_classes}."
+            )
+        labels = None if config.sample.label is None else torch.tensor([config.sample.label], device=model.device)
+        names = _result_names(self._input_files, config.ir.scale)
+        for file, picture in readable_files(self._input_files[indices.start : indices.stop]):
+            small = as_images(torch.from_numpy(np.array(picture))[None])
+            # One seed for all, so that a result depends on neither the file's name nor the other files.
+            result = Restoration(model, config.sample, small, [config.sample.seed], labels).pixels()[0].numpy()
+            sheet.add(small[0], {"flowsr": result})
+            yield names[file.name], png(result)
+        if sheet.rows:
+            yield "grid.png", sheet.png()
+
+    @property
+    def _shown(self) -> Crops:
+        """The held-out pictures if there are any."""
+        data = self.config.data
+        if data.path is None and data.builtin is None and data.val_path is None:
+            raise UserError("This run has no pictures of its own. Add --input PICTURES to upscale yours.")
+        train, held_out = self._crops
+        return held_out or dataclasses.replace(held_out, tiles=train.tiles, is_random=True)
+
+    def _of_own_data(self, model: nn.Module, indices: range) -> Iterator[File]:
+        assert isinstance(model, Flow)
+        crops, sheet = self._shown, Sheet(self.config.ir)
+        for numbers in self._batches(indices):
+            batch = crops.batch(numbers % len(crops), np.random.default_rng(0)) | {"numbers": torch.tensor(numbers)}
+            restoration = self._restoration(model, on_device(batch, model.device))
+            columns = restoration.small, restoration.pixels().numpy(), batch["pixels"].numpy(), batch["sides"].tolist()
+            for number, small, result, clean, (height, width) in zip(numbers, *columns, strict=True):
+                rows, across = (-(-side // self.config.ir.scale) for side in (height, width))
+                result = result[:height, :width]
+                sheet.add(small[:, :rows, :across], {"flowsr": result, "original": clean[:height, :width]})
+                yield f"{number:06}.png", png(result)
+        yield "grid.png", sheet.png()
+
+    def _of_noise(self, model: Flow, indices: range) -> Iterator[File]:
+        config, shown = self.config, list[Pixels]()
+        side = -(-config.data.image_size // config.ir.scale)
+        for numbers in self._batches(indices):
+            seeds = [seed_of(config.sample.seed, number) for number in numbers.tolist()]
+            classes = numbers % (config.model.num_classes or 1)
+            labels = torch.tensor(classes if config.sample.label is None else [config.sample.label] * len(numbers))
+            # Tiles would each draw a picture of their own.
+            whole = dataclasses.replace(config.sample, min_size=side * config.ir.scale)
+            blank = torch.zeros(len(seeds), 3, side, side)
+            pictures = Restoration(model, whole, blank, seeds, labels.to(model.device)).pixels().numpy()
+            shown += list(pictures[: GRID_PICTURES - len(shown)])
+            yield from ((f"{number:06}.png", png(pixels)) for number, pixels in zip(numbers, pictures, strict=True))
+        yield "grid.png", png(grid(shown))
+
+    def _batches(self, indices: range) -> list[Any]:
+        size = self.config.sample.batch
+        return np.split(np.array(indices), range(size, len(indices), size))
+
+    @classmethod
+    def import_settings(cls, original: Original) -> dict[str, Any]:
+        return original_settings(original)
+
+    def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
+        with torch.device("meta"):
+            return original_tensors(weights, dict(Flow(self.config).named_parameters()))
+
+
+def _result_names(files: list[SourceFile], scale: int) -> dict[str, str]:
+    """`cats/a.jpg` gives `cats/a_x4.png`, or beside an `a.png` `cats/a.jpg_x4.png`."""
+    stems = {file.name: posixpath.splitext(file.name)[0] for file in files}
+    uses = collections.Counter(name.casefold() for name in [*stems, *stems.values()])
+    return {
+        name: f"{(stem if uses[stem.casefold()] == 1 else name).lstrip('/')}_x{scale}.png"
+        for name, stem in stems.items()
+    }

@@ -1,0 +1,44 @@
+"""Cutting a large result into overlapping tiles, by halving its sides again and again."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A tile along one axis: the pixels that the network sees, and those of them that the result keeps."""
+
+    seen: slice
+    kept: slice
+
+    @property
+    def length(self) -> int:
+        return int(self.seen.stop - self.seen.start)
+
+    @property
+    def kept_of_seen(self) -> slice:
+        return slice(self.kept.start - self.seen.start, self.kept.stop - self.seen.start)
+
+    def halves(self, overlap: int) -> list["Span"]:
+        start, stop, kept = self.seen.start, self.seen.stop, self.kept
+        length, middle = (self.length // 2 // overlap + 1) * overlap, start + self.length // 2
+        if length >= self.length:
+            return [self]
+        first = Span(slice(start, start + length), slice(kept.start, min(middle, kept.stop)))
+        second = Span(slice(stop - length, stop), slice(max(middle, kept.start), kept.stop))
+        return [half for half in (first, second) if half.kept.start < half.kept.stop]
+
+
+def tiles(height: int, width: int, side: int, overlap: int) -> Iterator[tuple[Span, Span]]:
+    """The rows and columns of each. What they keep covers every pixel once."""
+    rows, columns = (Span(slice(0, length), slice(0, length)) for length in (height, width))
+    return iter([(rows, columns)]) if height * width <= side**2 else _quarters(rows, columns, side, overlap)
+
+
+def _quarters(rows: Span, columns: Span, side: int, overlap: int) -> Iterator[tuple[Span, Span]]:
+    for tile in itertools.product(rows.halves(overlap), columns.halves(overlap)):
+        if rows.length * columns.length <= 4 * side**2 or tile == (rows, columns):
+            yield tile
+        else:
+            yield from _quarters(*tile, side, overlap)
