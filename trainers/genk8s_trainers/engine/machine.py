@@ -1,22 +1,35 @@
 """Setting torch up for this machine and this run."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import torch
 
 from genk8s_trainers.config.schema import TrainConfig
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
     torch.set_num_threads(1 if train.exact else _threads(processes_here))
+    _keep_freed_memory()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
     torch.backends.cudnn.benchmark = not train.exact
     if train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if train.exact != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(train.exact)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give a step's activations back to the system, and the next step would fault them in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
 
 
 def _threads(processes_here: int) -> int:
