@@ -19,6 +19,7 @@ from genk8s.commands.options import (
     print_json,
 )
 from genk8s.describe import describe_run
+from genk8s.progress import showing_progress
 from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import merge, parse_overrides
 from genk8s_trainers.family import find_family, find_stored_family
@@ -70,7 +71,8 @@ def sample(
     trained = load_trained(run, step, [*(overrides or ()), *([f"sample.input={source}"] if source else ())])
     add_companions(trained, run.family, others)
     store = open_store(out or f"samples/{'+'.join(each.name for each in (run, *others))}-{trained.step}")
-    files = write_samples(trained.task, trained.model, count, store)
+    with showing_progress("Sampling", as_json):
+        files = write_samples(trained.task, trained.model, count, store)
     if as_json:
         print_json({"step": trained.step, "out": store.url, "files": files})
     else:
