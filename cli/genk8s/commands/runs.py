@@ -47,7 +47,9 @@ def inspect(
 def sample(
     location: RunLocation,
     overrides: Overrides = None,
-    count: Annotated[int, typer.Option(min=1, help="Samples to draw.")] = 16,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Samples to draw; by default 16, or for flowsr all of --input.")
+    ] = None,
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
     companions: Annotated[
@@ -72,7 +74,7 @@ def sample(
     add_companions(trained, run.family, others)
     store = open_store(out or f"samples/{'+'.join(each.name for each in (run, *others))}-{trained.step}")
     with showing_progress("Sampling", as_json):
-        files = write_samples(trained.task, trained.model, count, store)
+        files = write_samples(trained.task, trained.model, count or trained.task.usual_count(), store)
     if as_json:
         print_json({"step": trained.step, "out": store.url, "files": files})
     else:
