@@ -7,7 +7,7 @@ variable "BASE_IMAGE" { default = null }
 
 target "default" {
   name   = family
-  matrix = { family = ["base", "jump", "randar", "vq"] }
+  matrix = { family = ["base", "ebm", "flowsr", "jump", "mira", "randar", "vq"] }
   args   = { FAMILY = family, BASE_IMAGE = BASE_IMAGE }
   tags   = ["${REGISTRY}/genk8s-${family}:${TAG}"]
 }

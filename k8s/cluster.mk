@@ -6,7 +6,7 @@ FAMILIES ?= $(filter-out torch common,$(basename $(notdir $(wildcard images/requ
 # Docker where its engine answers, and buildah elsewhere.
 BUILDER ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo buildah)
 
-.PHONY: images push image-requirements test-cluster cluster
+.PHONY: images push image-requirements test-cluster test-images cluster
 
 images: ## Build each family's image (REGISTRY, TAG, FAMILIES, BASE_IMAGE, BUILDER)
 	@command -v $(firstword $(BUILDER)) >/dev/null || { echo "Building images needs a running Docker engine or buildah." >&2; exit 2; }
@@ -25,6 +25,9 @@ image-requirements: ## Pin the images' requirements from pyproject.toml and the 
 
 test-cluster: $(VENV) $(PROGRAMS) ## Train in real pods, on a throwaway local Kubernetes (needs root)
 	k8s/test-cluster/run.sh $(BIN)/pytest -m cluster tests/cluster $(PYTEST_FLAGS)
+
+test-images: $(VENV) $(PROGRAMS) ## Build each family's image, and train in pods from it (FAMILIES; needs root)
+	GENK8S_TEST_IMAGES="$(FAMILIES)" k8s/test-cluster/run.sh $(BIN)/pytest -m cluster tests/cluster/test_families.py
 
 cluster: $(VENV) $(PROGRAMS) ## Keep that cluster up until Ctrl-C, for k8s/test-cluster/enter.sh
 	k8s/test-cluster/run.sh sleep infinity

@@ -1,16 +1,17 @@
 #!/usr/bin/env bash
-# Build the project's Dockerfile on a small Debian base made here, with no registry, into STATE_DIR/image.
+# Build the project's Dockerfile on a small Debian base made here, with no registry, into STATE_DIR/images/FAMILY.
 #
-#   build-image.sh STATE_DIR IMAGE
+#   build-image.sh STATE_DIR FAMILY TAG
 #
 # The base and the layers stay in STATE_DIR, so after a change of source only the last layer is built again.
 set -euo pipefail
 
-state=$(realpath -m "${1:?usage: build-image.sh STATE_DIR IMAGE}") image=${2:?}
+state=$(realpath -m "${1:?usage: build-image.sh STATE_DIR FAMILY TAG}") family=${2:?}
+image=localhost/genk8s-$family:${3:?} folder=$state/images/$family
 root=$(realpath "$(dirname "$0")/../..")
 base=localhost/genk8s-test-base:bookworm
 buildah=(buildah --root "$state/buildah" --runroot "$state/buildah-run" --storage-driver overlay)
-mkdir -p "$state"
+mkdir -p "$folder"
 
 if ! "${buildah[@]}" inspect --type image $base >/dev/null 2>&1; then
   echo "Making the base image"
@@ -40,13 +41,13 @@ done
 
 echo "Building $image (log: $state/build.log)"
 "${buildah[@]}" build --layers --pull-never --isolation chroot --network host "${volumes[@]}" \
-  --build-arg BASE_IMAGE=$base --build-arg FAMILY=randar --tag "$image" "$root" \
+  --build-arg BASE_IMAGE=$base --build-arg FAMILY="$family" --tag "$image" "$root" \
   >"$state/build.log" 2>&1 || { tail -n 30 "$state/build.log" >&2 && exit 1; }
 
 # An OCI folder has a file for each layer, so only new layers are written. Those of earlier builds are dropped.
-rm -f "$state/image/index.json"
+rm -f "$folder/index.json"
 skopeo copy --quiet --dest-oci-accept-uncompressed-layers \
-  "containers-storage:[overlay@$state/buildah+$state/buildah-run]$image" "oci:$state/image:$image"
-cd "$state/image/blobs/sha256"
+  "containers-storage:[overlay@$state/buildah+$state/buildah-run]$image" "oci:$folder:$image"
+cd "$folder/blobs/sha256"
 manifest=$(grep -oE '[0-9a-f]{64}' ../../index.json)
 for blob in *; do grep -q "$blob" ../../index.json "$manifest" || rm "$blob"; done

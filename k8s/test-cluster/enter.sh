@@ -24,8 +24,10 @@ if [[ $1 == --rebuild ]]; then
   shift
   (
     flock 9
-    "$here/build-image.sh" "$state" "$image"
-    nsenter --target "$pid" --net --mount "$here/load-image.sh" "$state/image"
+    for family in $GENK8S_TEST_IMAGES; do
+      "$here/build-image.sh" "$state" "$family" "$version"
+      nsenter --target "$pid" --net --mount "$here/load-image.sh" "$state/images/$family"
+    done
   ) 9>"$state/build.lock"
 fi
 AWS_EC2_METADATA_DISABLED=true exec nsenter --target "$pid" --net "${@:-true}"

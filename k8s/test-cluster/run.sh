@@ -2,6 +2,7 @@
 # Run a command beside the local cluster, with the project's image built and loaded. Installs what it needs.
 #
 #   run.sh COMMAND [ARG...]
+#   run.sh --prepare           only installs and builds
 #
 # COMMAND finds the cluster in GENK8S_TEST_KUBECONFIG. Where this host cannot run the cluster, says why and exits 0.
 set -euo pipefail
@@ -9,8 +10,8 @@ source "$(dirname "$0")/settings.sh"
 
 if [[ ${1:?usage: run.sh COMMAND [ARG...]} == --inside ]]; then
   shift
-  "$here/load-image.sh" "$state/image"
-  echo "The cluster is up, with the image $image."
+  for family in $GENK8S_TEST_IMAGES; do "$here/load-image.sh" "$state/images/$family"; done
+  echo "The cluster is up, with the images of: $GENK8S_TEST_IMAGES."
   exec "$@"
 fi
 
@@ -27,6 +28,7 @@ flock --nonblock $lock || {
 }
 # The lock is this process's and the cluster's; what the installers leave running must not keep it.
 "$here/install.sh" "$root/.tools/kubernetes" {lock}>&-
-"$here/build-image.sh" "$state" "$image" {lock}>&-
+for family in $GENK8S_TEST_IMAGES; do "$here/build-image.sh" "$state" "$family" "$version" {lock}>&-; done
+[[ $1 != --prepare ]] || exit 0
 echo $$ >"$state/pid"
 exec "$here/cluster.sh" "$state" "$here/run.sh" --inside "$@"

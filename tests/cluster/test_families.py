@@ -1,5 +1,7 @@
 """Each family's `tiny` preset in two real pods."""
 
+import os
+
 import pytest
 
 from genk8s_trainers import __version__
@@ -9,13 +11,14 @@ from tests.cluster.desk import SMALL
 
 pytestmark = pytest.mark.cluster
 
-# Every image holds every family's code, and this one has all that `tiny` needs. Building another takes minutes.
-IMAGE = f"localhost/genk8s-randar:{__version__}"
+# `make test-images` builds them all. Any image has all that a `tiny` preset needs.
+BUILT = os.environ.get("GENK8S_TEST_IMAGES", "randar").split()
 
 
-@pytest.mark.parametrize("family", [name for name in family_names() if name != "randar"])
+@pytest.mark.parametrize("family", [name for name in family_names() if [name] != BUILT])
 def test_tiny_trains_in_two_pods(bare_desk, family):
-    options = ["--preset", "tiny", "--nodes", "2", "--kind", "job", "--image", IMAGE, *SMALL]
+    image = f"localhost/genk8s-{family if family in BUILT else BUILT[0]}:{__version__}"
+    options = ["--preset", "tiny", "--nodes", "2", "--kind", "job", "--image", image, *SMALL]
     bare_desk.genk8s("submit", family, "--name", "tiny", *options)
     bare_desk.wait("tiny", lambda status: status.state == "finished")
 

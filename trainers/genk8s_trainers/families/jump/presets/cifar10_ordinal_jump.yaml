@@ -9,7 +9,7 @@ model:
   drop_rate: 0.2
   resample_with_res: true
   scale_shift: true
-train: {epochs: 3600, global_batch: 128, micro_batch: 64, seed: 1234}
+train: {epochs: 3600, global_batch: 128, micro_batch: 64, seed: 1234, channels_last: true}
 optim: {lr: 0.0002, weight_decay: 0.001, clip_norm: 1.0}
 schedule: {first_update: 1}
 ema: {decay: 0.9999, first_update: 1}
