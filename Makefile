@@ -4,7 +4,7 @@ VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
 MODELS := .tools/models/.installed
 
-.PHONY: charts docs test-install help install demo test lint format chaos bench quality lock docs test-install
+.PHONY: charts docs test-install help install demo test lint format chaos bench quality lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -37,9 +37,6 @@ test: $(VENV) $(PROGRAMS) $(MODELS) ## Run the tests that need no cluster
 test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the checkout, and use them (DEMO="family ..." adds demos)
 	$(BIN)/pytest tests/install/check.py $(PYTEST_FLAGS)
 
-test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the checkout, and use them (DEMO="family ..." adds demos)
-	$(BIN)/pytest tests/install/check.py $(PYTEST_FLAGS)
-
 chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faults
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not cluster' tests/faults
 
@@ -63,9 +60,6 @@ format: $(VENV) ## Format the code
 charts: $(VENV) ## Rewrite the charts' schemas, tables and dashboards, their list of settings, and k8s/examples
 	$(BIN)/python charts/generate.py
 	$(BIN)/python scripts/dashboards.py
-
-docs: $(VENV) ## Rewrite docs/reference from the code
-	$(BIN)/python scripts/reference.py
 
 docs: $(VENV) ## Rewrite docs/reference from the code
 	$(BIN)/python scripts/reference.py
