@@ -84,7 +84,7 @@ class Reader:
 def _parse(name, words, is_whole):
     command = GROUP.commands[name]
     numeric = [each for each in command.params if each.type_descriptor.annotation in (int, float)]
-    names = {name.upper() for each in numeric for name in each.opts}
+    names = {name.upper() for each in numeric for name in (*each.opts, each.metavar or each.name)}
     words = [
         "1" if {before.upper(), word} & names and _PLACEHOLDER.fullmatch(word) else word
         for before, word in zip(["", *words], words, strict=False)

@@ -56,7 +56,7 @@ def with_lpips(tmp_path_factory):
 
 def test_the_discriminator_is_the_usual_patch_network():
     discriminator = Discriminator(AdversarialConfig())
-    assert sum(parameter.numel() for parameter in discriminator.parameters()) == 2_765_633
+    assert sum(parameter.numel() for parameter in discriminator.parameters()) == 2_765_632
     assert discriminator.main(torch.zeros(1, 3, 64, 64)).shape == (1, 1, 6, 6)
 
 
@@ -81,7 +81,8 @@ def test_one_loss_gives_each_side_the_gradient_that_two_optimisers_would(with_lp
 def test_neither_side_feels_the_other_before_the_start(run, tmp_path):
     plain = train_tiny(tmp_path)
     assert torch.equal(side(run, 1, True), side(run, 2, True))
-    assert not torch.equal(side(run, 2, True), side(run, 3, True))
+    before, after = (read_weights(run, step).tensors for step in (2, 3))
+    assert [name for name in before if torch.equal(before[name], after[name])] == []
     torch.testing.assert_close(side(run, 2, False), side(plain, 2, False), rtol=0, atol=1e-6)
     assert (side(run, 3, False) - side(plain, 3, False)).abs().max() > 1e-4
 

@@ -1,4 +1,4 @@
-"""The adversarial term: a patch discriminator (Isola et al., arXiv:1611.07004) with the hinge loss."""
+"""The adversarial term: a patch discriminator (Isola et al.) with the hinge loss."""
 
 import itertools
 
@@ -20,7 +20,8 @@ class Discriminator(nn.Module):
             self.main.append(nn.Conv2d(inputs, width, 4, 2 if level < config.layers else 1, 1, bias=False))
             # It only ever trains, and running statistics would differ between processes.
             self.main.extend([nn.BatchNorm2d(width, track_running_stats=False), nn.LeakyReLU(0.2)])
-        self.main.append(nn.Conv2d(widths[-1], 1, 4, 1, 1))
+        # The hinge's two halves would cancel in the gradient of a bias here, until a margin is reached.
+        self.main.append(nn.Conv2d(widths[-1], 1, 4, 1, 1, bias=False))
         for layer in self.main:
             if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
                 nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
