@@ -1,12 +1,13 @@
 """What the desk knows of a model family without importing torch, and how families are found."""
 
+import contextlib
 import dataclasses
 import pkgutil
 import re
 import shlex
 import sys
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,6 +87,15 @@ def missing_extra(module: str, extra: str) -> UserError:
     # In the environment that has genk8s, pip keeps that copy and only adds the extra, however it was installed.
     command = shlex.join([sys.executable, "-m", "pip", "install", f"genk8s[{extra}]"])
     return UserError(f"This needs {module}, which is not installed. Add it with: {command}")
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around an import of what this extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise missing_extra(error.name or "a package", extra) from None
 
 
 def _registered() -> dict[str, EntryPoint]:

@@ -4,8 +4,8 @@ import dataclasses
 import io
 import logging
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,6 +16,8 @@ from genk8s_trainers.data.sources import Source
 from genk8s_trainers.errors import UserError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 PICTURE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"}
@@ -37,6 +39,15 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def decode_picture(content: bytes) -> Image.Image:
     """An upright 8-bit RGB picture, with transparency shown on white. Raises `BrokenItem`."""
+    return _decode(content, _to_rgb)
+
+
+def decode_with_alpha(content: bytes) -> tuple[Image.Image, Image.Image | None]:
+    """The same picture, and its 8-bit opacity unless it is opaque everywhere."""
+    return _decode(content, lambda picture: (_to_rgb(picture), _alpha_of(picture)))
+
+
+def _decode(content: bytes, convert: Callable[[Image.Image], T]) -> T:
     Image.init()
     too_large = BrokenItem(f"it has over {MAX_PIXELS // 10**6} million pixels")
     try:
@@ -47,7 +58,7 @@ def decode_picture(content: bytes) -> Image.Image:
             # Enlarging its short side to a crop would pass the pixel limit.
             raise BrokenItem(f"it is over {MAX_ASPECT} times as long as it is wide")
         picture.load()
-        return _to_rgb(_upright(picture))
+        return convert(_upright(picture))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -78,6 +89,16 @@ def _to_rgb(picture: Image.Image) -> Image.Image:
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _alpha_of(picture: Image.Image) -> Image.Image | None:
+    if not picture.has_transparency_data:
+        return None
+    if picture.mode.startswith("I"):
+        alpha = Image.fromarray(np.asarray(picture) != picture.info["transparency"]).convert("L")
+    else:
+        alpha = picture.convert("RGBA").getchannel("A")
+    return None if alpha.getextrema() == (255, 255) else alpha
 
 
 def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:

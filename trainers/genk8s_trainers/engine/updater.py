@@ -1,13 +1,12 @@
 """From a gradient to new weights: clipping, the guards, the optimiser and the loss scale."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.config import Config
-from genk8s_trainers.config.schema import OptimConfig
+from genk8s_trainers.engine.optimizers import build_optimizer
 
 SKIP_REASONS = ("nonfinite", "spike")
 _FIRST_LOSS_SCALE = 2.0**16
@@ -24,7 +23,7 @@ class Updater:
         groups: dict[bool, list[nn.Parameter]] = {}
         for name, parameter in self._parameters.items():
             groups.setdefault(bool(decays(name, parameter)), []).append(parameter)
-        self._optimizer: Any = _build_optimizer(
+        self._optimizer = build_optimizer(
             [{"params": group, "weight_decay": config.optim.weight_decay * does} for does, group in groups.items()],
             config.optim,
         )
@@ -33,7 +32,6 @@ class Updater:
         if config.train.precision == "fp16":
             self.counters["loss_scale"] = torch.tensor(_FIRST_LOSS_SCALE, device=device)
             self.counters["finite_updates"] = torch.zeros((), dtype=torch.int64, device=device)
-        self._allocate_state()
 
     @property
     def loss_scale(self) -> Tensor | None:
@@ -74,24 +72,6 @@ class Updater:
         if self.loss_scale is not None:
             _adapt_loss_scale(self.loss_scale, self.counters["finite_updates"], nonfinite)
         return norm
-
-    def _allocate_state(self) -> None:
-        """Optimisers make their state at their first step. One at rate 0 gives a checkpoint somewhere to load."""
-        for parameter in self._parameters.values():
-            parameter.grad = torch.ones_like(parameter)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        for tensor in self.tensors().values():
-            tensor.zero_()
-
-
-def _build_optimizer(groups: list[dict[str, Any]], optim: OptimConfig) -> torch.optim.Optimizer:
-    if optim.name == "sgd":
-        return torch.optim.SGD(groups, lr=0.0, momentum=optim.beta1, fused=True)
-    options: dict[str, Any] = {"lr": 0.0, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
-    if optim.name == "radam":
-        return torch.optim.RAdam(groups, foreach=True, **options)
-    return (torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam)(groups, fused=True, **options)
 
 
 def _adapt_loss_scale(scale: Tensor, finite_updates: Tensor, overflowed: Tensor) -> None:

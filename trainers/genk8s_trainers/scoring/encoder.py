@@ -1,16 +1,12 @@
 """DINOv2 features of pictures."""
 
 import functools
-from pathlib import Path
-from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor, nn
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import missing_extra
-from genk8s_trainers.inputs import fetch, is_hub_name
+from genk8s_trainers.networks.pretrained import Pretrained
 
 _MODEL_TYPES = ("dinov2", "dinov2_with_registers")
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -38,31 +34,9 @@ class Encoder(nn.Module):
 
 @functools.lru_cache(maxsize=1)
 def load_encoder(location: str, resolution: int) -> Encoder:
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        raise missing_extra("transformers", "randar") from None
-    from safetensors import SafetensorError
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    place: Path | str = location if is_hub_name(location) else fetch(location)
-    if isinstance(place, Path) and place.is_file():
-        place = place.parent
-    # Neither code nor a pickle that comes with the model is ever loaded.
-    safely: dict[str, Any] = {"trust_remote_code": False}
-    try:
-        config = transformers.AutoConfig.from_pretrained(place, **safely)
-        if config.model_type not in _MODEL_TYPES:
-            raise UserError(f"{location} is a {config.model_type} model. {_CHOICES}")
-        network, loading = transformers.AutoModel.from_pretrained(
-            place, config=config, use_safetensors=True, output_loading_info=True, **safely
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise UserError(f"Cannot load the encoder {location}: {reason}\n{_CHOICES}") from None
-    if missing := sorted(loading["missing_keys"]):
-        raise UserError(f"The encoder {location} lacks {len(missing)} tensors, such as {missing[0]}. Copy it again.")
-    if resolution < config.patch_size:
-        raise UserError(f"eval.resolution is below the encoder's patch size. Raise it to {config.patch_size} or more.")
-    return Encoder(network.to(torch.float32), resolution).eval().requires_grad_(False)
+    source = Pretrained(location, _CHOICES, "randar")
+    if source.config.model_type not in _MODEL_TYPES:
+        raise source.wrong_kind()
+    if resolution < (patch_size := source.config.patch_size):
+        raise UserError(f"eval.resolution is below the encoder's patch size. Raise it to {patch_size} or more.")
+    return Encoder(source.network(), resolution).eval()

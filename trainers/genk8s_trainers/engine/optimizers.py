@@ -1,0 +1,85 @@
+"""The optimisers, each with its whole state in tensors that a checkpoint can be loaded into at once."""
+
+import importlib
+import logging
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from genk8s_trainers.config.schema import OptimConfig
+from genk8s_trainers.family import needing_extra
+
+Groups = list[dict[str, Any]]
+
+
+def build_optimizer(groups: Groups, optim: OptimConfig) -> Any:
+    options: dict[str, Any] = {"lr": 0.0, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
+    if optim.name == "adamw8bit":
+        return AdamW8bit(groups, options)
+    if optim.name == "sgd":
+        return _with_state(torch.optim.SGD(groups, lr=0.0, momentum=optim.beta1, fused=True))
+    if optim.name == "radam":
+        return _with_state(torch.optim.RAdam(groups, foreach=True, **options))
+    return _with_state(
+        (torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam)(groups, fused=True, **options)
+    )
+
+
+def _with_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Optimisers make their state at their first step. One at rate 0 gives a checkpoint somewhere to load."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    for state in optimizer.state.values():
+        for value in state.values():
+            if isinstance(value, Tensor):
+                value.zero_()
+    return optimizer
+
+
+class AdamW8bit:
+    """That of bitsandbytes (Dettmers et al., arXiv:2110.02861). Tensors under 4,096 numbers keep float32 moments."""
+
+    def __init__(self, groups: Groups, options: dict[str, Any]) -> None:
+        self._inner = _bitsandbytes().optim.AdamW8bit(groups, **options)
+        self.param_groups, self.defaults = self._inner.param_groups, self._inner.defaults
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        for group_number, group in enumerate(self.param_groups):
+            for number, parameter in enumerate(group["params"]):
+                self._inner.init_state(group, parameter, group_number, number)
+                own = self._inner.state[parameter]
+                # Its kernels take memory as it lies. Its maps are one tensor for all, which a load would write often.
+                own |= {key: value.contiguous().clone() for key, value in own.items() if isinstance(value, Tensor)}
+                self.state[parameter] = own | {"step": torch.zeros((), dtype=torch.int64)}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        # It swaps in a copy for a parameter with its channels last, and checkpoints hold on to the first memory.
+        reordered = {parameter: parameter.data for parameter in self.state if not parameter.is_contiguous()}
+        for parameter, state in self.state.items():
+            self._inner.state[parameter]["step"] = int(state["step"])
+        self._inner.step()
+        for parameter, state in self.state.items():
+            state["step"].fill_(self._inner.state[parameter]["step"])
+        for parameter, memory in reordered.items():
+            parameter.data = memory.copy_(parameter)
+
+
+def _bitsandbytes() -> Any:
+    """If it finds the package `kernels`, importing it fetches code from the model hub, for layers that we never use."""
+    kernels = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    complaints.disabled = True
+    try:
+        with needing_extra("mira"):
+            return importlib.import_module("bitsandbytes")
+    finally:
+        complaints.disabled = False
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels

@@ -1,0 +1,52 @@
+"""Density and colour at any point, from three planes of features."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Field(nn.Module):
+    """Sampling is linear, so the first layer is applied to the planes' few texels and not to the many points."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        first, second, third, last = layers = [
+            nn.Linear(*sizes) for sizes in ((3 * channels, width), (width, width), (width, width), (width, 4))
+        ]
+        self.net = nn.ModuleList([first, nn.ReLU(True), second, nn.ReLU(True), third, nn.ReLU(True), last])
+        for layer in layers:
+            nn.init.zeros_(layer.bias)
+
+    def prepare(self, planes: Tensor) -> Tensor:
+        """What `forward` takes, from planes [objects, 3, channels, side, side]."""
+        weight = self.net.get_parameter("0.weight").unflatten(1, (3, -1))
+        return torch.einsum("wpc,npcyx->pnwyx", weight, planes).float().contiguous()
+
+    def forward(self, prepared: Tensor, points: Tensor) -> Tensor:
+        """The raw density and colour [objects, count, 4] at points [objects, count, 3] of the cube from -1 to 1."""
+        first, second, third = map(sample_plane, prepared, plane_coordinates(points))
+        hidden = (first + second).add_(third).add_(self.net.get_parameter("0.bias")[:, None])
+        # The channels stay first, as sampling gives them: turning them costs more than a layer.
+        for index in (2, 4, 6):
+            weight, bias = (self.net.get_parameter(f"{index}.{part}") for part in ("weight", "bias"))
+            hidden = torch.baddbmm(bias[:, None], weight.expand(len(hidden), -1, -1), hidden.relu_())
+        return hidden.mT.float()
+
+
+def plane_coordinates(points: Tensor) -> list[Tensor]:
+    x, y, z = points.unbind(-1)
+    return [torch.stack(pair, -1) for pair in ((x, y), (x, z), (z, y))]
+
+
+def sample_plane(plane: Tensor, coordinates: Tensor) -> Tensor:
+    """[objects, channels, count]."""
+    return F.grid_sample(plane, coordinates[:, None], align_corners=False).squeeze(2)
+
+
+def density_of(raw: Tensor) -> Tensor:
+    return F.softplus(raw - 1)
+
+
+def colour_of(raw: Tensor) -> Tensor:
+    """A little wider than the sigmoid, so that black and white can be reached."""
+    return 1.002 * raw.sigmoid() - 0.001

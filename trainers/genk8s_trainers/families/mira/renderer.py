@@ -1,0 +1,119 @@
+"""Volume rendering of three planes on white, as EG3D does it. Only the field's layers follow autocast."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from genk8s_trainers.families.mira.cameras import limits_of, rays_of
+from genk8s_trainers.families.mira.config import ModelConfig, RenderConfig
+from genk8s_trainers.families.mira.field import Field, colour_of, density_of
+
+_EMPTY = -torch.finfo(torch.float32).max / 3
+"""The raw density outside the cube. It empties both intervals that touch such a point."""
+
+
+class Views(NamedTuple):
+    """Each is [objects, views, channels, size, size]."""
+
+    rgb: Tensor
+    opacity: Tensor
+    depth: Tensor
+
+
+class Renderer(nn.Module):
+    def __init__(self, model: ModelConfig, config: RenderConfig) -> None:
+        super().__init__()
+        self.decoder = Field(model.triplane_dim, model.field_dim)
+        self.extent, self.samples, self.chunk_points = model.extent, config.samples_per_ray // 2, config.chunk_points
+
+    def forward(self, planes: Tensor, cameras: Tensor, size: int, noise: tuple[Tensor, Tensor] | None = None) -> Views:
+        """`cameras` are [objects, views, 25]. `noise` places the coarse and fine samples: [objects, rays, samples]."""
+        prepared = self.decoder.prepare(planes)
+        # An object's views lie side by side as one list of rays, so its planes are never copied.
+        origins, directions = (part.flatten(1, 2) for part in rays_of(cameras, size))
+        inputs = (origins, directions, *(noise or self._noise(origins)))
+        rays = max(1, self.chunk_points // (2 * self.samples * len(planes)))
+        chunks = list(zip(*(part.split(rays, 1) for part in inputs), strict=True))
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            # The noise is an input, so computing a chunk again draws nothing.
+            pieces = [
+                checkpoint(self._trace, prepared, *chunk, use_reentrant=False, preserve_rng_state=False)
+                for chunk in chunks
+            ]
+        else:
+            pieces = [self._trace(prepared, *chunk) for chunk in chunks]
+        pictures = torch.cat(pieces, 1).unflatten(1, (-1, size, size)).movedim(-1, 2)
+        return Views(*pictures.split([3, 1, 1], 2))
+
+    def query(self, planes: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The colour [objects, count, 3] and density [objects, count] at points [objects, count, 3]."""
+        prepared, parts = self.decoder.prepare(planes), points.split(max(1, self.chunk_points // len(planes)), 1)
+        raw = torch.cat([self.decoder(prepared, part / self.extent) for part in parts], 1)
+        return colour_of(raw[..., 1:]), density_of(raw[..., 0])
+
+    def density_grid(self, planes: Tensor, size: int) -> Tensor:
+        """[objects, x, y, z] from corner to corner of the cube."""
+        steps = torch.linspace(-self.extent, self.extent, size, device=planes.device)
+        slabs = (torch.cartesian_prod(xs, steps, steps) for xs in steps.split(max(1, self.chunk_points // size**2)))
+        densities = [self.query(planes, slab.expand(len(planes), -1, -1))[1] for slab in slabs]
+        return torch.cat(densities, 1).view(-1, size, size, size)
+
+    def _noise(self, origins: Tensor) -> tuple[Tensor, Tensor]:
+        """Random in training, and otherwise even, so that pictures repeat and videos do not flicker."""
+        shape, device = (*origins.shape[:2], self.samples), origins.device
+        if self.training:
+            return torch.rand(shape, device=device), torch.rand(shape, device=device)
+        even = (torch.arange(self.samples, device=device) + 0.5) / self.samples
+        return torch.full_like(even, 0.5).expand(shape), even.expand(shape)
+
+    def _trace(self, prepared: Tensor, origins: Tensor, directions: Tensor, jitter: Tensor, draws: Tensor) -> Tensor:
+        """Colour, opacity and depth: [objects, rays, 5]."""
+
+        def field_at(depths: Tensor) -> Tensor:
+            points = (origins[:, :, None] + depths[..., None] * directions[:, :, None]) / self.extent
+            raw = self.decoder(prepared, points.flatten(1, 2)).unflatten(1, depths.shape[1:])
+            outside = (points.abs() > 1).any(-1, keepdim=True)
+            return torch.cat([raw[..., :1].masked_fill(outside, _EMPTY), colour_of(raw[..., 1:])], -1)
+
+        coarse = coarse_depths(*limits_of(origins, directions, self.extent), jitter)
+        at_coarse = field_at(coarse)
+        fine = fine_depths(coarse, march(coarse, at_coarse[..., 0].detach()), draws)
+        depths, order = torch.cat([coarse, fine], -1).sort(stable=True, dim=-1)
+        values = torch.cat([at_coarse, field_at(fine)], 2).gather(2, order[..., None].expand(-1, -1, -1, 4))
+        weights = march(depths, values[..., 0])
+        opacity = weights.sum(-1, keepdim=True)
+        rgb = (weights[..., None] * (values[:, :, 1:, 1:] + values[:, :, :-1, 1:])).sum(2) / 2 + (1 - opacity)
+        is_seen = opacity > 1e-30
+        depth = (weights * _middles(depths)).sum(-1, keepdim=True) / opacity.where(is_seen, 1)
+        return torch.cat([rgb, opacity, depth.where(is_seen, depths[..., -1:])], -1)
+
+
+def coarse_depths(near: Tensor, far: Tensor, jitter: Tensor) -> Tensor:
+    count = jitter.shape[-1]
+    steps = torch.arange(count, device=jitter.device) + jitter
+    return near[..., None] + steps * ((far - near) / (count - 1))[..., None]
+
+
+def march(depths: Tensor, raw_densities: Tensor) -> Tensor:
+    """How much each interval between two samples adds to its ray's colour."""
+    thickness = density_of(_middles(raw_densities)) * depths.diff()
+    # The product of what the intervals before let through, as a sum: the gradient of cumprod waits for the device.
+    return -torch.expm1(-thickness) * torch.exp(-F.pad(thickness[..., :-1], (1, 0)).cumsum(-1))
+
+
+def fine_depths(depths: Tensor, weights: Tensor, draws: Tensor) -> Tensor:
+    """One depth for each uniform draw, most of them where the coarse weights are high."""
+    shares = _middles(torch.maximum(weights[..., 1:], weights[..., :-1])) + (0.01 + 1e-5)
+    cumulative = F.pad((shares / shares.sum(-1, keepdim=True)).cumsum(-1), (1, 0))
+    above = torch.searchsorted(cumulative, draws.contiguous(), right=True)
+    low, high, edges = above - 1, above.clamp(max=shares.shape[-1]), _middles(depths)
+    start = cumulative.gather(-1, low)
+    span = cumulative.gather(-1, high) - start
+    return edges.gather(-1, low).lerp(edges.gather(-1, high), (draws - start) / span.where(span >= 1e-5, 1))
+
+
+def _middles(values: Tensor) -> Tensor:
+    return (values[..., 1:] + values[..., :-1]) / 2

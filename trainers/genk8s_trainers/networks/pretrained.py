@@ -1,0 +1,64 @@
+"""Pretrained models of `transformers`, by hub name, folder or s3:// URL. Code that comes with one is never run."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import needing_extra
+from genk8s_trainers.inputs import fetch, is_hub_name
+
+
+class Pretrained:
+    def __init__(self, location: str, advice: str, extra: str) -> None:
+        """Reads only the model's config. `advice` ends each error, and `extra` is one that installs `transformers`."""
+        with needing_extra(extra):
+            import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._transformers, self._location, self._advice = transformers, location, advice
+        place: Path | str = location if is_hub_name(location) else fetch(location)
+        self._place = place.parent if isinstance(place, Path) and place.is_file() else place
+        with self._explained():
+            self.config: Any = transformers.AutoConfig.from_pretrained(self._place, trust_remote_code=False)
+
+    def wrong_kind(self) -> UserError:
+        return UserError(f"{self._location} is a {self.config.model_type} model. {self._advice}")
+
+    def network(self, unused: tuple[str, ...] = (), only_safetensors: bool = True) -> Any:
+        """Frozen, in float32. It may lack the tensors whose names begin with `unused`."""
+        with self._explained():
+            network, loading = self._transformers.AutoModel.from_pretrained(
+                self._place,
+                config=self.config,
+                use_safetensors=only_safetensors or None,
+                weights_only=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        if missing := sorted(name for name in loading["missing_keys"] if not name.startswith(unused)):
+            raise UserError(
+                f"The encoder {self._location} lacks {len(missing)} tensors, such as {missing[0]}. Copy it again."
+            )
+        return network.to(torch.float32).eval().requires_grad_(False)
+
+    def normalisation(self) -> tuple[list[float], list[float]] | None:
+        """The mean and deviation of each channel, if the model comes with a preprocessor_config.json that has them."""
+        with contextlib.suppress(OSError, KeyError):
+            settings, _ = self._transformers.ImageProcessingMixin.get_image_processor_dict(self._place)
+            return settings["image_mean"], settings["image_std"]
+        return None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            raise UserError(f"Cannot load the encoder {self._location}: {reason}\n{self._advice}") from None
