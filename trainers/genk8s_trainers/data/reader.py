@@ -66,6 +66,11 @@ class Records:
             raise IndexError(f"The data have {len(self)} records.")
         numbers = np.searchsorted(self._firsts, wanted, side="right") - 1
         places = list(zip(numbers.tolist(), (wanted - self._firsts[numbers]).tolist(), strict=True))
+        if hasattr(os, "posix_fadvise"):
+            # A disk serves many requests at once far faster than one after the other.
+            for place in places:
+                if (span := self._span_on_disk(*place)) is not None:
+                    os.posix_fadvise(*span, os.POSIX_FADV_WILLNEED)
         found = [self._read_from_disk(*place) for place in places]
         missing = [place for place, record in zip(places, found, strict=True) if record is None]
         fetched = iter(self._fetch(missing) if missing else ())
@@ -95,22 +100,30 @@ class Records:
 
     def _read_from_disk(self, number: int, position: int) -> Record | None:
         """None if the shard is not on this node."""
-        shard = self._shards[number]
-        file = self._open(number)
-        record = None
-        if file is not None:
-            if number not in self._indexes:
-                self._keep_index(number, os.pread(file.descriptor, shard.size - shard.index_start, shard.index_start))
-            if number in self._indexes:
-                start, end = self._indexes[number][position : position + 2].tolist()
-                record = self._codec.decode(os.pread(file.descriptor, end - start, start))
+        shard, record = self._shards[number], None
+        if (span := self._span_on_disk(number, position)) is not None:
+            descriptor, start, length = span
+            record = self._codec.decode(os.pread(descriptor, length, start))
         if record is None and self._cache is None:
             raise self._damaged(shard)
-        if record is None and file is not None and self._cache is not None:
+        if record is None and number in self._files and self._cache is not None:
             del self._files[number]
             self._indexes.pop(number, None)
             self._cache.path(shard).unlink(missing_ok=True)
         return record
+
+    def _span_on_disk(self, number: int, position: int) -> tuple[int, int, int] | None:
+        """A record's descriptor, start and length, unless its shard is not here or has no whole index."""
+        if (file := self._open(number)) is None:
+            return None
+        if number not in self._indexes:
+            shard = self._shards[number]
+            if not self._keep_index(
+                number, os.pread(file.descriptor, shard.size - shard.index_start, shard.index_start)
+            ):
+                return None
+        start, end = self._indexes[number][position : position + 2].tolist()
+        return file.descriptor, start, end - start
 
     def _open(self, number: int) -> "_OpenFile | None":
         if number not in self._files:
