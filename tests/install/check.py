@@ -87,9 +87,16 @@ def trainer(wheel, tmp_path_factory):
     return environment
 
 
-@pytest.mark.parametrize("family", family_names())
+@pytest.mark.parametrize("family", [name for name in family_names() if name != "jump"])
 def test_tiny_needs_only_the_train_extra(trainer, family):
     trainer.train_and_sample(family, "tiny")
+
+
+def test_jump_asks_for_its_own_extra_and_then_trains(trainer):
+    """All its tables are SciPy's."""
+    assert_refused(trainer.run("genk8s", "run", "jump", "--preset", "tiny", check=False), "scipy", "'genk8s[jump]'")
+    trainer.run("pip", "install", *PINNED, "genk8s[jump]")
+    trainer.train_and_sample("jump", "tiny")
 
 
 @pytest.mark.timeout(3600)
