@@ -14,6 +14,10 @@ NO_REALSR = "The Real-ESRGAN degradation (realsr) is not supported. Set ir.degra
 SMALLEST_SCORED = 11
 """The window of SSIM."""
 
+_PUBLISHERS = {
+    "ffhq_10m.pt": " from github.com/DPS2022/diffusion-posterior-sampling",
+    "256x256_diffusion_uncond.pt": " from github.com/openai/guided-diffusion",
+}
 _NAMED_TIMES = ("uniform", "t0", "t1", "t0t1")
 
 
@@ -78,7 +82,7 @@ class WarmStartConfig(InitConfig):
         if self.name is None:
             return None
         return (
-            f"Get the guided-diffusion weights {self.name}, as docs/flowsr.md says, and add init.path=PATH; "
+            f"Download {self.name}{_PUBLISHERS.get(self.name, '')} and add init.path=PATH, "
             "or train from scratch with init.name=null."
         )
 

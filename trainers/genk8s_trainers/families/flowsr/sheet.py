@@ -8,7 +8,7 @@ from genk8s_trainers.families.flowsr.degrading import as_pixels, enlarged
 from genk8s_trainers.pictures import Pixels, grid, png
 
 MOST_ROWS = 16
-_LARGEST_SIDE = 256
+LARGEST_SIDE = 256
 
 
 class Sheet:
@@ -21,7 +21,7 @@ class Sheet:
         if len(self.rows) == MOST_ROWS:
             return
         scale = self._ir.scale
-        side = _LARGEST_SIDE // scale
+        side = LARGEST_SIDE // scale
         top, left = (max(0, length - side) // 2 for length in small.shape[1:])
         middle = small[None, :, top : top + side, left : left + side].cpu()
         plain = {"input": "nearest"} | ({"bicubic": "bicubic"} if scale > 1 else {})

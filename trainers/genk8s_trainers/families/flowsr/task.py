@@ -26,7 +26,7 @@ from genk8s_trainers.families.flowsr.importing import original_settings, origina
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.preparing import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
-from genk8s_trainers.families.flowsr.sheet import MOST_ROWS, Sheet
+from genk8s_trainers.families.flowsr.sheet import LARGEST_SIDE, MOST_ROWS, Sheet
 from genk8s_trainers.original import Original
 from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_files
 from genk8s_trainers.scoring.fidelity import psnr, ssim
@@ -99,8 +99,15 @@ class FlowSrTask(Task[FlowSrConfig]):
         )
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        count = min(self.config.preview.count, MOST_ROWS, len(self._shown))
-        return (file for file in self._of_own_data(model, range(count)) if file[0] == "grid.png")
+        assert isinstance(model, Flow)
+        count = self.config.preview.count
+        if self.config.is_unconditional:
+            files = self._of_noise(model, range(count))
+        else:
+            # No more than the sheet shows, as the other ranks wait.
+            crops = dataclasses.replace(self._shown, size=min(self._shown.size, LARGEST_SIDE))
+            files = self._of_crops(model, crops, range(min(count, MOST_ROWS, len(crops))))
+        return (file for file in files if file[0] == "grid.png")
 
     def usual_count(self) -> int:
         if self.config.sample.input is not None:
@@ -117,7 +124,9 @@ class FlowSrTask(Task[FlowSrConfig]):
         assert isinstance(model, Flow)
         if self.config.sample.input is not None:
             return self._of_input(model, indices)
-        return self._of_noise(model, indices) if self.config.is_unconditional else self._of_own_data(model, indices)
+        if self.config.is_unconditional:
+            return self._of_noise(model, indices)
+        return self._of_crops(model, self._shown, indices)
 
     @functools.cached_property
     def _input_files(self) -> list[SourceFile]:
@@ -135,6 +144,7 @@ class FlowSrTask(Task[FlowSrConfig]):
         labels = None if config.sample.label is None else torch.tensor([config.sample.label], device=model.device)
         names = _result_names(self._input_files, config.ir.scale)
         for file, picture in readable_files(self._input_files[indices.start : indices.stop]):
+            log.info("Upscaling %r from %dx%d", file.name, *picture.size)
             small = as_images(torch.from_numpy(np.array(picture))[None])
             # One seed for all, so that a result depends on neither the file's name nor the other files.
             result = Restoration(model, config.sample, small, [config.sample.seed], labels).pixels()[0].numpy()
@@ -152,9 +162,8 @@ class FlowSrTask(Task[FlowSrConfig]):
         train, held_out = self._crops
         return held_out or dataclasses.replace(held_out, tiles=train.tiles, is_random=True)
 
-    def _of_own_data(self, model: nn.Module, indices: range) -> Iterator[File]:
-        assert isinstance(model, Flow)
-        crops, sheet = self._shown, Sheet(self.config.ir)
+    def _of_crops(self, model: Flow, crops: Crops, indices: range) -> Iterator[File]:
+        sheet = Sheet(self.config.ir)
         for numbers in self._batches(indices):
             batch = crops.batch(numbers % len(crops), np.random.default_rng(0)) | {"numbers": torch.tensor(numbers)}
             restoration = self._restoration(model, on_device(batch, model.device))
