@@ -2,16 +2,19 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
+from torch.nn.parallel import DistributedDataParallel
 
+from genk8s_trainers.engine.gradients import compiled
 from genk8s_trainers.families.ebm import FAMILY
-from genk8s_trainers.families.ebm.about import About
+from genk8s_trainers.families.ebm.about import FACTOR, About
 from genk8s_trainers.families.ebm.annealing import anneal
 from genk8s_trainers.families.ebm.composition import Composition, Point, Term
 from genk8s_trainers.families.ebm.mcmc import Chains
-from genk8s_trainers.families.ebm.model import PictureDenoiser
+from genk8s_trainers.families.ebm.model import PictureDenoiser, PlaneDenoiser
 from genk8s_trainers.families.ebm.schedule import kept_levels, levels_of
 from tests.families.ebm.cases import COSINE, PLANE_LEVELS, Exact, product_hits, sampling
 
@@ -158,6 +161,27 @@ def test_checkpointing_changes_no_gradient_at_a_size_that_needs_padding(form):
     saving = copy.deepcopy(model)
     saving.network.use_checkpoint = True
     torch.testing.assert_close(gradient_of(saving), gradient_of(model))
+
+
+def test_an_energy_of_several_buckets_compiles_under_ddp(tmp_path):
+    config = FAMILY.resolve("demo", None, ["model.mlp.n_layers=1", "model.mlp.h_dim=400"])
+    model, points = PlaneDenoiser(config, About(FACTOR, [1])), torch.randn(4, 1, 2)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+
+    def gradient(module):
+        torch.manual_seed(1)
+        model.zero_grad()
+        module(points)["loss"].backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    expected = gradient(model)
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        actual = gradient(compiled(DistributedDataParallel(model), "aot_eager"))
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
 
 def test_an_energy_trains_in_bfloat16():

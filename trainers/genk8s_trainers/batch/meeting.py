@@ -68,8 +68,9 @@ class Meeting:
     def _load(self, model: StoredModel) -> Trained:
         """The newest step is that of whoever came first, since the run may still be training."""
         while True:
-            agreed = self._store.read_json(_STEP) or {"step": model.step}
-            trained = model.load(agreed["step"], agreed.get("with", ()))
+            if agreed := self._store.read_json(_STEP):
+                return model.load(agreed["step"], agreed.get("with", ()))
+            trained = model.load(model.step)
             others = {"with": trained.companion_steps} if model.companions else {}
             if self._store.create_json(_STEP, {"step": trained.step, **others}):
                 return trained

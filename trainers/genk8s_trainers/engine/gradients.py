@@ -37,13 +37,20 @@ def forward(model: nn.Module, batch: Batch, precision: str, device: torch.device
     return scalars
 
 
+def compiled(module: nn.Module, backend: str = "inductor") -> Any:
+    """Under DDP, torch cuts the graph at each bucket of gradients, which fails inside `torch.func.grad`."""
+    function = torch.compile(module, backend=backend)
+    is_whole = any(getattr(part, "differentiates_in_forward", False) for part in module.modules())
+    return torch._dynamo.config.patch(optimize_ddp=False)(function) if is_whole else function
+
+
 class Gradients(ABC):
     def __init__(self, model: nn.Module, train: TrainConfig, world: World, clock: Clock) -> None:
         self.slices = slices_of(train, world.rank, world.size)
         self._train, self._world, self._clock = train, world, clock
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._module = self._wrap(model)
-        self._forward: Any = torch.compile(self._module) if train.compile else self._module
+        self._forward: Any = compiled(self._module) if train.compile else self._module
         self._waits: list[tuple[Any, Any]] = []
 
     def compute(self, step: int, batches: list[Batch], loss_scale: Tensor | None) -> Scalars:

@@ -32,7 +32,7 @@ class ModelConfig(GuidedUNetConfig):
     network: str = setting(
         "unet", "A UNet for pictures, or an MLP for each 2D density.", choices=("unet", "mlp"), fixed=True
     )
-    form: str | None = setting(
+    form: str = setting(
         "energy_dae",
         "The network's output f is the noise, or the noise is the gradient of an energy: |x - f|^2 or |f|^2.",
         choices=FORMS,
@@ -80,10 +80,10 @@ class ModelConfig(GuidedUNetConfig):
 
 @dataclass
 class DiffusionConfig:
-    noise_schedule: str | None = setting(
+    noise_schedule: str = setting(
         "squaredcos_cap_v2", "How the noise grows.", choices=("linear", "squaredcos_cap_v2"), fixed=True
     )
-    steps: int | None = setting(1000, "Levels of noise in training.", minimum=2, maximum=100_000, fixed=True)
+    steps: int = setting(1000, "Levels of noise in training.", minimum=2, maximum=100_000, fixed=True)
 
 
 @dataclass
@@ -119,16 +119,6 @@ class EbmConfig(Config):
     def check(self) -> None:
         super().check()
         model, diffusion = self.model, self.diffusion
-        meanings = {
-            "model.form": "energy_dae|energy_l2|epsilon",
-            "diffusion.noise_schedule": "linear|squaredcos_cap_v2",
-            "diffusion.steps": "1000",
-        }
-        if missing := [f"{key}={values}" for key, values in meanings.items() if attrgetter(key)(self) is None]:
-            raise UserError(
-                f"Weights do not show their form or levels of noise. Say how they trained: {' '.join(missing)}"
-            )
-        assert diffusion.steps
         if diffusion.noise_schedule == "linear" and diffusion.steps <= 20:
             raise UserError(
                 "The linear schedule needs diffusion.steps over 20. Raise it; sample.respacing takes fewer."

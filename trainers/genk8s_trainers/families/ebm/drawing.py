@@ -32,7 +32,6 @@ class Artist:
     def __init__(self, config: EbmConfig, members: Sequence[Member], **changes: object) -> None:
         """`changes` replace settings of `config.sample`."""
         schedule, steps = config.diffusion.noise_schedule, config.diffusion.steps
-        assert schedule and steps
         changes = {"clip": config.sample.clip and not config.is_plane, **changes}
         self._settings = settings = dataclasses.replace(config.sample, **changes)  # type: ignore[arg-type]
         self._levels = levels_of(schedule, steps, settings.chosen_respacing(steps))

@@ -54,13 +54,11 @@ def original_settings(original: Original) -> dict[str, Any]:
         # A training command has one of the two, so here a flag that is absent has its default.
         settings = _DEFAULTS | {"model.form": "epsilon"} | settings | _labels_of_flag(classes)
     if has_energy:
-        settings["model.form"] = None if is_bare else "energy_dae"
+        # The flag has meant both energies, so weights need their own word on it.
+        settings.pop("model.form", None)
         if weights is None:
-            original.notes.append(
-                "--energy_mode is taken as model.form=energy_dae; since October 2024 it is energy_l2."
-            )
-        elif not is_bare:
-            del settings["model.form"]
+            settings["model.form"] = "energy_dae"
+            original.notes.append("--energy_mode is taken as model.form=energy_dae. Its newest meaning is energy_l2.")
     if "train.global_batch" in settings:
         batch = _whole(settings["train.global_batch"], "--batch_size")
         settings |= {"train.global_batch": batch * _whole(ranks or 1, "--world_size"), "train.micro_batch": batch}
@@ -78,8 +76,10 @@ def original_settings(original: Original) -> dict[str, Any]:
     original.drop("--out holds the checkpoints and previews", "--checkpoints-dir", "-ckpt", "--outputs-dir")
     original.drop("the launcher connects the processes", "--dist-url")
     if weights and is_bare:
-        untold = dict.fromkeys(("model.form", "diffusion.noise_schedule", "diffusion.steps"))
-        settings = untold | _shown_by(weights) | settings
+        original.require("model.form", "energy_dae, energy_l2 or epsilon")
+        original.require("diffusion.noise_schedule", "linear or squaredcos_cap_v2")
+        original.require("diffusion.steps", "the levels of noise, 1000 in the original's trainer")
+        settings = _shown_by(weights) | settings
     return settings
 
 

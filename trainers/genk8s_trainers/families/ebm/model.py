@@ -26,8 +26,8 @@ class Denoiser(nn.Module, ABC):
 
     def __init__(self, config: EbmConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
-        assert config.diffusion.noise_schedule and config.diffusion.steps
         self.settings, self.shape, self.has_energy = config.model, shape, config.model.form != "epsilon"
+        self.differentiates_in_forward = self.has_energy
         rows = [
             (
                 each.signal**0.5,

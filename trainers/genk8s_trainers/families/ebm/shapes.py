@@ -1,31 +1,42 @@
-"""Rendered pictures that need no download. As in the original's data, a label names only one of a picture's objects."""
+"""Rendered pictures that need no download. As in the original's data, a label tells only part of what one shows."""
 
 import functools
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from genk8s_trainers.builtin_pictures import Pictures
 
-COLOURS = {"square": (230, 50, 40), "disc": (50, 210, 70), "triangle": (60, 100, 250)}
-BACKGROUND = (30, 30, 30)
-_COUNT, _CANVAS, _OBJECT = 4096, 96, 38
+COLOURS = {"red": (230, 50, 40), "green": (50, 210, 70), "blue": (60, 100, 250)}
+OUTLINES = {
+    "square": [(3, 3), (57, 3), (57, 57), (3, 57)],
+    "triangle": [(30, 0), (60, 60), (0, 60)],
+    "cross": [
+        *[(21, 0), (39, 0), (39, 21), (60, 21), (60, 39), (39, 39)],
+        *[(39, 60), (21, 60), (21, 39), (0, 39), (0, 21), (21, 21)],
+    ],
+}
+NAMES = [*COLOURS, *OUTLINES]
+_BACKGROUND = (30, 30, 30)
+_COUNT, _CANVAS, _OBJECT = 4096, 96, 60
 
 
 @functools.cache
+def scenes(side: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Pictures of one object each, and for each its colour and its shape as places in `NAMES`."""
+    rng, pixels = np.random.default_rng(0), np.empty((_COUNT, side, side, 3), np.uint8)
+    traits = rng.integers((0, len(COLOURS)), (len(COLOURS), len(NAMES)), (_COUNT, 2))
+    for index, (colour, shape) in enumerate(traits):
+        canvas, (left, top) = Image.new("RGB", (_CANVAS, _CANVAS), _BACKGROUND), rng.integers(_CANVAS - _OBJECT, size=2)
+        corners = [(int(left + x), int(top + y)) for x, y in OUTLINES[NAMES[shape]]]
+        ImageDraw.Draw(canvas).polygon(corners, COLOURS[NAMES[colour]])
+        pixels[index] = canvas.resize((side, side), Image.Resampling.BOX)
+    return pixels, traits
+
+
 def rendered_shapes(side: int) -> Pictures:
-    """One or two of the three shapes, each somewhere in a quarter of its own."""
-    rng, names = np.random.default_rng(0), list(COLOURS)
-    pixels, labels = np.empty((_COUNT, side, side, 3), np.uint8), np.empty(_COUNT, np.int64)
-    for index in range(_COUNT):
-        canvas = Image.new("RGB", (_CANVAS, _CANVAS), BACKGROUND)
-        pen, shown = ImageDraw.Draw(canvas), rng.permutation(len(names))[: rng.integers(1, 3)]
-        for label, quarter in zip(shown, rng.permutation(4), strict=False):
-            left, top = (half * _CANVAS // 2 + rng.integers(_CANVAS // 2 - _OBJECT + 1) for half in divmod(quarter, 2))
-            right, bottom, name = left + _OBJECT - 1, top + _OBJECT - 1, names[label]
-            if name == "triangle":
-                pen.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], COLOURS[name])
-            else:
-                (pen.rectangle if name == "square" else pen.ellipse)((left, top, right, bottom), COLOURS[name])
-        pixels[index], labels[index] = canvas.resize((side, side), Image.Resampling.BOX), shown[0]
-    return Pictures(pixels, labels, names)
+    """Labelled by colour and by shape in turn, and never by both."""
+    pixels, traits = scenes(side)
+    rows = np.arange(len(pixels))
+    return Pictures(pixels, traits[rows, rows % 2], NAMES)

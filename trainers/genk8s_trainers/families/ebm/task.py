@@ -81,6 +81,9 @@ class EbmTask(Task[EbmConfig]):
         assert isinstance(model, Denoiser)
         return Artist(self.config, [Member(self.about, model), *self._companions], **changes)
 
+    def usual_count(self) -> int:
+        return 1000 if self.config.is_plane else super().usual_count()
+
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         return self.sample_part(model, range(count))
 

@@ -1,4 +1,4 @@
-# Minutes on one core: 12x12 pictures of one or two coloured shapes, of which the label names one.
+# Minutes on one core: 12x12 pictures of a coloured shape, whose label names its colour or its shape.
 data: {builtin: shapes, image_size: 12}
 model:
   num_channels: 16
@@ -11,11 +11,11 @@ model:
   dropout: 0
   label_dropout: 0.2
 diffusion: {steps: 100}
-train: {steps: 2000, global_batch: 16, micro_batch: 16}
+train: {steps: 1500, global_batch: 16, micro_batch: 16}
 optim: {name: adam, lr: 0.003, beta2: 0.99}
 schedule: {name: cosine, warmup_steps: 50, min_ratio: 0.05}
 ema: {decay: 0.99}
 checkpoint: {every_seconds: 30}
 log: {every_steps: 100}
-preview: {every_steps: 1000}
-sample: {respacing: 40, moves: 3}
+preview: {every_steps: 500}
+sample: {respacing: 40, moves: 3, guidance: 2}

@@ -1,0 +1,42 @@
+"""The demo's product of two 2D densities, and a small image model's product of two labels."""
+
+import numpy as np
+from PIL import Image
+
+from genk8s_trainers.families.ebm.shapes import NAMES, scenes
+from quality.bar import Bar
+from tests.families.ebm.cases import product_hits
+from tests.support.programs import genk8s
+
+PICTURES = 48
+PAIR = "red", "triangle"
+
+
+def points(run, out, sampler):
+    genk8s("sample", run, "--count", 1000, "--out", out, f"sample.sampler={sampler}", "sample.plot_points=0")
+    return np.loadtxt(out / "points.csv", delimiter=",", skiprows=1)
+
+
+def judge_pictures(run, out, labels, *settings):
+    """The share whose nearest training picture has both of `PAIR`, and the median RMS distance to that picture."""
+    genk8s("sample", run, "--count", PICTURES, "--out", out, f"sample.labels={','.join(labels)}", *settings)
+    drawn = np.stack([np.asarray(Image.open(file), np.float32) for file in sorted(out.glob("0*.png"))])
+    pixels, traits = scenes(drawn.shape[1])
+    gaps = np.stack([np.sqrt(np.square(pixels - picture).mean((1, 2, 3))) for picture in drawn])
+    has_both = (traits[gaps.argmin(1)] == [NAMES.index(name) for name in PAIR]).all(1)
+    return has_both.mean(), np.median(gaps.min(1))
+
+
+def judge(run, folder):
+    reverse, hmc = (points(run, folder / sampler, sampler) for sampler in ("reverse", "hmc"))
+    hits = product_hits(reverse), product_hits(hmc)
+    yield Bar(f"HMC's hits over reverse diffusion's ({hits[1]:.3f}, {hits[0]:.3f})", hits[1] - hits[0], at_least=0.1)
+    yield Bar("share of HMC's points in the upper mode", (hmc[:, 1] > 0).mean(), at_least=0.35, at_most=0.65)
+
+    genk8s("run", "ebm", "--preset", "shapes", "--out", shapes := folder / "shapes", "metrics.port=null")
+    share, distance = judge_pictures(shapes, folder / "both", PAIR, "sample.sampler=hmc")
+    yield Bar("red triangles from the product of red and triangle", share, at_least=0.85)
+    yield Bar("their distance to the nearest training picture, on 0 to 255", distance, at_most=12)
+    for label in PAIR:
+        # A third by chance. A model that drew red triangles whatever it was told would pass the above.
+        yield Bar(f"red triangles from {label} alone", judge_pictures(shapes, folder / label, [label])[0], at_most=0.6)
