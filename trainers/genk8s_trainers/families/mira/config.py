@@ -18,6 +18,9 @@ class EncoderConfig:
         fixed=True,
     )
     source_size: int = setting(128, "Side of the picture that the encoder sees.", minimum=4, maximum=2048, fixed=True)
+    add_pixels: bool = setting(
+        False, "Give each token its pixels and place too; a ViT tells little colour.", fixed=True
+    )
 
 
 @dataclass
@@ -30,6 +33,8 @@ class ModelConfig:
     triplane_dim: int = setting(80, "Channels of a plane.", minimum=1, fixed=True)
     field_dim: int = setting(64, "Width of the MLP that gives density and colour.", minimum=1, fixed=True)
     extent: float = setting(1.0, "The planes span the cube from -extent to extent.", minimum=0.01, fixed=True)
+    density_gain: float = setting(1.0, "Scales the raw density, so surfaces harden sooner.", minimum=0.01, fixed=True)
+    init: str = setting("original", "The first weights; `smooth` ones suit short runs.", choices=("original", "smooth"))
     dropout: float = setting(0.1, "Dropout in the transformer's MLPs.", minimum=0, maximum=0.99)
 
 
@@ -71,7 +76,7 @@ class MiraDataConfig(DataConfig):
     focal_length: float = setting(BLENDER_FOCAL_LENGTH, "Of all views, as a share of the longer side.", minimum=0.01)
     principal_point: float = setting(0.5, "Where the optical axis meets a view.", minimum=0, maximum=1)
     min_agreement: float = setting(
-        0.7, "Skip an object if other views explain less of its silhouettes; 0 is off.", minimum=0, maximum=1
+        0.8, "Skip an object if other views explain less of its silhouettes; 0 is off.", minimum=0, maximum=1
     )
     distance: list[float] = setting([1.5, 3.0], "Least and greatest distance of a mesh's cameras.", minimum=1)
     up: str = setting("auto", "A mesh's upward axis; `auto` is z for PLY, otherwise y.", choices=("auto", "y", "z"))

@@ -39,7 +39,7 @@ class Objects:
         return _stacked([self._sample(record) for record in self.read(indices)])
 
     def _sample(self, record: Record) -> Sample:
-        others = np.resize(np.arange(1, len(record["cameras"])), self.config.eval.views)
+        others = np.resize(np.arange(1, len(record["cameras"])), self.config.eval.views).tolist()
         return {
             "source": resized(unpack(record, 0), self.config.encoder.source_size)[..., :3],
             "source_camera": as_source(record["cameras"][0]),

@@ -13,7 +13,8 @@ from genk8s_trainers.networks.pretrained import Pretrained
 
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _CLIP = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
-_PIXEL_PATCH = 4
+_PIXEL_PATCH, _PLACE_WAVES = 6, 4
+_VIT_SCALE = 0.25
 
 
 class _Frozen(nn.Module):
@@ -50,6 +51,7 @@ class VitEncoder(_Frozen):
         network = source.network(unused=("pooler.",), only_safetensors=False)
         super().__init__(getattr(network, "vision_model", network), source.normalisation() or _IMAGENET)
         self.token_dim: int = config.hidden_size
+        self.patches_a_side: int = size // config.patch_size
         # DINOv2 always resizes its positions; the others must be told to.
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {name: True for name in ("interpolate_pos_encoding",) if name in accepted}
@@ -62,16 +64,44 @@ class VitEncoder(_Frozen):
 class PixelEncoder(nn.Module):
     """Needs no weights: a token is a patch's pixels and its place."""
 
-    token_dim = 3 * _PIXEL_PATCH**2 + 2
+    token_dim = 3 * _PIXEL_PATCH**2 + 4 * _PLACE_WAVES
+
+    def __init__(self, patches_a_side: int) -> None:
+        super().__init__()
+        self.side = patches_a_side
 
     def forward(self, images: Tensor) -> Tensor:
-        patches = F.unfold(1 - images, _PIXEL_PATCH, stride=_PIXEL_PATCH).mT
-        steps = torch.linspace(-1, 1, images.shape[-1] // _PIXEL_PATCH, device=images.device)
-        return torch.cat([patches, torch.cartesian_prod(steps, steps).expand(len(images), -1, -1)], -1)
+        size = self.side * _PIXEL_PATCH
+        ink = 1 - F.interpolate(images, (size, size), mode="bilinear", antialias=True)
+        patches = 2 * F.unfold(ink, _PIXEL_PATCH, stride=_PIXEL_PATCH).mT
+        steps = (torch.arange(self.side, device=images.device) + 0.5) / self.side
+        waves = torch.pi * torch.arange(1, _PLACE_WAVES + 1, device=images.device)
+        angles = (torch.cartesian_prod(steps, steps).view(-1, 2, 1) * waves).flatten(1).expand(len(images), -1, -1)
+        return torch.cat([patches, 2 * angles.cos(), 2 * angles.sin()], -1)
 
 
-def build_encoder(config: EncoderConfig) -> VitEncoder | PixelEncoder:
-    return PixelEncoder() if config.name is None else VitEncoder(config.name, config.source_size)
+class VitWithPixels(nn.Module):
+    def __init__(self, vit: VitEncoder) -> None:
+        super().__init__()
+        self.vit, self.pixels = vit, PixelEncoder(vit.patches_a_side)
+        self.token_dim = vit.token_dim + self.pixels.token_dim
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens, pixels = self.vit(images), self.pixels(images)
+        # The class token and registers come first, and have no pixels.
+        pixels = F.pad(pixels, (0, 0, tokens.shape[1] - pixels.shape[1], 0))
+        # At their own scale, the ViT's many channels would drown the few of the pixels.
+        return torch.cat([_VIT_SCALE * F.layer_norm(tokens, tokens.shape[-1:]), pixels], -1)
+
+
+Encoder = VitEncoder | PixelEncoder | VitWithPixels
+
+
+def build_encoder(config: EncoderConfig) -> Encoder:
+    if config.name is None:
+        return PixelEncoder(-(-config.source_size // _PIXEL_PATCH))
+    vit = VitEncoder(config.name, config.source_size)
+    return VitWithPixels(vit) if config.add_pixels else vit
 
 
 class Clip(_Frozen):

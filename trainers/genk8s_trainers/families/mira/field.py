@@ -8,8 +8,9 @@ from torch import Tensor, nn
 class Field(nn.Module):
     """Sampling is linear, so the first layer is applied to the planes' few texels and not to the many points."""
 
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, channels: int, width: int, density_gain: float) -> None:
         super().__init__()
+        self.density_gain = density_gain
         first, second, third, last = layers = [
             nn.Linear(*sizes) for sizes in ((3 * channels, width), (width, width), (width, width), (width, 4))
         ]
@@ -22,15 +23,20 @@ class Field(nn.Module):
         weight = self.net.get_parameter("0.weight").unflatten(1, (3, -1))
         return torch.einsum("wpc,npcyx->pnwyx", weight, planes).float().contiguous()
 
-    def forward(self, prepared: Tensor, points: Tensor) -> Tensor:
-        """The raw density and colour [objects, count, 4] at points [objects, count, 3] of the cube from -1 to 1."""
+    def forward(self, prepared: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The raw density [objects, count] and the colour at points [objects, count, 3] of the cube from -1 to 1."""
         first, second, third = map(sample_plane, prepared, plane_coordinates(points))
         hidden = (first + second).add_(third).add_(self.net.get_parameter("0.bias")[:, None])
         # The channels stay first, as sampling gives them: turning them costs more than a layer.
         for index in (2, 4, 6):
             weight, bias = (self.net.get_parameter(f"{index}.{part}") for part in ("weight", "bias"))
             hidden = torch.baddbmm(bias[:, None], weight.expand(len(hidden), -1, -1), hidden.relu_())
-        return hidden.mT.float()
+        return self.outputs(hidden.mT)
+
+    def outputs(self, last_layer: Tensor) -> tuple[Tensor, Tensor]:
+        raw = last_layer.float()
+        # A little wider than the sigmoid, so that black and white can be reached.
+        return self.density_gain * raw[..., 0], 1.002 * raw[..., 1:].sigmoid() - 0.001
 
 
 def plane_coordinates(points: Tensor) -> list[Tensor]:
@@ -45,8 +51,3 @@ def sample_plane(plane: Tensor, coordinates: Tensor) -> Tensor:
 
 def density_of(raw: Tensor) -> Tensor:
     return F.softplus(raw - 1)
-
-
-def colour_of(raw: Tensor) -> Tensor:
-    """A little wider than the sigmoid, so that black and white can be reached."""
-    return 1.002 * raw.sigmoid() - 0.001

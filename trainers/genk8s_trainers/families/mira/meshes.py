@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import logging
 import posixpath
 import urllib.parse
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,8 @@ from PIL import Image
 from genk8s_trainers.data import BrokenItem, SourceFile
 from genk8s_trainers.families.mira.cameras import Array, limits_of, rays_of
 from genk8s_trainers.pictures import Pixels
+
+log = logging.getLogger(__name__)
 
 Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
 
@@ -42,7 +45,8 @@ class Part:
         u, v = np.nan_to_num(np.einsum("nk,nkc->cn", weights, self.uv[self.faces[faces]])) % 1
         height, width = self.texture.shape[:2]
         rows, columns = ((1 - v) * height).astype(int).clip(0, height - 1), (u * width).astype(int).clip(0, width - 1)
-        return np.multiply(colours / 255, self.texture[rows, columns])
+        colours *= self.texture[rows, columns] / 255
+        return colours
 
 
 class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
@@ -57,6 +61,7 @@ class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
         for candidate in (name, urllib.parse.unquote(name), posixpath.basename(name)):
             if file := self._files.get(posixpath.normpath(posixpath.join(self._folder, candidate)).lower()):
                 return file.read()
+        log.warning("Drawing a mesh in %r without %r, which is not in the source", self._folder or ".", key[:200])
         raise FileNotFoundError(key)
 
     def namespaced(self, namespace: str) -> "_Neighbours":

@@ -5,18 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genk8s_trainers.families.mira.config import MiraConfig
-from genk8s_trainers.families.mira.encoders import PixelEncoder, VitEncoder
+from genk8s_trainers.families.mira.encoders import Encoder
+from genk8s_trainers.families.mira.initialisation import begin_smooth
 from genk8s_trainers.families.mira.renderer import Renderer, Views
 from genk8s_trainers.families.mira.transformer import TriplaneTransformer
 from genk8s_trainers.scoring.lpips import Lpips
 
 
 class Reconstructor(nn.Module):
-    def __init__(self, config: MiraConfig, encoder: VitEncoder | PixelEncoder) -> None:
+    def __init__(self, config: MiraConfig, encoder: Encoder) -> None:
         super().__init__()
         self.encoder = encoder
         self.transformer = TriplaneTransformer(config.model, encoder.token_dim)
         self.renderer = Renderer(config.model, config.render)
+        if config.model.init == "smooth":
+            begin_smooth(self.transformer.decoder, self.renderer.decoder)
         self.weights = config.loss
         self.lpips = Lpips(config.lpips, config.loss.lpips_net) if config.loss.lpips_weight else None
 

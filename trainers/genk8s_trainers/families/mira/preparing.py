@@ -19,7 +19,7 @@ from genk8s_trainers.family import needing_extra
 
 MESH_SUFFIXES = frozenset({".glb", ".obj", ".ply"})
 _MATERIAL_SUFFIXES = PICTURE_SUFFIXES | {".mtl", ".tga"}
-_BAKED_IN = ("cameras", "focal_length", "principal_point", "up")
+_READING, _LENS = ("cameras", "up"), ("focal_length", "principal_point")
 
 
 class ObjectPreparer(Preparer):
@@ -31,7 +31,7 @@ class ObjectPreparer(Preparer):
         self._neighbours: dict[str, SourceFile] = {}
 
     def recipe(self) -> Mapping[str, Any]:
-        keys = (*_BAKED_IN, "image_size", "views_per_object", "distance", "min_agreement")
+        keys = (*_READING, *_LENS, "image_size", "views_per_object", "distance", "min_agreement")
         given = dataclasses.asdict(self._settings)
         return {key: given[key] for key in keys} | {
             "fewest_views": fewest_views(self._settings),
@@ -39,7 +39,14 @@ class ObjectPreparer(Preparer):
         }
 
     def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
-        check_settings(_BAKED_IN, self._settings, stored, location)
+        check_settings(_READING, self._settings, stored, location)
+        # Even a default must match, as sampling takes the lens from the settings.
+        for key in _LENS:
+            if stored[key] != getattr(self._settings, key):
+                raise UserError(
+                    f"{location} was prepared with data.{key}={stored[key]}. "
+                    "Set that value, or prepare the source files again with these settings."
+                )
         if stored["image_size"] < self._needed_size:
             raise UserError(
                 f"The views of {location} have {stored['image_size']} pixels a side, but these settings need "

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from genk8s_trainers.families.mira.cameras import limits_of, rays_of
 from genk8s_trainers.families.mira.config import ModelConfig, RenderConfig
-from genk8s_trainers.families.mira.field import Field, colour_of, density_of
+from genk8s_trainers.families.mira.field import Field, density_of
 
 _EMPTY = -torch.finfo(torch.float32).max / 3
 """The raw density outside the cube. It empties both intervals that touch such a point."""
@@ -26,7 +26,7 @@ class Views(NamedTuple):
 class Renderer(nn.Module):
     def __init__(self, model: ModelConfig, config: RenderConfig) -> None:
         super().__init__()
-        self.decoder = Field(model.triplane_dim, model.field_dim)
+        self.decoder = Field(model.triplane_dim, model.field_dim, model.density_gain)
         self.extent, self.samples, self.chunk_points = model.extent, config.samples_per_ray // 2, config.chunk_points
 
     def forward(self, planes: Tensor, cameras: Tensor, size: int, noise: tuple[Tensor, Tensor] | None = None) -> Views:
@@ -51,8 +51,8 @@ class Renderer(nn.Module):
     def query(self, planes: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """The colour [objects, count, 3] and density [objects, count] at points [objects, count, 3]."""
         prepared, parts = self.decoder.prepare(planes), points.split(max(1, self.chunk_points // len(planes)), 1)
-        raw = torch.cat([self.decoder(prepared, part / self.extent) for part in parts], 1)
-        return colour_of(raw[..., 1:]), density_of(raw[..., 0])
+        raw, colours = zip(*(self.decoder(prepared, part / self.extent) for part in parts), strict=True)
+        return torch.cat(colours, 1), density_of(torch.cat(raw, 1))
 
     def density_grid(self, planes: Tensor, size: int) -> Tensor:
         """[objects, x, y, z] from corner to corner of the cube."""
@@ -74,9 +74,9 @@ class Renderer(nn.Module):
 
         def field_at(depths: Tensor) -> Tensor:
             points = (origins[:, :, None] + depths[..., None] * directions[:, :, None]) / self.extent
-            raw = self.decoder(prepared, points.flatten(1, 2)).unflatten(1, depths.shape[1:])
-            outside = (points.abs() > 1).any(-1, keepdim=True)
-            return torch.cat([raw[..., :1].masked_fill(outside, _EMPTY), colour_of(raw[..., 1:])], -1)
+            raw, colours = self.decoder(prepared, points.flatten(1, 2))
+            raw = raw.reshape_as(depths).masked_fill((points.abs() > 1).any(-1), _EMPTY)
+            return torch.cat([raw[..., None], colours.reshape_as(points)], -1)
 
         coarse = coarse_depths(*limits_of(origins, directions, self.extent), jitter)
         at_coarse = field_at(coarse)

@@ -84,6 +84,10 @@ class MiraTask(Task[MiraConfig]):
         whole = self._shown.batch(np.arange(min(self.config.preview.count, len(self._shown))))
         return preview_files(model, on_device(whole, model.device), self.config)
 
+    def usual_count(self) -> int:
+        location = self.config.sample.input
+        return len(Source(location).files(PICTURE_SUFFIXES)) if location else super().usual_count()
+
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         return self.sample_part(model, range(count))
 

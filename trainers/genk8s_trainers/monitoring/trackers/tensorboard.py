@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 import numpy as np
 from PIL import Image
 from tensorboardX import SummaryWriter
+from tensorboardX.proto.summary_pb2 import Summary
 
 from genk8s_trainers.monitoring.trackers.base import PICTURES, TEXTS, Context, Tracker
 
@@ -30,7 +31,9 @@ class TensorBoardTracker(Tracker):
     def previews(self, step: int, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             kind = PurePosixPath(name).suffix.lower()
-            if kind in PICTURES:
+            if kind == ".gif":
+                self._add_animation(f"previews/{name}", content, step)
+            elif kind in PICTURES:
                 pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
                 self._open().add_image(f"previews/{name}", pixels, step, dataformats="HWC")
             elif kind in TEXTS:
@@ -50,6 +53,12 @@ class TensorBoardTracker(Tracker):
     def _open(self) -> SummaryWriter:
         self._writer = self._writer or SummaryWriter(str(self._folder))
         return self._writer
+
+    def _add_animation(self, tag: str, content: bytes, step: int) -> None:
+        # TensorBoard has no videos, but it plays a GIF that is stored as it is.
+        width, height = Image.open(io.BytesIO(content)).size
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)
+        self._open()._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
     def _add_text(self, tag: str, text: str, step: int) -> None:
         # TensorBoard renders Markdown, in which indented text is shown as it is.
