@@ -1,5 +1,6 @@
 """Timing work on this machine's GPU or, without one, on one thread."""
 
+import os
 import statistics
 import time
 
@@ -27,6 +28,11 @@ def medians(works, rounds, device=None):
     """The median seconds of each of `works`, which take turns after a round to warm up."""
     times = [[seconds(work, device) for work in works] for _ in range(1 + rounds)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def compile_for_one_thread():
+    """A model that was compiled for more would be compiled again when it is timed."""
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def fastest_precision(device):

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks._timing import fastest_precision, medians
+from benchmarks._timing import compile_for_one_thread, fastest_precision, medians
 from genk8s_trainers.engine.world import pick_device
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.generation import generate
@@ -78,6 +78,7 @@ def write_codes(folder):
 def measure(folder):
     # These codes have no tokenizer, of which the family would warn each time.
     logging.disable(logging.WARNING)
+    compile_for_one_thread()
     device = pick_device("auto")
     yield "RandAR-L, GFLOP a sample and update", f"{gflop():,.0f} (goal: 1,020; the original: {ORIGINAL_GFLOP:,})"
 
