@@ -116,6 +116,29 @@ def test_the_first_weights_are_needed_only_until_the_first_checkpoint(source, tm
     assert "init.path is not read, as the run is at step 30" in caplog.text
 
 
+def test_a_step_that_the_run_lacks_is_found_before_training(source):
+    config = find_family(TOY).resolve("demo", None, [f"init.path={source.url}", "init.step=10"])
+    check_inputs(config)
+    config.init.step = 15
+    with pytest.raises(UserError, match="no good checkpoint of step 15"):
+        check_inputs(config)
+
+
+def test_a_fork_refuses_first_weights_that_it_would_not_read(source, tmp_path):
+    config = find_family(TOY).resolve("demo", None, ["init.path=other"])
+    with pytest.raises(UserError, match=r"never reads init.path"):
+        fork(source, checkpoint_at(source, None), config, Run(str(tmp_path)))
+
+
+def test_fine_tuning_warns_if_the_data_give_other_derived_state(source, tmp_path, caplog, monkeypatch):
+    train(tmp_path / "same", "train.steps=1", f"init.path={source.url}")
+    assert "came with another" not in caplog.text
+    other = {name: tensor + 1 for name, tensor in read_weights(source.url).derived.items()}
+    monkeypatch.setattr(find_family(TOY).load_task(), "derive", lambda _: other)
+    train(tmp_path / "other", "train.steps=1", f"init.path={source.url}")
+    assert "came with another" in caplog.text
+
+
 def test_ranks_share_the_first_weights_and_a_snapshot(source, tmp_path):
     settings = ("train.exact=true", "train.steps=4", "checkpoint.snapshot_every=2", f"init.path={source.url}")
     train(tmp_path / "alone", *settings)

@@ -15,10 +15,11 @@ from filelock import FileLock
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.places import cache_folder
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
 
 if TYPE_CHECKING:
-    from genk8s_trainers.runs import Run
     from genk8s_trainers.store.s3 import S3Store
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def default_data_path(config: Config, bucket: str | None) -> None:
         config.use_bucket(bucket.rstrip("/"))
 
 
-def training_inputs(config: Config, run: "Run | None" = None) -> dict[str, str | None]:
+def training_inputs(config: Config, run: Run | None = None) -> dict[str, str | None]:
     """The config's own inputs, those of evaluation during training, and the first weights unless `run` has its own."""
     starting = {} if run and config.starting_inputs() and run.has_begun() else config.starting_inputs()
     return config.inputs() | starting | (encoder_input(config) if config.eval.every_steps else {})
@@ -50,7 +51,7 @@ def encoder_input(config: Config) -> dict[str, str | None]:
     return {"eval.encoder": config.eval.encoder} if config.eval.count and not is_hub_name(config.eval.encoder) else {}
 
 
-def check_inputs(config: Config, run: "Run | None" = None) -> None:
+def check_inputs(config: Config, run: Run | None = None) -> None:
     """Raise `UserError` unless everything that training reads is there."""
     for key, location in training_inputs(config, run).items():
         advice = advice_on(config, key)
@@ -58,6 +59,14 @@ def check_inputs(config: Config, run: "Run | None" = None) -> None:
             raise UserError(f"This preset needs {key}. {advice or f'Add {key}=PATH, with a path or an s3:// URL.'}")
         if not exists(location):
             raise UserError(f"There is nothing at {location}. {advice or f'Put the files there, or correct {key}.'}")
+        if key == "init.path":
+            check_first_weights(location, config.init.step)
+
+
+def check_first_weights(location: str, step: int | None) -> None:
+    """A run must have the step, which its list of checkpoints tells without torch."""
+    if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location)).exists():
+        checkpoint_at(run, step)
 
 
 def advice_on(config: Config | None, key: str) -> str | None:

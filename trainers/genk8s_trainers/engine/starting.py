@@ -32,6 +32,12 @@ def start_from_init(task: Task[Any], wanted: Mapping[str, Tensor]) -> None:
     # The optimiser begins anew, so it may be any.
     if changed := changed_fixed_keys({**weights.settings, "optim.name": config.optim.name}, config):
         log.warning("Those weights were trained with other settings: %s.", ", ".join(changed))
+    if others := [name for name, ours in task.derived.items() if not ours.equal(weights.derived.get(name, ours))]:
+        log.warning(
+            "Those weights came with another %s, and this run uses that of its own data. "
+            "Classes, columns or codes may now mean something else to them.",
+            " and ".join(map(repr, others)),
+        )
 
 
 def warn_of_unused_init(config: Config, resumed: Manifest) -> None:

@@ -41,6 +41,8 @@ def fork(source: Run, manifest: Manifest, config: Config, target: Run) -> None:
         )
     if changed := changed_fixed_keys(manifest.config, config):
         raise UserError(f"A fork keeps the weights, so it cannot change {', '.join(changed)}. Start a new run instead.")
+    if config.init.path and config.init.path != manifest.config.get("init", {}).get("path"):
+        raise UserError("A fork keeps the weights, so it never reads init.path. Leave that out, or start a new run.")
     attempt = begin_seeded_run(target, source.family, config)
     copy = dataclasses.replace(
         manifest,

@@ -13,7 +13,14 @@ from genk8s.submission.work import Work
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
-from genk8s_trainers.inputs import advice_on, default_data_path, encoder_input, exists, training_inputs
+from genk8s_trainers.inputs import (
+    advice_on,
+    check_first_weights,
+    default_data_path,
+    encoder_input,
+    exists,
+    training_inputs,
+)
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
@@ -95,7 +102,10 @@ def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     if is_visible:
         run.check_resumable(work.family, config)
         _check_is_idle(run)
-    return config, training_inputs(config, run if is_visible else None)
+    inputs = training_inputs(config, run if is_visible else None)
+    if (first := inputs.get("init.path")) and is_remote(first):
+        desk.ask(lambda: check_first_weights(first, config.init.step))
+    return config, inputs
 
 
 def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
