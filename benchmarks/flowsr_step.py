@@ -11,7 +11,7 @@ from PIL import Image
 
 from benchmarks._timing import medians, seconds
 from genk8s_trainers.families.flowsr import FAMILY
-from genk8s_trainers.families.flowsr.datasets import HELD_OUT_PHOTOS, bundled_photos, open_crops
+from genk8s_trainers.families.flowsr.datasets import HELD_OUT_PHOTOS, bundled_photos, training_crops
 from genk8s_trainers.families.flowsr.model import Flow
 from tests.support.stepping import stepping
 
@@ -42,7 +42,7 @@ def measure(folder):
         file.write_bytes(files[0].read_bytes())
     data = [f"data.path={folder / 'photos'}", "data.held_out=0", "data.resize_size=0", "data.workers=0"]
 
-    crops, rng = open_crops(FAMILY.resolve(PRESET, None, data))[0], np.random.default_rng(0)
+    crops, rng = training_crops(FAMILY.resolve(PRESET, None, data)), np.random.default_rng(0)
     ours, plain = medians(
         [
             lambda: crops.batch(rng.integers(len(crops), size=PICTURES), rng),

@@ -45,6 +45,8 @@ class Family:
     """Presets that have no file."""
     origin: str | None = None
     """`/path/to/file.py:Name`, filled in for a family that was found there."""
+    refused_presets: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    """For each preset of the original that is left out, the message that says why."""
 
     @property
     def reference(self) -> str:
@@ -63,6 +65,8 @@ class Family:
             values = self.preset_values[preset]
         elif self.preset_folder and preset in self.presets:
             values = read_config_file(self.preset_folder / f"{preset}.yaml")
+        elif preset in self.refused_presets:
+            raise UserError(self.refused_presets[preset])
         else:
             raise unknown(f"{self.name} preset", preset, self.presets)
         return merge(

@@ -32,12 +32,14 @@ def readable_pictures(files: Iterable[SourceFile]) -> Iterator[Image.Image]:
     return (picture for _, picture in readable_files(files))
 
 
-def readable_files(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, Image.Image]]:
-    """Passes over broken files with a warning, unless all are."""
-    faults, has_any = list[str](), False
+def readable_files(
+    files: Iterable[SourceFile], may_be_thin: bool = False, has_more: bool = False
+) -> Iterator[tuple[SourceFile, Image.Image]]:
+    """Passes over broken files with a warning, unless all are. With `has_more`, these are only some of the files."""
+    faults, has_any = list[str](), has_more
     for file in files:
         try:
-            picture = decode_picture(file.read())
+            picture = decode_picture(file.read(), may_be_thin)
         except BrokenItem as error:
             faults.append(f"{file.name!r}: {error}")
             continue

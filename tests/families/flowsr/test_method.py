@@ -64,6 +64,10 @@ def test_tiles_of_a_thin_or_huge_picture_are_small_and_cost_little_more_than_its
     assert sum(areas) < 2 * size[0] * size[1]
 
 
+def test_tiles_of_a_line_are_small_once_they_are_padded_to_the_stride():
+    assert max(32 * columns.length for _, columns in tiles(1, 60_000, 256, 32)) <= 2 * 256**2
+
+
 def test_noise_is_standard_and_the_same_through_every_window():
     whole = noise_at([1, 2], "a", slice(0, 150), slice(0, 200))
     assert torch.equal(noise_at([2], "a", slice(60, 130), slice(127, 129)), whole[1:, :, 60:130, 127:129])

@@ -37,9 +37,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def decode_picture(content: bytes) -> Image.Image:
+def decode_picture(content: bytes, may_be_thin: bool = False) -> Image.Image:
     """An upright 8-bit RGB picture, with transparency shown on white. Raises `BrokenItem`."""
-    return _decode(content, _to_rgb)
+    return _decode(content, _to_rgb, may_be_thin)
 
 
 def decode_with_alpha(content: bytes) -> tuple[Image.Image, Image.Image | None]:
@@ -47,14 +47,14 @@ def decode_with_alpha(content: bytes) -> tuple[Image.Image, Image.Image | None]:
     return _decode(content, lambda picture: (_to_rgb(picture), _alpha_of(picture)))
 
 
-def _decode(content: bytes, convert: Callable[[Image.Image], T]) -> T:
+def _decode(content: bytes, convert: Callable[[Image.Image], T], may_be_thin: bool = False) -> T:
     Image.init()
     too_large = BrokenItem(f"it has over {MAX_PIXELS // 10**6} million pixels")
     try:
         picture = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
         if picture.width * picture.height > MAX_PIXELS:
             raise too_large
-        if max(picture.size) > MAX_ASPECT * min(picture.size):
+        if max(picture.size) > MAX_ASPECT * min(picture.size) and not may_be_thin:
             # Enlarging its short side to a crop would pass the pixel limit.
             raise BrokenItem(f"it is over {MAX_ASPECT} times as long as it is wide")
         picture.load()

@@ -44,12 +44,16 @@ def draw_previews(task: Task[Any], model: nn.Module, dataset: Dataset, device: t
 def write_samples(task: Task[Any], model: nn.Module, count: int, out: Store) -> list[str]:
     """Draw `count` samples, and return the keys written. Only earlier samples are ever replaced."""
     earlier = set((out.read_json(_LEDGER) or {}).get("files", ()))
-    others, keys = set(out.children()) - {key.partition("/")[0] for key in earlier}, []
+    taken, listed, keys = set(out.children()), set[str](), []
     seed_all(task.config.sample.seed, "sample", 0)
     try:
         with evaluating(model):
             for name, content in task.sample(model, count):
-                if name.partition("/")[0] in others:
+                top, slash, _ = name.partition("/")
+                if slash and top in taken and top not in listed:
+                    taken.update(out.sizes(top + slash))
+                    listed.add(top)
+                if name in taken and name not in earlier:
                     raise UserError(f"{out.url}/{name} exists, and is not an earlier sample. Choose another --out.")
                 out.write(name, content)
                 keys.append(name)

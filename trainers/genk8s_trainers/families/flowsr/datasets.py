@@ -103,16 +103,20 @@ class _Window:
         return crop
 
 
-def open_crops(config: FlowSrConfig) -> tuple[Crops, Crops]:
-    """For training and for validation."""
-    data, has_labels = config.data, config.model.num_classes is not None
-    train, held_out = _builtin(data.builtin) if data.builtin and data.path is None else _prepared(config)
-    if data.val_path:
-        held_out = _validation(config)
-    return (
-        Crops(train, data.image_size, data.random_crop, has_labels),
-        Crops(held_out, data.val_img_size, data.random_crop_val, has_labels, is_scored=True),
-    )
+def training_crops(config: FlowSrConfig) -> Crops:
+    data = config.data
+    return Crops(_both(config)[0], data.image_size, data.random_crop, config.model.num_classes is not None)
+
+
+def validation_crops(config: FlowSrConfig) -> Crops:
+    """With `data.val_path` no training picture is needed, so that imported weights can be scored."""
+    data = config.data
+    tiles = _validation(config) if data.val_path else _both(config)[1]
+    return Crops(tiles, data.val_img_size, data.random_crop_val, config.model.num_classes is not None, is_scored=True)
+
+
+def _both(config: FlowSrConfig) -> tuple[Tiles, Tiles]:
+    return _builtin(config.data.builtin) if config.data.builtin and config.data.path is None else _prepared(config)
 
 
 def _prepared(config: FlowSrConfig) -> tuple[Tiles, Tiles]:

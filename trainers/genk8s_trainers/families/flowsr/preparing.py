@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from genk8s_trainers.data import HELD_OUT, TRAIN, Item, Preparer, Record, Source, SourceFile
+from genk8s_trainers.data import HELD_OUT, TRAIN, BrokenItem, Item, Preparer, Record, Source, SourceFile
 from genk8s_trainers.data.images import PICTURE_SUFFIXES, decode_picture, labelled_items
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.data.writer import split_of
@@ -80,17 +81,28 @@ class TilePreparer(Preparer):
         share = 0 if self._data.val_path else self._data.held_out
         splits = [split_of(item, 0, share) for item in items]
         if share and len(items) > 1 and len(set(splits)) == 1:
-            splits[-1] = HELD_OUT if splits[0] == TRAIN else TRAIN
+            last = next((number for number in range(len(items))[::-1] if self._is_readable(items[number])), -1)
+            splits[last] = HELD_OUT if splits[0] == TRAIN else TRAIN
         return [dataclasses.replace(item, split=split) for item, split in zip(items, splits, strict=True)]
 
     def info(self) -> Mapping[str, Any]:
         return {"classes": self._classes} if self._has_classes else {}
 
     def load(self, item: Item) -> Iterable[Record]:
-        pixels = np.asarray(decode_picture(item.files[0].read()))
+        pixels = np.asarray(self._picture(item))
         if self._data.resize_size:
             pixels = area_resized(pixels, self._data.resize_size)
         return records_of(pixels, item.label, self._for_validation or item.split == HELD_OUT)
+
+    def _picture(self, item: Item) -> Image.Image:
+        return decode_picture(item.files[0].read(), may_be_thin=not self._data.resize_size)
+
+    def _is_readable(self, item: Item) -> bool:
+        try:
+            self._picture(item)
+        except BrokenItem:
+            return False
+        return True
 
 
 def _without_class(file: SourceFile) -> SourceFile:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import logging
-import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.config.lpips import SMALLEST_SIDE
-from genk8s_trainers.data import Source, SourceFile
-from genk8s_trainers.data.images import PICTURE_SUFFIXES
+from genk8s_trainers.data import SourceFile
 from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.engine.task import Batch, Dataset, File, Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
-from genk8s_trainers.families.flowsr.datasets import Crops, open_crops
+from genk8s_trainers.families.flowsr.datasets import Crops, training_crops, validation_crops
 from genk8s_trainers.families.flowsr.degrading import as_images, enlarged, shrunk
+from genk8s_trainers.families.flowsr.files import SHEET, input_files, result_names
 from genk8s_trainers.families.flowsr.importing import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.preparing import TilePreparer
@@ -42,8 +41,18 @@ class FlowSrTask(Task[FlowSrConfig]):
         return TilePreparer(config)
 
     @functools.cached_property
-    def _crops(self) -> tuple[Crops, Crops]:
-        return open_crops(self.config)
+    def _train(self) -> Crops:
+        return training_crops(self.config)
+
+    @functools.cached_property
+    def _held_out(self) -> Crops:
+        data = self.config.data
+        if data.path is None and data.builtin is None and data.val_path is None:
+            raise UserError(
+                "This run has no pictures of its own. Add --input PICTURES to upscale yours, "
+                "or data.val_path=PICTURES to degrade and restore sharp ones."
+            )
+        return validation_crops(self.config)
 
     @functools.cached_property
     def _lpips(self) -> Lpips | None:
@@ -54,10 +63,13 @@ class FlowSrTask(Task[FlowSrConfig]):
         if self.config.eval.every_steps:
             # Wrong weights fail now, and not at the first validation.
             _ = self._lpips
-        return self._crops[0]
+        crops = self._train
+        # The same for a wrong data.val_path.
+        _ = self._held_out
+        return crops
 
     def load_held_out(self) -> Dataset | None:
-        return self._crops[1] or None
+        return self._held_out or None
 
     def build_model(self) -> nn.Module:
         return Flow(self.config)
@@ -107,7 +119,7 @@ class FlowSrTask(Task[FlowSrConfig]):
             # No more than the sheet shows, as the other ranks wait.
             crops = dataclasses.replace(self._shown, size=min(self._shown.size, LARGEST_SIDE))
             files = self._of_crops(model, crops, range(min(count, MOST_ROWS, len(crops))))
-        return (file for file in files if file[0] == "grid.png")
+        return (file for file in files if file[0] == SHEET)
 
     def usual_count(self) -> int:
         if self.config.sample.input is not None:
@@ -128,10 +140,13 @@ class FlowSrTask(Task[FlowSrConfig]):
             return self._of_noise(model, indices)
         return self._of_crops(model, self._shown, indices)
 
+    def has_distinct_parts(self) -> bool:
+        return self.config.sample.input is not None
+
     @functools.cached_property
     def _input_files(self) -> list[SourceFile]:
         assert self.config.sample.input is not None
-        return Source(self.config.sample.input).files(PICTURE_SUFFIXES)
+        return input_files(self.config.sample.input, self.config.ir.scale)
 
     def _of_input(self, model: Flow, indices: range) -> Iterator[File]:
         config, sheet = self.config, Sheet(self.config.ir)
@@ -142,25 +157,21 @@ class FlowSrTask(Task[FlowSrConfig]):
                 f"This model needs the pictures' class. Add sample.label=N, below {config.model.num_classes}."
             )
         labels = None if config.sample.label is None else torch.tensor([config.sample.label], device=model.device)
-        names = _result_names(self._input_files, config.ir.scale)
-        for file, picture in readable_files(self._input_files[indices.start : indices.stop]):
+        names, files = result_names(self._input_files, config.ir.scale), self._input_files[indices.start : indices.stop]
+        for file, picture in readable_files(files, may_be_thin=True, has_more=len(files) < len(self._input_files)):
             log.info("Upscaling %r from %dx%d", file.name, *picture.size)
             small = as_images(torch.from_numpy(np.array(picture))[None])
             # One seed for all, so that a result depends on neither the file's name nor the other files.
             result = Restoration(model, config.sample, small, [config.sample.seed], labels).pixels()[0].numpy()
             sheet.add(small[0], {"flowsr": result})
             yield names[file.name], png(result)
-        if sheet.rows:
-            yield "grid.png", sheet.png()
+        if sheet.rows and indices.start == 0:
+            yield SHEET, sheet.png()
 
     @property
     def _shown(self) -> Crops:
         """The held-out pictures if there are any."""
-        data = self.config.data
-        if data.path is None and data.builtin is None and data.val_path is None:
-            raise UserError("This run has no pictures of its own. Add --input PICTURES to upscale yours.")
-        train, held_out = self._crops
-        return held_out or dataclasses.replace(held_out, tiles=train.tiles, is_random=True)
+        return self._held_out or dataclasses.replace(self._held_out, tiles=self._train.tiles, is_random=True)
 
     def _of_crops(self, model: Flow, crops: Crops, indices: range) -> Iterator[File]:
         sheet = Sheet(self.config.ir)
@@ -173,7 +184,7 @@ class FlowSrTask(Task[FlowSrConfig]):
                 result = result[:height, :width]
                 sheet.add(small[:, :rows, :across], {"flowsr": result, "original": clean[:height, :width]})
                 yield f"{number:06}.png", png(result)
-        yield "grid.png", sheet.png()
+        yield SHEET, sheet.png()
 
     def _of_noise(self, model: Flow, indices: range) -> Iterator[File]:
         config, shown = self.config, list[Pixels]()
@@ -188,7 +199,7 @@ class FlowSrTask(Task[FlowSrConfig]):
             pictures = Restoration(model, whole, blank, seeds, labels.to(model.device)).pixels().numpy()
             shown += list(pictures[: GRID_PICTURES - len(shown)])
             yield from ((f"{number:06}.png", png(pixels)) for number, pixels in zip(numbers, pictures, strict=True))
-        yield "grid.png", png(grid(shown))
+        yield SHEET, png(grid(shown))
 
     def _batches(self, indices: range) -> list[Any]:
         size = self.config.sample.batch
@@ -202,12 +213,9 @@ class FlowSrTask(Task[FlowSrConfig]):
         with torch.device("meta"):
             return original_tensors(weights, dict(Flow(self.config).named_parameters()))
 
-
-def _result_names(files: list[SourceFile], scale: int) -> dict[str, str]:
-    """`cats/a.jpg` gives `cats/a_x4.png`, or beside an `a.png` `cats/a.jpg_x4.png`."""
-    stems = {file.name: posixpath.splitext(file.name)[0] for file in files}
-    uses = collections.Counter(name.casefold() for name in [*stems, *stems.values()])
-    return {
-        name: f"{(stem if uses[stem.casefold()] == 1 else name).lstrip('/')}_x{scale}.png"
-        for name, stem in stems.items()
-    }
+    def export(self, weights: Weights) -> Weights:
+        """With how the run samples and is scored, which an import would otherwise take from the main preset."""
+        config = self.config
+        settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in ("input", "ema")}
+        settings |= {"data.image_size": config.data.image_size, "data.val_img_size": config.data.val_img_size}
+        return Weights(weights.content, {**weights.settings, **settings, "ir.calc_LPIPS": config.ir.calc_LPIPS})

@@ -33,12 +33,18 @@ class Span:
 def tiles(height: int, width: int, side: int, overlap: int) -> Iterator[tuple[Span, Span]]:
     """The rows and columns of each. What they keep covers every pixel once."""
     rows, columns = (Span(slice(0, length), slice(0, length)) for length in (height, width))
-    return iter([(rows, columns)]) if height * width <= side**2 else _quarters(rows, columns, side, overlap)
+    is_small = _area(rows, columns, overlap) <= side**2
+    return iter([(rows, columns)]) if is_small else _quarters(rows, columns, side, overlap)
+
+
+def _area(rows: Span, columns: Span, overlap: int) -> int:
+    """A thin tile counts for more than its pixels, as the network pads it."""
+    return max(rows.length, overlap) * max(columns.length, overlap)
 
 
 def _quarters(rows: Span, columns: Span, side: int, overlap: int) -> Iterator[tuple[Span, Span]]:
     for tile in itertools.product(rows.halves(overlap), columns.halves(overlap)):
-        if rows.length * columns.length <= 4 * side**2 or tile == (rows, columns):
+        if _area(rows, columns, overlap) <= 4 * side**2 or tile == (rows, columns):
             yield tile
         else:
             yield from _quarters(*tile, side, overlap)

@@ -1,0 +1,41 @@
+"""Which of a user's files are upscaled, and what the results are called."""
+
+import collections
+import logging
+import posixpath
+
+from genk8s_trainers.data import Source, SourceFile
+from genk8s_trainers.data.images import PICTURE_SUFFIXES
+
+log = logging.getLogger(__name__)
+
+SHEET = "grid.png"
+
+
+def input_files(location: str, scale: int) -> list[SourceFile]:
+    """Without the results that lie among them, or each call into the same folder would upscale the last one's."""
+    results = set[str]()
+
+    def pick(files: list[SourceFile]) -> list[SourceFile]:
+        pictures = [file for file in files if file.suffix in PICTURE_SUFFIXES]
+        names = {file.name: posixpath.basename(file.name) for file in pictures}
+        ours = {f"{start}_x{scale}.png" for name in names.values() for start in (name, posixpath.splitext(name)[0])}
+        results.update(path for path, name in names.items() if name in ours)
+        sheets = {path for path, name in names.items() if name == SHEET}
+        sheets = {path for path in sheets if any(result.startswith(path.removesuffix(SHEET)) for result in results)}
+        return [file for file in pictures if file.name not in results and file.name not in sheets]
+
+    files = Source(location).files(PICTURE_SUFFIXES, pick)
+    if results:
+        log.warning("Passing over earlier results, such as %r. To upscale those, give them alone.", min(results))
+    return files
+
+
+def result_names(files: list[SourceFile], scale: int) -> dict[str, str]:
+    """`cats/a.jpg` gives `cats/a_x4.png`, or beside an `a.png` `cats/a.jpg_x4.png`."""
+    stems = {file.name: posixpath.splitext(file.name)[0] for file in files}
+    uses = collections.Counter(name.casefold() for name in [*stems, *stems.values()])
+    return {
+        name: f"{(stem if uses[stem.casefold()] == 1 else name).lstrip('/')}_x{scale}.png"
+        for name, stem in stems.items()
+    }
