@@ -44,10 +44,7 @@ def test_a_perfect_tokenizer_gets_perfect_scores_at_any_count(count, folder, tmp
     assert report["counts"]["drawn"] == report["counts"]["real"] == min(count, 10)
     assert (report["scores"]["precision"], report["scores"]["recall"]) == (1, 1)
     assert report["scores"]["fd_dinov2"] == pytest.approx(0, abs=1e-3)
-
-    config = FAMILY.resolve("tiny", None, settings)
-    VqTask(config, {}).load_real_pictures()
-    assert config.eval.count == count
+    assert report["settings"]["eval"]["count"] == count
 
 
 def test_a_sample_is_the_reconstruction_of_the_input(folder, tmp_path):

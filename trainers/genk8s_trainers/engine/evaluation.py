@@ -68,7 +68,7 @@ class Evaluator:
         counts = {
             "held_out": 0 if held_out is None else min(len(held_out), settings.held_out_count),
             "real": 0 if real is None else min(len(real), settings.count),
-            "drawn": 0 if real is None else settings.count,
+            "drawn": 0 if real is None else task.drawn_count(),
         }
         if real is not None and counts["real"] < FEWEST:
             raise UserError(f"Scoring needs {FEWEST} real pictures, not {len(real)}. Add some, or set eval.count=0.")
@@ -76,7 +76,7 @@ class Evaluator:
         self._total = sum(-(-size // settings.batch) for size in sizes)
         with evaluating(self._model):
             scores = self._measure(held_out, counts["held_out"]) if held_out else {}
-            rows = self._compare(real, counts["real"]) if real else []
+            rows = self._compare(real, counts["real"], counts["drawn"]) if real else []
             scores |= json.loads(self._sharing.map("score", 1, self._score)[0])
         best = min(rows, key=lambda row: row[DISTANCE]) if rows else {}
         return Evaluation(scores | best, rows if settings.guidance else [], counts)
@@ -93,14 +93,14 @@ class Evaluator:
         seed_all(self._seed, "score")
         return json.dumps({name: float(value) for name, value in self._task.score(self._model).items()}).encode()
 
-    def _compare(self, dataset: Dataset, count: int) -> list[dict[str, float]]:
+    def _compare(self, dataset: Dataset, real_count: int, drawn_count: int) -> list[dict[str, float]]:
         rows = []
         with self._encoder() as encoder:
             work = functools.partial(self._real_features, encoder, dataset)
-            real = self._map("real", "real", _spread(dataset, count), work)
+            real = self._map("real", "real", _spread(dataset, real_count), work)
             for number, guidance in enumerate(self._settings.guidance or [None]):
                 work = functools.partial(self._drawn_features, encoder, guidance)
-                drawn = self._map(f"drawn-{number}", "drawn", np.arange(self._settings.count), work)
+                drawn = self._map(f"drawn-{number}", "drawn", np.arange(drawn_count), work)
                 (row,) = self._sharing.map(f"distance-{number}", 1, functools.partial(self._distances, real, drawn))
                 rows.append(json.loads(row) | ({} if guidance is None else {"guidance": guidance}))
         return rows

@@ -86,12 +86,16 @@ class Task(ABC, Generic[C]):
         """Draw `count` samples, as the files that a user wants. `model` is in eval mode and gradients are off."""
 
     def usual_count(self) -> int:
-        """What `genk8s sample` takes without --count."""
+        """What `sample` and `submit sample` take without --count."""
         return 16
 
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         """Some of the samples of a job that is split over pods. Override it if a sample depends on its number."""
         return self.sample(model, len(indices))
+
+    def has_distinct_parts(self) -> bool:
+        """Whether no two parts give a file of the same name, so that a job need not put each in its own folder."""
+        return False
 
     def sample_with(self, companions: Sequence[Companion]) -> None:
         """Keep the runs of `genk8s sample --with` for the `sample` that follows. The config has admitted them."""
@@ -118,8 +122,12 @@ class Task(ABC, Generic[C]):
         """What `draw_pictures` is compared with. A batch holds `pixels`: uint8 [count, height, width, 3]."""
         return None
 
+    def drawn_count(self) -> int:
+        """How many pictures evaluation draws. Fewer than `eval.count` if each answers to one real picture."""
+        return self.config.eval.count
+
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
-        """These of `eval.count` pictures, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
+        """These of `drawn_count` pictures, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
         raise NotImplementedError
 
     @classmethod

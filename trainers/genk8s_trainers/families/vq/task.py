@@ -54,10 +54,6 @@ class Crops:
 
 
 class VqTask(Task[VqConfig]):
-    def __init__(self, config: VqConfig, derived: Mapping[str, Tensor]) -> None:
-        # Its own `eval` section, so that `load_real_pictures` does not change the settings that the run stores.
-        super().__init__(dataclasses.replace(config, eval=dataclasses.replace(config.eval)), derived)
-
     @classmethod
     def preparer(cls, config: VqConfig) -> PicturePreparer:
         return PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
@@ -99,9 +95,11 @@ class VqTask(Task[VqConfig]):
         return dataclasses.replace(crops, read=lambda indices: crops.read(chosen[indices]), count=len(chosen))
 
     def load_real_pictures(self) -> Dataset:
-        # Each has only one reconstruction. Repeats would be each other's nearest neighbours, and make recall 0.
-        self.config.eval.count = len(self._compared)
         return self._compared
+
+    def drawn_count(self) -> int:
+        # Each has only one reconstruction. Repeats would be each other's nearest neighbours, and make recall 0.
+        return len(self._compared)
 
     def build_model(self) -> nn.Module:
         config, model = self.config, Autoencoder(self.config.model)
