@@ -66,6 +66,12 @@ def test_a_small_job_draws_what_the_desk_draws(painted, tmp_path):
     assert listed == sorted(at_the_desk)
 
 
+def test_without_a_count_a_job_takes_the_familys(painted, tmp_path, monkeypatch):
+    monkeypatch.setattr(find_family(PAINTER).load_task(), "usual_count", lambda _: 21)
+    job = Sample(StoredModel(str(painted), None, ["sample.batch=8"]), str(tmp_path / "meeting"), None, str(tmp_path))
+    assert job()["files"] == 21
+
+
 def test_the_parts_arrays_are_joined_in_order(painted, location, tmp_path, monkeypatch):
     def sample_part(self, model, indices):
         np.savez(file := io.BytesIO(), np.array(indices, np.uint8)[:, None].repeat(3, 1), np.array(indices))

@@ -47,9 +47,7 @@ def inspect(
 def sample(
     location: RunLocation,
     overrides: Overrides = None,
-    count: Annotated[
-        int | None, typer.Option(min=1, help="Samples to draw; by default 16, or for flowsr all of --input.")
-    ] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="Samples to draw; by default 16 in most families.")] = None,
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
     companions: Annotated[

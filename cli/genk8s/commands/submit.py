@@ -45,7 +45,7 @@ def submit(
     image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
     code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="For sample: samples to draw; by default 16.")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="For sample: samples to draw, as at the desk.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
     companions: Annotated[
         list[str] | None, typer.Option("--with", metavar="RUN", help="For sample: another run to compose with.")

@@ -36,7 +36,7 @@ def _parser() -> Parser:
     parser.add_argument("--out", help="Where the data or the samples go.")
     parser.add_argument("--family", help="The family to prepare for, or a run's own as path/to/file.py:Name.")
     parser.add_argument("--preset", default=MAIN_PRESET, help="The preset to prepare for.")
-    parser.add_argument("--count", type=int, default=16, help="Samples to draw.")
+    parser.add_argument("--count", type=int, help="Samples to draw; by default the family's usual count.")
     parser.add_argument("--with", dest="companions", action="append", default=[], help="Another run to sample with.")
     parser.add_argument("--step", type=int, help="The checkpoint's step; by default the newest.")
     parser.add_argument("--procs", type=int, help="Processes here; by default one for each GPU, or one.")

@@ -28,7 +28,8 @@ from genk8s_trainers.wording import counted
 class Sample:
     model: StoredModel
     meeting: str
-    count: int
+    count: int | None
+    """None takes the family's usual count."""
     out: str
 
     def __call__(self) -> Report:
@@ -36,9 +37,9 @@ class Sample:
 
     def _sample(self, trained: Trained, sharing: Sharing) -> Report:
         task, out, progress = trained.task, open_store(self.out, RETRY_SECONDS), LoggedProgress("Drew", "samples")
-        size = task.config.sample.batch
-        batches = even_ranges(-(-self.count // size), MOST_PARTS)
-        parts = [range(part.start * size, min(part.stop * size, self.count)) for part in batches]
+        count, size = self.count or task.usual_count(), task.config.sample.batch
+        batches = even_ranges(-(-count // size), MOST_PARTS)
+        parts = [range(part.start * size, min(part.stop * size, count)) for part in batches]
 
         def draw(number: int) -> bytes:
             folder, keys = f"part-{number:05d}/" if len(parts) > 1 else "", []
@@ -47,7 +48,7 @@ class Sample:
                 for name, content in task.sample_part(trained.model, parts[number]):
                     out.write(folder + name, content)
                     keys.append(folder + name)
-            progress(parts[number].stop, self.count)
+            progress(parts[number].stop, count)
             return json.dumps(keys).encode()
 
         keys = [key for part in sharing.map("samples", len(parts), draw) for key in json.loads(part)]
