@@ -1,5 +1,6 @@
 """The run keeps what the real compiler has built."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -62,8 +63,9 @@ def test_a_restart_on_a_bare_node_builds_no_kernel(tmp_path, monkeypatch):
     assert kernels_built("second", 4) == 0
 
 
-@pytest.mark.parametrize(("job", "node", "is_used"), [("a", "other", True), ("b", "own", True), ("b", "other", False)])
-def test_compiled_code_is_used_only_by_its_own_job_or_machine(tmp_path, monkeypatch, job, node, is_used):
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Begins an attempt on a run whose job `a` has stored one kernel from the node `own`."""
     config, run = Config(), Run(str(tmp_path / "run"))
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, "")
@@ -78,7 +80,25 @@ def test_compiled_code_is_used_only_by_its_own_job_or_machine(tmp_path, monkeypa
     with code.reusing():
         kernel.write_text("built")
     kernel.unlink()
+    return start
 
+
+@pytest.mark.parametrize(("job", "node", "is_used"), [("a", "other", True), ("b", "own", True), ("b", "other", False)])
+def test_compiled_code_is_used_only_by_its_own_job_or_machine(start, job, node, is_used):
     code, kernel = start(job, node)
     with code.reusing():
         assert kernel.exists() == is_used
+
+
+def test_a_kill_while_unpacking_leaves_no_half_of_a_kernel(start, monkeypatch):
+    def break_off(source, target):
+        target.write(source.read(2))
+        raise KeyboardInterrupt
+
+    code, kernel = start("a", "other")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfileobj", break_off)
+        with pytest.raises(KeyboardInterrupt), code.reusing():
+            pass
+    with start("a", "other")[0].reusing():
+        assert kernel.read_text() == "built"

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import secrets
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,8 +72,15 @@ class CompiledCode:
             return
         with zipfile.ZipFile(io.BytesIO(content)) as archive, FileLock(self._folder.with_suffix(".lock")):
             # Another rank on this node may be using the files that are there.
-            archive.extractall(self._folder, set(archive.namelist()) - self._built())
+            self._unpack(archive, set(archive.namelist()) - self._built())
             self._stored = set(archive.namelist()) if all(seals) else set()
+
+    def _unpack(self, archive: zipfile.ZipFile, names: set[str]) -> None:
+        """A file gets its name only when it is whole, as a container that is killed here finds the folder again."""
+        with tempfile.TemporaryDirectory(dir=self._folder.parent) as staging:
+            for name in names:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                Path(archive.extract(name, staging)).replace(self._folder / name)
 
     def _keep(self) -> None:
         if not self._is_keeper or (built := self._built()) <= self._stored:
