@@ -10,7 +10,7 @@ import uuid
 from typing import TYPE_CHECKING, NoReturn
 
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.family import missing_extra
+from genk8s_trainers.family import needing_extra
 from genk8s_trainers.inputs import check_inputs
 from genk8s_trainers.limits import allow_many_open_files
 from genk8s_trainers.logs import log_to_stdout
@@ -94,10 +94,8 @@ def main() -> None:
         request = resolve_request(
             options.family, options.preset, options.config, options.overrides, options.out, options.bucket
         )
-        try:
+        with needing_extra("train"):
             _Unsupervised(request, options.name).work()
-        except ModuleNotFoundError as error:
-            raise missing_extra(error.name or "a package", "train") from None
     except Genk8sError as error:
         print(f"genk8s: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

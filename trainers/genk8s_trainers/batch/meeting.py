@@ -7,7 +7,7 @@ from typing import Any
 from genk8s_trainers.batch.processes import configure_process
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.sharing import ThroughStore
-from genk8s_trainers.engine.stored import Trained, add_companions, load_trained
+from genk8s_trainers.engine.stored import ON_THIS_MACHINE, Trained, add_companions, load_trained
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import find_family, find_stored_family
 from genk8s_trainers.inputs import RETRY_SECONDS
@@ -36,7 +36,7 @@ class StoredModel:
         if self.family_file:
             find_family(self.family_file)
         family = find_stored_family(Run(self.run).family)
-        return family.restore(Run(self.run).config(), ["train.device=auto", "train.exact=false", *self.overrides]).train
+        return family.restore(Run(self.run).config(), [*ON_THIS_MACHINE, *self.overrides]).train
 
     def load(self, step: int | None, companion_steps: Sequence[int] = ()) -> Trained:
         world = World.alone(configure_process(self.train_settings()))

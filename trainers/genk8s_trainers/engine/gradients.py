@@ -16,20 +16,20 @@ from torch.nn.parallel import DistributedDataParallel
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.clock import Clock, Phase
 from genk8s_trainers.engine.order import Slice, slices_of
+from genk8s_trainers.engine.precision import autocast
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import UserError
 
 FIXED_POINT = 2.0**40
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 Scalars = dict[str, Tensor]
 
 
 def forward(model: nn.Module, batch: Batch, precision: str, device: torch.device) -> Scalars:
     """The batch's mean loss, and the family's other scalars."""
-    with torch.autocast(device.type, _AUTOCAST_TYPES.get(precision), enabled=precision in _AUTOCAST_TYPES):
+    with autocast(device, precision):
         result = model(**batch)
     scalars = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in scalars or not all(isinstance(value, Tensor) and value.ndim == 0 for value in scalars.values()):

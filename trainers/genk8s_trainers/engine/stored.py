@@ -23,6 +23,9 @@ from genk8s_trainers.runs.claiming import begin_seeded_run
 from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
 
+ON_THIS_MACHINE = ("train.device=auto", "train.exact=false")
+"""Where and how a run trained says nothing of the machine that uses it."""
+
 
 @dataclasses.dataclass
 class Trained:
@@ -40,8 +43,7 @@ def load_trained(
     family = find_stored_family(run.family)
 
     def load(manifest: Manifest) -> Trained:
-        # Where and how a run trained says nothing of the machine that uses it.
-        config = family.restore(manifest.config, ["train.device=auto", "train.exact=false", *overrides])
+        config = family.restore(manifest.config, [*ON_THIS_MACHINE, *overrides])
         if manifest.kind == SNAPSHOTS and config.ema.decay and not config.sample.ema:
             raise UserError(f"Step {manifest.step} is a snapshot, with only averaged weights. Set sample.ema=true.")
         if world is None:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import find_family, missing_extra
+from genk8s_trainers.family import find_family, needing_extra
 from genk8s_trainers.logs import log_to_stdout
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending
@@ -48,12 +48,10 @@ class Assignment:
 def probe(family: str, device: str, answer: Connection) -> None:
     """Load what a worker will need, and send the number of GPUs or what is wrong."""
     try:
-        try:
+        with needing_extra("train"):
             import torch
 
             from genk8s_trainers.engine.world import pick_device
-        except ModuleNotFoundError as error:
-            raise missing_extra(error.name or "torch", "train") from None
         find_family(family).load_task()
         gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
         if not gpus:

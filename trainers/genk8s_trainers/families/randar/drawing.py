@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genk8s_trainers.engine.precision import autocast
 from genk8s_trainers.engine.task import Batch, File
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.randar.canvas import Canvas, read_canvas
@@ -19,7 +20,6 @@ from genk8s_trainers.networks.tokenizer import Tokenizer
 from genk8s_trainers.pictures import GRID_PICTURES, Npz, Pixels, grid, png
 
 _MOST_COLUMNS = 16
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def chosen_labels(wanted: Sequence[str], classes: Sequence[str]) -> list[int]:
@@ -93,5 +93,4 @@ class Artist:
 
     def _autocast(self) -> torch.autocast:
         """For the transformer, and with it the cache. The tokenizer stays in float32, and so does a CPU."""
-        is_on = self._device.type == "cuda" and self.precision in _AUTOCAST_TYPES
-        return torch.autocast(self._device.type, _AUTOCAST_TYPES.get(self.precision), enabled=is_on)
+        return autocast(self._device, self.precision, enabled=self._device.type == "cuda")
