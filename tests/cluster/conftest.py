@@ -1,6 +1,5 @@
 import os
 import threading
-from pathlib import Path
 
 import pytest
 import yaml
@@ -8,7 +7,7 @@ import yaml
 from tests.cluster.api import Api
 from tests.cluster.desk import NODE_IP, Desk
 from tests.support.minio import start_minio
-from tests.support.programs import ROOT
+from tests.support.programs import TEST_FILES
 from tests.support.proxy import start_proxy
 
 CRDS = {
@@ -29,7 +28,7 @@ def api():
 @pytest.fixture(scope="session")
 def needs_kind(api):
     """Installs Kubeflow's own CRDs for a kind of job, or skips the test where their files are missing."""
-    folder, installed = ROOT / Path(os.environ.get("GENK8S_TEST_FILES", "../shared"), "crds"), set()
+    folder, installed = TEST_FILES / "crds", set()
 
     def install(*kinds):
         for name in {name for kind in kinds for name in CRDS[kind]} - installed:

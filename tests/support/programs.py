@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+TEST_FILES = ROOT / os.environ.get("GENK8S_TEST_FILES", "../shared")
+"""Other projects' files, which this repository may not hold. A test that needs one skips without it."""
 
 
 def program(name):

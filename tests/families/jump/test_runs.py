@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +25,7 @@ from genk8s_trainers.original import Original
 from genk8s_trainers.runs import Run
 from genk8s_trainers.weights import read_weights
 from tests.support.painter import write_pictures
-from tests.support.programs import ROOT, genk8s
+from tests.support.programs import TEST_FILES, genk8s
 from tests.support.training import train
 
 SMALL = ("model.base_dim=32", "model.num_layers=1", "diffusion.timesteps=20", "metrics.port=null")
@@ -162,7 +161,7 @@ def test_data_that_do_not_fit_the_process_are_refused_before_a_step(tmp_path, co
 
 @pytest.mark.parametrize(("name", "preset"), [("gamma_jump", "gamma"), ("cifar10_ordinal_jump", "main")])
 def test_the_originals_configs_give_our_presets(tmp_path, name, preset):
-    path = ROOT / os.environ.get("GENK8S_TEST_FILES", "../shared") / f"reference/original-configs/{name}.json"
+    path = TEST_FILES / f"reference/original-configs/{name}.json"
     if not path.exists():
         pytest.skip(f"needs the original's {name}.json in the folder that GENK8S_TEST_FILES names")
     ours, theirs = FAMILY.resolve(preset), imported(tmp_path / "run", flags=["--config-path", str(path), "--lr", "9"])

@@ -1,5 +1,4 @@
 import dataclasses
-import os
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,11 @@ from genk8s_trainers.runs import Run
 from tests.families.randar.models import random_model
 from tests.families.tokenizers import save_stripes, save_tokenizer
 from tests.families.using import command, samples
-from tests.support.programs import ROOT
+from tests.support.programs import TEST_FILES
 from tests.support.training import train, weights_of
 from tests.support.vectors import Vector, shapes_of
 
-ORIGINALS = Path(os.environ.get("GENK8S_TEST_FILES", ROOT.parent / "shared")).absolute() / "reference/original-configs"
+ORIGINALS = TEST_FILES / "reference/original-configs"
 YAML = """\
 ar_model:
   target: RandAR.model.randar_gpt.RandARTransformer
