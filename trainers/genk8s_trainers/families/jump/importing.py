@@ -190,6 +190,7 @@ def _translate_data(original: Original, given: Mapping[str, Any], settings: dict
     settings |= {"data.name": name if name in _SETS else None, "data.builtin": None if name in _SETS else name}
     settings.setdefault("data.binary", name in ("ml_1m", "ml_10m"))
     settings.setdefault("data.hflip", None)
+    settings["train.channels_last"] = name in PUBLISHED_IMAGES
     if settings.get("data.out_type") == "smooth_0-1":
         settings["data.out_type"] = "0-1"
     elif name in PUBLISHED_IMAGES:
