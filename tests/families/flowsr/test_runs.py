@@ -1,13 +1,14 @@
 """What a user does: training on their pictures, upscaling them, scoring, and bringing the original's files."""
 
 import dataclasses
-import os
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
+from genk8s_trainers.batch.meeting import StoredModel
+from genk8s_trainers.batch.sample import Sample
 from genk8s_trainers.data import PreparedData
 from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.errors import UserError
@@ -20,10 +21,10 @@ from genk8s_trainers.runs.run import changed_fixed_keys
 from genk8s_trainers.weights import Weights, read_weights
 from tests.families.using import command
 from tests.support.lpips import write_lpips_files
-from tests.support.programs import ROOT, invoke
+from tests.support.programs import TEST_FILES, invoke
 from tests.support.training import train
 
-ORIGINAL = ROOT / os.environ.get("GENK8S_TEST_FILES", "../shared") / "reference/original-configs/ir_fm_DIV2K.yml"
+ORIGINAL = TEST_FILES / "reference/original-configs/ir_fm_DIV2K.yml"
 TOLD = ("--preset", "tiny", "ir.sigma_pertubation=0.9", "ir.degradation=sr_interp")
 
 
@@ -83,7 +84,7 @@ def test_bicubic_is_pillows_and_padding_is_not_scored(run, tmp_path):
 
 
 def test_files_of_any_size_keep_their_names_and_do_not_affect_each_other(run, tmp_path):
-    sizes = {"a.png": (1, 1), "a.BMP": (5, 9), "sub/été.png": (41, 23), "grid.png": (4, 4)}
+    sizes = {"a.png": (1, 1), "a.BMP": (5, 9), "sub/été.png": (41, 23), "grid.png": (4, 4), "thin.png": (1, 300)}
     sizes |= {f"many/{number}.png": (2, 3) for number in range(14)}
     for name, size in sizes.items():
         picture(tmp_path / "in" / name, *size)
@@ -97,12 +98,59 @@ def test_files_of_any_size_keep_their_names_and_do_not_affect_each_other(run, tm
     assert set(alone) == {"a_x2.png", "grid.png"}
     assert np.array_equal(alone["a_x2.png"], files["a.BMP_x2.png"])
     said = invoke("sample", run, "--input", tmp_path / "in", "--out", tmp_path / "few", "--count", 4).output
-    assert all(text in said for text in ("first 4 of 19", "Skipping 'broken.jpg'", "Wrote 4 files"))
+    assert all(text in said for text in ("first 4 of 20", "Skipping 'broken.jpg'", "Wrote 4 files"))
+
+
+def test_grey_alpha_16_bits_and_exif_give_the_result_of_a_plain_file(run, tmp_path):
+    plain = Image.fromarray(grey := picture(tmp_path / "in/plain.png", 6, 9)[..., 0])
+    plain.convert("RGB").save(tmp_path / "in/plain.png")
+    plain.save(tmp_path / "in/grey.PNG")
+    plain.convert("RGBA").save(tmp_path / "in/alpha.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "in/deep.png")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    plain.rotate(90, expand=True).save(tmp_path / "in/turned.png", exif=exif)
+    files = upscaled(run, tmp_path / "in", tmp_path / "out")
+    for name in ("grey", "alpha", "deep", "turned"):
+        np.testing.assert_array_equal(files[f"{name}_x2.png"], files["plain_x2.png"])
+
+
+@pytest.mark.parametrize("out", [".", "results"])
+def test_results_may_lie_among_the_pictures_and_are_not_upscaled_again(run, tmp_path, out):
+    for name in ("a.png", "a.jpg", "sub/b.png"):
+        picture(tmp_path / name, 2, 2)
+    for _ in range(2):
+        assert set(upscaled(run, tmp_path, tmp_path / out)) == {
+            *("a.png_x2.png", "a.jpg_x2.png", "sub/b_x2.png", "grid.png")
+        }
+    picture(tmp_path / "sub/c.png", 2, 2)
+    (tmp_path / out / "sub/c_x2.png").write_text("mine")
+    with pytest.raises(UserError, match=r"c_x2.png exists"):
+        upscaled(run, tmp_path, tmp_path / out)
+    assert (tmp_path / out / "sub/c_x2.png").read_text() == "mine"
+
+
+def test_a_job_upscales_every_picture_as_the_desk_does_though_a_whole_part_is_broken(run, tmp_path):
+    def job(source, name):
+        model = StoredModel(str(run), None, [f"sample.input={source}", "sample.batch=16"])
+        Sample(model, str(tmp_path / f"{name}.meeting"), None, str(out := tmp_path / name))()
+        return {str(file.relative_to(out)): np.asarray(Image.open(file)) for file in out.rglob("*.png")}
+
+    for number in range(32):
+        picture(tmp_path / f"in/{number % 2}/{number}.png", 2, 2, seed=number)
+    (tmp_path / "in/z.png").write_text("broken")
+    files = job(tmp_path / "in", "job")
+    assert len(files) == 33
+    np.testing.assert_equal(files, upscaled(run, tmp_path / "in", tmp_path / "desk"))
+    for number in range(17):
+        (tmp_path / f"in/0/{number * 2}.png").write_text("broken")
+    with pytest.raises(UserError, match="No part gave a file"):
+        job(tmp_path / "in/0", "none")
 
 
 def test_whole_pictures_are_held_out_and_small_ones_train(tmp_path):
-    for number, size in enumerate([(300, 520), (300, 520), (3, 5), (300, 520)]):
+    for number, size in enumerate([(300, 520), (300, 520), (1, 200), (300, 520)]):
         picture(tmp_path / f"photos/{number}.png", *size, seed=number)
+    (tmp_path / "photos/9.png").write_text("The last file cannot be the one that is held out.")
     command("prepare", "flowsr", tmp_path / "photos", "--out", tmp_path / "data", "--procs", 1, "data.held_out=1e-9")
     data = PreparedData(str(tmp_path / "data"))
     assert (len(data.train), [record["pixels"].shape for record in data.held_out.scan()]) == (13, [(300, 520, 3)])
@@ -167,6 +215,9 @@ def test_a_checkpoint_imports_exports_and_fine_tunes_by_its_averages(run, checkp
     assert changed_fixed_keys(Run(str(tmp_path / "b")).config(), FAMILY.resolve("tiny")) == []
     with pytest.raises(UserError, match="Add --input"):
         command("sample", tmp_path / "b", "--out", tmp_path / "out")
+    picture(tmp_path / "sharp/a.png", 12, 12)
+    sharp = f"data.val_path={tmp_path / 'sharp'}"
+    assert scores(tmp_path / "b", sharp) | {"loss": 0} == pytest.approx(scores(run, sharp) | {"loss": 0}, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -215,6 +266,12 @@ def test_presets_say_where_to_get_the_files_that_they_need(tmp_path):
     check_inputs(FAMILY.resolve("ffhq", None, [f"data.path={tmp_path}", "init.name=null"]))
     default_data_path(config := FAMILY.resolve("ffhq"), "s3://bucket")
     assert config.starting_inputs() == {"init.path": "s3://bucket/weights/ffhq_10m.pt"}
+
+
+@pytest.mark.parametrize(("preset", "message"), [("dis_fm_ffhq", "student.*--weights"), ("realsr", "Real-ESRGAN")])
+def test_presets_that_are_left_out_say_why(preset, message):
+    with pytest.raises(UserError, match=message):
+        FAMILY.resolve(preset)
 
 
 def imported(tmp_path, text, *flags):

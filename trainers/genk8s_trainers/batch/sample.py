@@ -40,9 +40,10 @@ class Sample:
         count, size = self.count or task.usual_count(), task.config.sample.batch
         batches = even_ranges(-(-count // size), MOST_PARTS)
         parts = [range(part.start * size, min(part.stop * size, count)) for part in batches]
+        has_folders = len(parts) > 1 and not task.has_distinct_parts()
 
         def draw(number: int) -> bytes:
-            folder, keys = f"part-{number:05d}/" if len(parts) > 1 else "", []
+            folder, keys = f"part-{number:05d}/" if has_folders else "", []
             seed_all(task.config.sample.seed, "sample", number)
             with evaluating(trained.model):
                 for name, content in task.sample_part(trained.model, parts[number]):
@@ -52,9 +53,11 @@ class Sample:
             return json.dumps(keys).encode()
 
         keys = [key for part in sharing.map("samples", len(parts), draw) for key in json.loads(part)]
+        if not keys:
+            raise UserError("No part gave a file. The warnings in the log say why; correct --input.")
         arrays = collections.defaultdict(list)
         for key in keys:
-            if len(parts) > 1 and key.endswith((".npz", ".csv")):
+            if has_folders and key.endswith((".npz", ".csv")):
                 arrays[key.partition("/")[2]].append(key)
         whole = [name for name, pieces in arrays.items() if len(pieces) == len(parts)]
 
