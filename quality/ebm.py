@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from genk8s_trainers.families.ebm.shapes import NAMES, scenes
+from genk8s_trainers.families.ebm.shapes import BACKGROUND, NAMES, scenes
 from quality.bar import Bar
 from tests.families.ebm.cases import product_hits
 from tests.support.programs import genk8s
@@ -18,13 +18,14 @@ def points(run, out, sampler):
 
 
 def judge_pictures(run, out, labels, *settings):
-    """The share whose nearest training picture has both of `PAIR`, and the median RMS distance to that picture."""
+    """The share whose nearest training picture has both of `PAIR`, and the median distance to it over a blank one's."""
     genk8s("sample", run, "--count", PICTURES, "--out", out, f"sample.labels={','.join(labels)}", *settings)
     drawn = np.stack([np.asarray(Image.open(file), np.float32) for file in sorted(out.glob("0*.png"))])
     pixels, traits = scenes(drawn.shape[1])
-    gaps = np.stack([np.sqrt(np.square(pixels - picture).mean((1, 2, 3))) for picture in drawn])
+    *gaps, blank = (np.sqrt(np.square(pixels - each).mean((1, 2, 3))) for each in (*drawn, np.float32(BACKGROUND)))
+    gaps = np.stack(gaps)
     has_both = (traits[gaps.argmin(1)] == [NAMES.index(name) for name in PAIR]).all(1)
-    return has_both.mean(), np.median(gaps.min(1))
+    return has_both.mean(), np.median(gaps.min(1)) / blank.min()
 
 
 def judge(run, folder):
@@ -36,7 +37,7 @@ def judge(run, folder):
     genk8s("run", "ebm", "--preset", "shapes", "--out", shapes := folder / "shapes", "metrics.port=null")
     share, distance = judge_pictures(shapes, folder / "both", PAIR, "sample.sampler=hmc")
     yield Bar("red triangles from the product of red and triangle", share, at_least=0.85)
-    yield Bar("their distance to the nearest training picture, on 0 to 255", distance, at_most=12)
+    yield Bar("their distance to the nearest training picture, over a blank picture's", distance, at_most=0.5)
     for label in PAIR:
         # A third by chance. A model that drew red triangles whatever it was told would pass the above.
         yield Bar(f"red triangles from {label} alone", judge_pictures(shapes, folder / label, [label])[0], at_most=0.6)

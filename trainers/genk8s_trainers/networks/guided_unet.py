@@ -90,7 +90,7 @@ class Attention(nn.Module):
         else:
             mixed = F.scaled_dot_product_attention(query, key, value)
         result = F.linear(mixed.transpose(1, 2).flatten(2), self.proj_out.weight[:, :, 0], self.proj_out.bias)
-        return features + result.transpose(1, 2).unflatten(2, features.shape[2:])
+        return features + result.transpose(1, 2).reshape(features.shape)
 
 
 class Downsample(nn.Module):

@@ -13,7 +13,7 @@ from genk8s_trainers.families.ebm.schedule import Level
 
 
 def clean_guess(point: Point, level: Level, clip: bool) -> Tensor:
-    clean = (point.x - level.sigma * point.eps) / level.signal**0.5
+    clean = (point.x - level.sigma * point.eps) / math.sqrt(level.signal)
     return clean.clamp(-1, 1) if clip else clean
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from genk8s_trainers.engine.precision import autocast
 from genk8s_trainers.engine.task import File
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm.annealing import anneal
@@ -19,13 +20,12 @@ from genk8s_trainers.families.ebm.plane import Points, hit_rate, true_points
 from genk8s_trainers.families.ebm.scatter import scatter_png
 from genk8s_trainers.families.ebm.schedule import levels_of
 from genk8s_trainers.families.ebm.terms import Member, named_terms
-from genk8s_trainers.pictures import GRID_PICTURES, grid, png
+from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png
 from genk8s_trainers.progress import LoggedProgress
 
 log = logging.getLogger(__name__)
 
 _TITLES = {"reverse": "Reverse diffusion", "ula": "ULA", "mala": "MALA", "uhmc": "U-HMC", "hmc": "HMC"}
-_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Artist:
@@ -73,7 +73,7 @@ class Artist:
         return torch.cat([self._draw(self._terms, size, sampler) for size in sizes]).double().numpy()
 
     def picture_files(self, indices: range) -> Iterator[File]:
-        numbers, shown, labels = iter(indices), [], []
+        numbers, shown, labels = iter(indices), list[Pixels](), list[str]()
         for batch, captions in self.pixels(indices):
             for picture in batch.numpy():
                 yield f"{next(numbers):06}.png", png(picture)
@@ -116,11 +116,11 @@ class Artist:
         """Whatever compares energies needs all of float32: in bfloat16 a difference is off by several units."""
         is_full = sampler in ADJUSTED or self._settings.operation == "mixture"
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-        before, kind = (matmul.allow_tf32, cudnn.allow_tf32), None if is_full else _AUTOCAST_TYPES.get(self._precision)
+        before = matmul.allow_tf32, cudnn.allow_tf32
         try:
             if is_full:
                 matmul.allow_tf32 = cudnn.allow_tf32 = False
-            with torch.autocast(self._model.tables.device.type, kind, enabled=kind is not None):
+            with autocast(self._model.tables.device, self._precision, enabled=not is_full):
                 yield
         finally:
             matmul.allow_tf32, cudnn.allow_tf32 = before

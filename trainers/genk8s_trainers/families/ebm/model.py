@@ -117,7 +117,7 @@ class PictureDenoiser(Denoiser):
         label = torch.cat([blank if each is None else blank + each for each in conditions])
         is_kept = torch.cat([x.new_full((len(x),), each is not None, dtype=torch.bool) for each in conditions])
         rows, vector = x.repeat(len(conditions), 1, 1, 1), self.network.embed(label, is_kept)
-        return self.network.at_any_size(rows, x.new_full((len(rows),), t), vector).unflatten(0, (-1, len(x)))
+        return torch.unflatten(self.network.at_any_size(rows, x.new_full((len(rows),), t), vector), 0, (-1, len(x)))
 
 
 class PlaneDenoiser(Denoiser):

@@ -44,7 +44,7 @@ class LabelledPreparer(PicturePreparer):
             return {"classes": ["0"], "numbered": True}
         rows = np.concatenate(labels)
         is_whole = rows.dtype.kind == "i" and rows.min() >= 0 and rows.max() < MOST_CLASSES
-        limits = (rows.max(0) + 1).tolist() if is_whole else [None] * rows.shape[1]
+        limits: list[Any] = (rows.max(0) + 1).tolist() if is_whole else [None] * rows.shape[1]
         classes = [str(label) for label in range(limits[0])] if is_whole and len(limits) == 1 else []
         return {"classes": classes, "numbered": True, "label_limits": limits}
 

@@ -18,7 +18,7 @@ OUTLINES = {
     ],
 }
 NAMES = [*COLOURS, *OUTLINES]
-_BACKGROUND = (30, 30, 30)
+BACKGROUND = (30, 30, 30)
 _COUNT, _CANVAS, _OBJECT = 4096, 96, 60
 
 
@@ -28,10 +28,10 @@ def scenes(side: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     rng, pixels = np.random.default_rng(0), np.empty((_COUNT, side, side, 3), np.uint8)
     traits = rng.integers((0, len(COLOURS)), (len(COLOURS), len(NAMES)), (_COUNT, 2))
     for index, (colour, shape) in enumerate(traits):
-        canvas, (left, top) = Image.new("RGB", (_CANVAS, _CANVAS), _BACKGROUND), rng.integers(_CANVAS - _OBJECT, size=2)
+        canvas, (left, top) = Image.new("RGB", (_CANVAS, _CANVAS), BACKGROUND), rng.integers(_CANVAS - _OBJECT, size=2)
         corners = [(int(left + x), int(top + y)) for x, y in OUTLINES[NAMES[shape]]]
         ImageDraw.Draw(canvas).polygon(corners, COLOURS[NAMES[colour]])
-        pixels[index] = canvas.resize((side, side), Image.Resampling.BOX)
+        pixels[index] = np.asarray(canvas.resize((side, side), Image.Resampling.BOX))
     return pixels, traits
 
 

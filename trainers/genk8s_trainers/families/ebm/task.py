@@ -29,7 +29,7 @@ from genk8s_trainers.weights import Weights
 log = logging.getLogger(__name__)
 
 _PREFIX = "network."
-_PLAIN = {"labels": [], "operation": "product", "sampler": "reverse", "target_acceptance": None}
+_PLAIN: dict[str, Any] = {"labels": [], "operation": "product", "sampler": "reverse", "target_acceptance": None}
 """Sampling with nothing composed."""
 
 
