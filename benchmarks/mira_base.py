@@ -19,6 +19,7 @@ from genk8s_trainers.families.mira import FAMILY
 
 
 def measure(folder):
+    transformers.logging.disable_progress_bar()
     transformers.ViTModel(transformers.ViTConfig(), add_pooling_layer=False).save_pretrained(folder / "vit")
     device = pick_device("auto")
     data = "data.builtin=balls", "data.builtin_count=2", "data.views_per_object=4"

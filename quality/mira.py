@@ -29,12 +29,14 @@ def blind_scores(trained, train, batch):
     return float(psnr(mean.expand_as(targets), targets, 1).mean()), float(scores["psnr"])
 
 
-def overlap(mesh, cameras, targets):
+def overlap(mesh, cameras, targets, extent):
     """The IoU of the mesh's silhouettes, drawn by the ray caster, with the true ones."""
-    # The ray caster centres and scales what it draws. Two points at the cube's corners keep the mesh in place.
-    vertices = np.vstack([mesh.vertices.clip(-0.5, 0.5), [[-0.5] * 3, [0.5] * 3]])
+    # The ray caster fits what it draws into its own cube. With points at our corners, that only scales the world.
+    vertices = np.vstack([mesh.vertices, [[-extent] * 3, [extent] * 3]])
     faces = np.vstack([mesh.faces, [[-2] * 3, [-1] * 3]])
-    views = render_mesh([Part(vertices, faces, np.zeros((len(faces), 3, 3)))], cameras.numpy(), targets.shape[1])
+    scaled = cameras.numpy().copy()
+    scaled[:, [3, 7, 11]] /= 2 * extent
+    views = render_mesh([Part(vertices, faces, np.zeros((len(faces), 3, 3)))], scaled, targets.shape[1])
     ours, theirs = np.stack(views)[..., 3] > 127, targets[..., 3].numpy() > 127
     return (ours & theirs).sum() / (ours | theirs).sum()
 
@@ -54,5 +56,6 @@ def judge(run, folder):
     genk8s("sample", run, "--input", folder / "pictures", "--out", folder / "samples", "sample.formats=[ply]")
     meshes = [trimesh.load(path) for path in sorted(folder.glob("samples/*.ply"))]
     yield Bar(f"meshes that face outward, of {MESHES}", sum(mesh.volume > 0 for mesh in meshes), at_least=MESHES)
-    overlaps = [overlap(mesh, batch["cameras"][n], batch["targets"][n]) for n, mesh in enumerate(meshes)]
+    extent = trained.task.config.model.extent
+    overlaps = [overlap(mesh, batch["cameras"][n], batch["targets"][n], extent) for n, mesh in enumerate(meshes)]
     yield Bar("silhouette IoU of those meshes", np.mean(overlaps), at_least=0.7)

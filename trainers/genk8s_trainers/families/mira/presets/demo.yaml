@@ -22,4 +22,4 @@ checkpoint: {every_seconds: 30}
 log: {every_steps: 50}
 preview: {every_steps: 350, count: 8}
 eval: {batch: 8, every_steps: 350}
-sample: {size: 128, frames: 40, mesh_size: 96}
+sample: {size: 128, frames: 40, mesh_size: 96, mesh_threshold: 5}
