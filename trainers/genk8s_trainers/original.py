@@ -79,6 +79,12 @@ class Original:
             )
 
 
+def whole_number(value: object, name: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,15}(\.0*)?([eE][0-9])?", str(value)):
+        raise UserError(f"{name} must be a whole number, not {str(value)[:80]!r}.")
+    return int(float(str(value)))
+
+
 def split_flags(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
     """Our `key=value` overrides, and from the first flag on, the original's."""
     first = next((index for index, word in enumerate(words) if _FLAG.match(word)), len(words))

@@ -8,13 +8,14 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.config import FlowConfig
 from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
-from genk8s_trainers.families.flowsr.degrading import as_images, enlarged
+from genk8s_trainers.families.flowsr.degrading import enlarged
 from genk8s_trainers.families.flowsr.losses import times_of, weights_of
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.preparing import TILE, records_of
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
 from genk8s_trainers.families.flowsr.samplers import rk45
 from genk8s_trainers.families.flowsr.tiling import tiles
+from genk8s_trainers.networks.pixels import as_images
 
 
 def tiny(*overrides):

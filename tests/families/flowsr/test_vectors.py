@@ -14,13 +14,14 @@ from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.config import FlowConfig, FlowSrConfig, RestorationConfig
 from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
-from genk8s_trainers.families.flowsr.degrading import as_images, enlarged, mirrored, perturbed, shrunk
+from genk8s_trainers.families.flowsr.degrading import enlarged, mirrored, perturbed, shrunk
 from genk8s_trainers.families.flowsr.losses import times_of
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.preparing import area_resized, records_of
 from genk8s_trainers.families.flowsr.samplers import euler, rk45, solve
 from genk8s_trainers.families.flowsr.task import FlowSrTask
 from genk8s_trainers.families.flowsr.tiling import tiles
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.original import Original
 from tests.support.lpips import write_lpips_files
 from tests.support.vectors import Vector, shapes_file, shapes_of

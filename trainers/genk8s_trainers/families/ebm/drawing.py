@@ -20,6 +20,7 @@ from genk8s_trainers.families.ebm.plane import Points, hit_rate, true_points
 from genk8s_trainers.families.ebm.scatter import scatter_png
 from genk8s_trainers.families.ebm.schedule import levels_of
 from genk8s_trainers.families.ebm.terms import Member, named_terms
+from genk8s_trainers.networks.pixels import as_pixels
 from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png
 from genk8s_trainers.progress import LoggedProgress
 
@@ -66,7 +67,7 @@ class Artist:
                 terms, captions = [Term(self._model, own)], [self._about.caption(label) for label in own.tolist()]
             x = self._draw(terms, count, self.sampler)
             progress(first + count, len(indices))
-            yield ((x + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1), captions
+            yield as_pixels(x), captions
 
     def points(self, count: int, sampler: str) -> Points:
         sizes = [min(self._settings.batch, count - first) for first in range(0, count, self._settings.batch)]

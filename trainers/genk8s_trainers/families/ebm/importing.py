@@ -1,10 +1,9 @@
 """The flags of the original's training and sampling scripts, and the labels that its weights show, as our settings."""
 
-import re
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.errors import UserError, unknown
-from genk8s_trainers.original import Original
+from genk8s_trainers.original import Original, whole_number
 
 if TYPE_CHECKING:
     from genk8s_trainers.weights import Weights
@@ -60,8 +59,8 @@ def original_settings(original: Original) -> dict[str, Any]:
             settings["model.form"] = "energy_dae"
             original.notes.append("--energy_mode is taken as model.form=energy_dae. Its newest meaning is energy_l2.")
     if "train.global_batch" in settings:
-        batch = _whole(settings["train.global_batch"], "--batch_size")
-        settings |= {"train.global_batch": batch * _whole(ranks or 1, "--world_size"), "train.micro_batch": batch}
+        batch = whole_number(settings["train.global_batch"], "--batch_size")
+        settings |= {"train.global_batch": batch * whole_number(ranks or 1, "--world_size"), "train.micro_batch": batch}
         if not ranks:
             original.notes.append("--batch_size is for each GPU. If there were several, add --world_size.")
     if "log.every_steps" in settings:
@@ -83,16 +82,10 @@ def original_settings(original: Original) -> dict[str, Any]:
     return settings
 
 
-def _whole(value: object, flag: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", str(value)):
-        raise UserError(f"{flag} must be a whole number, not {str(value)[:80]!r}.")
-    return int(str(value))
-
-
 def _labels_of_flag(classes: object) -> dict[str, Any]:
     if not classes:
         return {"model.label_encoder": "none"}
-    return {"model.num_classes": [_whole(str(classes).split(",")[0].strip(), "--num_classes")]}
+    return {"model.num_classes": [whole_number(str(classes).split(",")[0].strip(), "--num_classes")]}
 
 
 def _shown_by(weights: "Weights") -> dict[str, Any]:

@@ -11,6 +11,7 @@ from genk8s_trainers.families.ebm.about import About
 from genk8s_trainers.families.ebm.config import EbmConfig
 from genk8s_trainers.families.ebm.networks import LabelledUNet, Mlp
 from genk8s_trainers.families.ebm.schedule import levels_of
+from genk8s_trainers.networks.pixels import as_images
 
 Condition = Tensor | int | None
 """What selects a branch of a model: labels as [batch or 1, numbers], a 2D density's number, or no label."""
@@ -86,7 +87,7 @@ class PictureDenoiser(Denoiser):
         self._label_numbers = len(about.limits)
 
     def forward(self, pixels: Tensor, label: Tensor) -> dict[str, Tensor]:
-        clean = pixels.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+        clean = as_images(pixels).contiguous()
         is_kept = torch.rand(len(clean), device=clean.device) >= self.settings.label_dropout
         return self.losses(clean, torch.randn_like(clean), self._draw_levels(clean), label, is_kept)
 

@@ -1,6 +1,7 @@
 """Labelled pictures from class folders, or from the original's .npz."""
 
 import io
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from genk8s_trainers.data.images import MAX_ASPECT, PICTURE_SUFFIXES, PicturePre
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm.config import MOST_CLASSES
 from genk8s_trainers.pictures import png
+
+log = logging.getLogger(__name__)
 
 _USUAL_FILE = "data_clevr.npz"
 _MOST_BYTES = {"arr_0": 16 * 2**30, "arr_1": 2**30}
@@ -90,6 +93,7 @@ def _pick(files: list[SourceFile]) -> list[SourceFile]:
 def _read_labels(file: SourceFile) -> NDArray[Any] | None:
     """[count, numbers]: int64 if all are whole, however they were stored, and otherwise float32."""
     if (labels := _read_array(file, "arr_1")) is None:
+        log.warning("%s has no arr_1, so no labels. To give some, use numpy.savez(file, pictures, labels).", file.name)
         return None
     if labels.ndim not in (1, 2) or not 0 < labels.size <= len(labels) * _MOST_LABEL_NUMBERS:
         raise UserError(

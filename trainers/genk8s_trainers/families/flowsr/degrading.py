@@ -11,14 +11,6 @@ from genk8s_trainers.families.flowsr.config import RestorationConfig
 _UPSIDE_DOWN_SHARE = 0.12
 
 
-def as_images(pixels: Tensor) -> Tensor:
-    return pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
-
-
-def as_pixels(images: Tensor) -> Tensor:
-    return ((images + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
-
-
 def mirrored(images: Tensor, across: Tensor, down: Tensor, down_draw: Tensor) -> Tensor:
     """`across` and `down` are a fair bit for each picture, and `down_draw` is uniform."""
     images = torch.where(across.view(-1, 1, 1, 1), images.flip(3), images)

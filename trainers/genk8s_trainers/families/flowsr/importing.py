@@ -1,6 +1,5 @@
 """The original's YAML, flags and checkpoints, and guided diffusion's weights, in our terms."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from genk8s_trainers.config.files import parse_yaml
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import NO_DISTILLING, NO_REALSR
 from genk8s_trainers.families.flowsr.model import FIRST_CONVOLUTION
-from genk8s_trainers.original import Original
+from genk8s_trainers.original import Original, whole_number
 from genk8s_trainers.weights import Weights
 
 
@@ -126,7 +125,7 @@ def _translate_data(original: Original, settings: dict[str, Any]) -> None:
 def _translate_training(original: Original, settings: dict[str, Any]) -> None:
     batch, accumulation = original.take("dataset.batch_size"), original.take("train.accumulation_steps", "1")
     if batch is not None:
-        size = _whole(batch, "dataset.batch_size") * _whole(accumulation, "train.accumulation_steps")
+        size = whole_number(batch, "dataset.batch_size") * whole_number(accumulation, "train.accumulation_steps")
         settings["train.global_batch"] = size
         original.notes.append(
             f"The original's batch of {size} is for each GPU. Set train.global_batch for all of them."
@@ -135,7 +134,7 @@ def _translate_training(original: Original, settings: dict[str, Any]) -> None:
         settings["optim.name"] = str(settings["optim.name"]).lower()
     if str(settings.get("optim.clip_norm")).startswith("-"):
         settings["optim.clip_norm"] = None
-    if decay := _whole(original.take("optim.lr_decay", "0"), "optim.lr_decay"):
+    if decay := whole_number(original.take("optim.lr_decay", "0"), "optim.lr_decay"):
         settings |= {"schedule.name": "inverse_sqrt", "schedule.decay_after": decay}
     uses_amp, kind = _is_true(original.take("train.use_amp", "true")), original.take("train.amp_dtype", "fp32")
     settings["train.precision"] = kind if uses_amp else "fp32"
@@ -202,9 +201,3 @@ def _averages(weights: Weights) -> list[Tensor]:
 
 def _is_true(value: Any) -> bool:
     return str(value).lower() in ("true", "yes", "on", "1")
-
-
-def _whole(value: Any, name: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,15}(\.0*)?([eE][0-9])?", str(value)):
-        raise UserError(f"{name} must be a whole number, not {str(value)[:80]!r}.")
-    return int(float(value))

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.families.flowsr.config import FlowSrConfig
-from genk8s_trainers.families.flowsr.degrading import as_images, enlarged, mirrored, padded, perturbed, resized, shrunk
+from genk8s_trainers.families.flowsr.degrading import enlarged, mirrored, padded, perturbed, resized, shrunk
 from genk8s_trainers.families.flowsr.losses import pixel_errors, times_of, weights_of
 from genk8s_trainers.networks.guided_unet import GuidedUNet
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.scoring.lpips import Lpips
 
 FIRST_CONVOLUTION = "input_blocks.0.0.weight"

@@ -10,10 +10,11 @@ from torch import Tensor
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import FlowSrSampleConfig
-from genk8s_trainers.families.flowsr.degrading import as_pixels, enlarged, perturbed
+from genk8s_trainers.families.flowsr.degrading import enlarged, perturbed
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.samplers import solve
 from genk8s_trainers.families.flowsr.tiling import Span, tiles
+from genk8s_trainers.networks.pixels import as_pixels
 
 _NOISE_CELL = 64
 _FILTER_REACH = 2

@@ -4,7 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from genk8s_trainers.families.flowsr.config import RestorationConfig
-from genk8s_trainers.families.flowsr.degrading import as_pixels, enlarged
+from genk8s_trainers.families.flowsr.degrading import enlarged
+from genk8s_trainers.networks.pixels import as_pixels
 from genk8s_trainers.pictures import Pixels, grid, png
 
 MOST_ROWS = 16

@@ -19,13 +19,14 @@ from genk8s_trainers.engine.task import Batch, Dataset, File, Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
 from genk8s_trainers.families.flowsr.datasets import Crops, training_crops, validation_crops
-from genk8s_trainers.families.flowsr.degrading import as_images, enlarged, shrunk
+from genk8s_trainers.families.flowsr.degrading import enlarged, shrunk
 from genk8s_trainers.families.flowsr.files import SHEET, input_files, result_names
 from genk8s_trainers.families.flowsr.importing import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.preparing import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
 from genk8s_trainers.families.flowsr.sheet import LARGEST_SIDE, MOST_ROWS, Sheet
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.original import Original
 from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_files
 from genk8s_trainers.scoring.fidelity import psnr, ssim
