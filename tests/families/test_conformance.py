@@ -1,9 +1,13 @@
+import json
+
 import pytest
 
+from genk8s_trainers.family import family_names
 from tests.support.programs import genk8s
 
 
-@pytest.mark.parametrize("family", ["flowsr", "randar", "vq"])
+@pytest.mark.parametrize("family", family_names())
 def test_the_family_passes_the_check(family):
-    result = genk8s("check", family, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+    findings = json.loads(genk8s("check", family, "--json").stdout)
+    assert findings
+    assert [finding for finding in findings if finding["result"] != "ok"] == []

@@ -25,7 +25,7 @@ from genk8s_trainers.original import Original
 from genk8s_trainers.runs import Run
 from genk8s_trainers.weights import read_weights
 from tests.support.painter import write_pictures
-from tests.support.programs import TEST_FILES, genk8s
+from tests.support.programs import TEST_FILES
 from tests.support.training import train
 
 SMALL = ("model.base_dim=32", "model.num_layers=1", "diffusion.timesteps=20", "metrics.port=null")
@@ -51,10 +51,6 @@ def imported(out, config=None, flags=(), weights=None, overrides=(), preset=None
     original = Original(config, flags, read_weights(str(weights)) if weights else None)
     import_run(Run(str(out)), FAMILY, original, preset, overrides)
     return FAMILY.restore(Run(str(out)).base_config())
-
-
-def test_the_family_conforms():
-    assert {finding["result"] for finding in json.loads(genk8s("check", "jump", "--json").stdout)} == {"ok"}
 
 
 def test_a_table_is_learnt_in_its_own_units_and_samples_without_its_data(tmp_path):
