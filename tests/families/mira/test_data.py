@@ -1,5 +1,6 @@
 """From object folders and meshes to samples."""
 
+import io
 import shutil
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 import trimesh
 from PIL import Image
 
+from genk8s_trainers.data import BrokenItem, Source
 from genk8s_trainers.data.preparing import Preparation
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.agreement import agreement
 from genk8s_trainers.families.mira.cameras import limits_of, rays_of
 from genk8s_trainers.families.mira.datasets import TrainingViews, open_objects
+from genk8s_trainers.families.mira.meshes import read_mesh
 from genk8s_trainers.families.mira.preparing import ObjectPreparer
 from genk8s_trainers.families.mira.views import squared, unpack
 from tests.families.mira.parts import BALL, RADIUS, RED, broken, prepare, tiny, write_object
@@ -165,6 +168,86 @@ def test_broken_meshes_are_named_and_a_mesh_reads_no_file_outside_its_source(tmp
     reasons = broken(tmp_path / "data")
     assert reasons.keys() == {"points.obj", "dot.obj", "cut.glb"}
     assert "no faces" in reasons["points.obj"] and "one place" in reasons["dot.obj"] and "GLB" in reasons["cut.glb"]
+
+
+def test_views_are_stored_large_enough_for_the_render_and_the_encoder(tmp_path):
+    write_object(tmp_path / "a")
+    for setting in ("render.size=20", "encoder.source_size=20"):
+        train, _ = open_objects(tiny(f"data.path={tmp_path / 'a'}", "data.held_out=0", setting))
+        assert views_of(train.read([0])[0]).shape == (4, 20, 20, 4)
+
+
+def png_of(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+CORNERS = "v 0 0 0\nv 1 0 0\nv 0 1 1\n"
+MAPPED = "vt 0 0\nvt 1 0\nvt 0 1\nusemtl m\nf 1/1 2/2 3/3\n"
+OBJ, MTL = f"mtllib m.mtl\n{CORNERS}{MAPPED}", "newmtl m\nmap_Kd t.png\n"
+DARK = png_of(np.full((2, 2), 51, np.uint8))
+PLY = (
+    "ply\nformat ascii 1.0\nelement vertex 3\n"
+    + "".join(f"property float {name}\n" for name in "xyzst")
+    + "".join(f"property uchar {name}\n" for name in ("red", "green", "blue"))
+    + "element face 1\nproperty list uchar int vertex_indices\nend_header\n"
+    + "0 0 0 0 0 51 51 51\n1 0 0 1 0 51 51 51\n0 1 1 0 1 51 51 51\n3 0 1 2\n"
+)
+
+
+def parts_of(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    listed = {file.name: file for file in Source(str(folder)).files((), list)}
+    return read_mesh(listed[next(iter(files))], listed, "z")
+
+
+def colour_of(part):
+    return part.colours_at(np.array([0]), np.full((1, 3), 1 / 3))[0].round().tolist()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.obj": OBJ.replace(" ", "\t"), "m.mtl": "\ufeffnewmtl m\r\nKd 0.2 0.2 0.2\r\n"},
+        {"a.obj": OBJ, "m.mtl": MTL.replace("t.png", "-s 1 1 1 -clamp on t.png"), "t.png": DARK},
+        {"a.obj": OBJ, "m.mtl": MTL.replace("t.png", "C:\\me\\maps\\T.PNG"), "maps/t.png": DARK},
+        {"a.obj": OBJ, "m.mtl": MTL, "textures/t.png": DARK},
+        {"a.obj": OBJ.replace("m.mtl", "more/m.mtl"), "more/m.mtl": MTL, "more/t.png": DARK},
+        {"a.obj": OBJ, "m.mtl": MTL, "t.png": png_of(np.full((2, 2), 51 * 257, np.uint16))},
+        {"a.obj": CORNERS.replace("\n", " 0.2 0.2 0.2\n") + MAPPED},
+        {"a.ply": PLY},
+    ],
+)
+def test_a_mesh_has_its_colour_however_it_was_saved(tmp_path, files):
+    (part,) = parts_of(tmp_path, files)
+    assert colour_of(part) == [51, 51, 51]
+
+
+def test_a_damaged_texture_is_named_and_the_mesh_is_kept(tmp_path, caplog):
+    assert parts_of(tmp_path, {"a.obj": OBJ, "m.mtl": MTL, "t.png": DARK[:45]})[0].texture is None
+    assert "without 't.png': it is damaged" in caplog.text
+
+
+def test_a_glb_keeps_its_transforms_and_the_vertex_colours_under_its_material(tmp_path):
+    box = trimesh.creation.box()
+    box.visual = trimesh.visual.TextureVisuals(material=trimesh.visual.material.PBRMaterial())
+    box.visual.vertex_attributes["color"] = np.tile(np.array([0, 200, 0, 255], np.uint8), (8, 1))
+    scene = trimesh.Scene({"box": box})
+    scene.graph.update("arm", translation=[5, 0, 0])
+    scene.graph.update("twin", "arm", matrix=np.diag([2.0, 2, 2, 1]), geometry="box")
+    parts = parts_of(tmp_path, {"a.glb": scene.export(file_type="glb")})
+    assert sorted(part.vertices.max(0).tolist() for part in parts) == [[0.5, 0.5, 0.5], [6, 1, 1]]
+    assert [colour_of(part) for part in parts] == [[0, 200, 0]] * 2
+
+
+def test_a_compressed_glb_is_called_so(tmp_path):
+    content = trimesh.Scene(trimesh.creation.box()).export(
+        file_type="glb", tree_postprocessor=lambda tree: tree.update(extensionsRequired=["KHR_draco_mesh_compression"])
+    )
+    with pytest.raises(BrokenItem, match="without Draco"):
+        parts_of(tmp_path, {"a.glb": content})
 
 
 @pytest.mark.parametrize("size", [(40, 20), (20, 40), (300, 3)])

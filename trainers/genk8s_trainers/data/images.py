@@ -32,6 +32,7 @@ _SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(
 )
 # Pillow goes by content, and some of its other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
+_TEXTURE_FORMATS = (*_FORMATS, "MPO", "TGA")
 
 # Our own limit is lower, and is reported as a broken item.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -47,11 +48,24 @@ def decode_with_alpha(content: bytes) -> tuple[Image.Image, Image.Image | None]:
     return _decode(content, lambda picture: (_to_rgb(picture), _alpha_of(picture)))
 
 
-def _decode(content: bytes, convert: Callable[[Image.Image], T], may_be_thin: bool = False) -> T:
+def decode_texture(content: bytes) -> Image.Image:
+    return _decode(content, lambda picture: picture, may_be_thin=True, formats=_TEXTURE_FORMATS)
+
+
+def texture_colours(picture: Image.Image) -> Image.Image:
+    """8-bit RGB of a picture that a mesh's reader has opened. Its alpha is dropped, as it often is not opacity."""
+    if picture.format not in (None, *_TEXTURE_FORMATS) or picture.width * picture.height > MAX_PIXELS:
+        raise BrokenItem(f"it has a texture in {picture.format} of {picture.width}x{picture.height}; use a smaller PNG")
+    return _to_rgb(picture) if picture.mode == "F" or picture.mode.startswith("I") else picture.convert("RGB")
+
+
+def _decode(
+    content: bytes, convert: Callable[[Image.Image], T], may_be_thin: bool = False, formats: Sequence[str] = _FORMATS
+) -> T:
     Image.init()
     too_large = BrokenItem(f"it has over {MAX_PIXELS // 10**6} million pixels")
     try:
-        picture = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
+        picture = Image.open(io.BytesIO(content), formats=[name for name in formats if name in Image.OPEN])
         if picture.width * picture.height > MAX_PIXELS:
             raise too_large
         if max(picture.size) > MAX_ASPECT * min(picture.size) and not may_be_thin:

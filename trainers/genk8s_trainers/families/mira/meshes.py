@@ -1,11 +1,13 @@
 """Views of a mesh, by casting rays with Embree. It needs no screen, and shares only the cameras with our renderer."""
 
+import codecs
 import dataclasses
 import io
 import logging
 import posixpath
+import re
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from embreex import mesh_construction, rtcore_scene
 from PIL import Image
 
 from genk8s_trainers.data import BrokenItem, SourceFile
+from genk8s_trainers.data.images import decode_texture, texture_colours
 from genk8s_trainers.families.mira.cameras import Array, limits_of, rays_of
 from genk8s_trainers.pictures import Pixels
 
@@ -25,6 +28,9 @@ Y_UP_TO_Z_UP = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])
 _SUBPIXELS = 2
 _GREY = (180, 180, 180)
 _LARGEST_TEXTURE = 1024
+_TEXTURE_OPTIONS = re.compile(r"\A(?:-[a-z]+(?:\s+(?:[-+]?[\d.]+|on|off))+\s+)+")
+_MOST_FOLDERS = 8
+_COMPRESSED = re.compile(rb'"extensionsRequired"\s*:\s*\[[^\]]{0,1000}_(?:draco_mesh|meshopt)_compression')
 # Fixed in the world, so that a point has one colour from every side, as the field assumes.
 _LIGHT, _AMBIENT = np.array([0.3, -0.4, 0.866], np.float32), 0.45
 
@@ -54,15 +60,32 @@ class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
 
     def __init__(self, files: Mapping[str, SourceFile], folder: str) -> None:
         self._files, self._folder = files, folder
+        self._material_folder = folder
 
     def get(self, key: str) -> bytes:
-        name = key.strip().replace("\\", "/")
-        # Exporters often write the path that a texture had on their machine.
-        for candidate in (name, urllib.parse.unquote(name), posixpath.basename(name)):
-            if file := self._files.get(posixpath.normpath(posixpath.join(self._folder, candidate)).lower()):
-                return file.read()
-        log.warning("Drawing a mesh in %r without %r, which is not in the source", self._folder or ".", key[:200])
-        raise FileNotFoundError(key)
+        file = next(filter(None, map(self._files.get, self._places(key))), None)
+        if file is None:
+            log.warning("Drawing a mesh in %r without %r, which is not in the source", self._folder or ".", key[:200])
+            raise FileNotFoundError(key)
+        try:
+            if file.suffix == ".mtl":
+                self._material_folder = posixpath.dirname(file.name)
+                return file.read().removeprefix(codecs.BOM_UTF8)
+            # trimesh would pass over a damaged texture in silence, or fail on it later.
+            decode_texture(content := file.read())
+        except BrokenItem as error:
+            log.warning("Drawing a mesh without %r: %s", file.name, error)
+            raise FileNotFoundError(key) from None
+        return content
+
+    def _places(self, key: str) -> Iterator[str]:
+        """Exporters often write the path that a texture had on their machine, so its shorter ends are tried too."""
+        name = _TEXTURE_OPTIONS.sub("", key.strip()).replace("\\", "/")
+        for spelling in (name, urllib.parse.unquote(name)):
+            steps = spelling.split("/")[-_MOST_FOLDERS:]
+            for end in (*("/".join(steps[first:]) for first in range(len(steps))), f"textures/{steps[-1]}"):
+                for folder in (self._material_folder, self._folder):
+                    yield posixpath.normpath(posixpath.join(folder, end)).lower()
 
     def namespaced(self, namespace: str) -> "_Neighbours":
         return _Neighbours(self._files, posixpath.join(self._folder, namespace))
@@ -76,11 +99,15 @@ class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
 
 def read_mesh(file: SourceFile, neighbours: Mapping[str, SourceFile], up: str) -> list[Part]:
     """With z up. `neighbours` are the source's files by their names in lower case."""
-    content, kind = file.read().removeprefix(b"\xef\xbb\xbf"), file.suffix[1:]
+    content, kind = file.read().removeprefix(codecs.BOM_UTF8), file.suffix[1:]
+    if kind == "obj":
+        content = content.replace(b"\t", b" ")
+    if kind == "glb" and _COMPRESSED.search(content):
+        raise BrokenItem("its geometry is compressed; export it without Draco or meshopt")
     try:
         resolver = _Neighbours(neighbours, posixpath.dirname(file.name))
         scene = trimesh.load_scene(io.BytesIO(content), kind, resolver=resolver, process=False)
-        parts = [_part_of(mesh) for mesh in scene.dump() if isinstance(mesh, trimesh.Trimesh) and len(mesh.faces)]
+        parts = _parts_of(scene)
     except (BrokenItem, MemoryError):
         raise
     except Exception as error:
@@ -93,6 +120,20 @@ def read_mesh(file: SourceFile, neighbours: Mapping[str, SourceFile], up: str) -
     return parts
 
 
+def _parts_of(scene: Any) -> list[Part]:
+    """Not by `scene.dump`, whose copies lose the vertex colours of a mesh with a material."""
+    parts = {
+        name: _part_of(mesh)
+        for name, mesh in scene.geometry.items()
+        if isinstance(mesh, trimesh.Trimesh) and len(mesh.faces)
+    }
+    return [
+        dataclasses.replace(parts[name], vertices=trimesh.transform_points(parts[name].vertices, transform))
+        for transform, name in map(scene.graph.get, scene.graph.nodes_geometry)
+        if name in parts
+    ]
+
+
 def _part_of(mesh: Any) -> Part:
     vertices, faces, visual = np.asarray(mesh.vertices), np.asarray(mesh.faces), mesh.visual
     if faces.min() < 0 or faces.max() >= len(vertices):
@@ -103,11 +144,21 @@ def _part_of(mesh: Any) -> Part:
     elif visual.kind == "face":
         colours = visual.face_colors[:, None, :3]
     elif visual.kind == "texture":
-        colours, texture = _material_of(visual.material)
-        if (painted := visual.vertex_attributes.get("color")) is not None:
+        painted = visual.vertex_attributes.get("color", mesh.vertex_attributes.get("color"))
+        if not _is_stand_in(visual.material):
+            colours, texture = _material_of(visual.material)
+        elif painted is not None:
+            colours = np.full(3, 255)
+        if painted is not None:
             colours = colours / 255 * trimesh.visual.color.to_rgba(painted)[faces, :3]
         uv = np.asarray(visual.uv, np.float32) if np.shape(visual.uv) == (len(vertices), 2) else None
     return Part(vertices, faces, np.broadcast_to(colours.astype(np.float32), (len(faces), 3, 3)), texture, uv)
+
+
+def _is_stand_in(material: Any) -> bool:
+    """trimesh makes up a dark picture for a mesh that has texture coordinates and no material."""
+    picture = getattr(material, "image", None)
+    return picture is not None and picture.format is None
 
 
 def _material_of(material: Any) -> tuple[Array, Pixels | None]:
@@ -116,7 +167,7 @@ def _material_of(material: Any) -> tuple[Array, Pixels | None]:
     else:
         tint, picture = material.diffuse if material.image is None else None, material.image
     if picture is not None:
-        picture = picture.convert("RGB")
+        picture = texture_colours(picture)
         picture.thumbnail((_LARGEST_TEXTURE, _LARGEST_TEXTURE))
     return np.full(3, 255) if tint is None else np.asarray(tint[:3]), None if picture is None else np.asarray(picture)
 

@@ -26,8 +26,9 @@ class ObjectPreparer(Preparer):
     kind = "objects"
 
     def __init__(self, config: MiraConfig) -> None:
-        self._settings, self._extent = config.data, config.model.extent
         self._needed_size = max(config.render.size, config.encoder.source_size)
+        self._settings = dataclasses.replace(config.data, image_size=max(config.data.image_size, self._needed_size))
+        self._extent = config.model.extent
         self._neighbours: dict[str, SourceFile] = {}
 
     def recipe(self) -> Mapping[str, Any]:
