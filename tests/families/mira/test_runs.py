@@ -12,6 +12,8 @@ import trimesh
 from PIL import Image
 
 from genk8s.report.previews import previews_of
+from genk8s_trainers.batch.meeting import StoredModel
+from genk8s_trainers.batch.sample import Sample
 from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira import FAMILY
@@ -102,6 +104,29 @@ def test_a_picture_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run
         assert report["files"] == [f"000000-{end}" for end in ("views.png", "turntable.mp4", "mesh.ply", "mesh.glb")]
     assert (tmp_path / "plain/000000-mesh.ply").read_bytes() == (tmp_path / "tall [1]/000000-mesh.ply").read_bytes()
     assert trimesh.load(tmp_path / "plain/000000-mesh.glb", force="mesh").volume > 0.1
+
+
+def test_a_job_writes_the_desks_files_and_a_broken_picture_keeps_its_number(run, tmp_path):
+    (source := tmp_path / "pictures").mkdir()
+    Image.new("L", (5, 9), 90).save(source / "a.png")
+    (source / "b.png").write_bytes(b"x")
+    Image.new("RGB", (9, 5), "red").save(source / "c.png")
+    settings = [f"sample.input={source}", "sample.formats=[]", "sample.batch=1"]
+    command("sample", run, "--out", tmp_path / "desk", *settings)
+    Sample(StoredModel(str(run), None, settings, None), str(tmp_path / "meeting"), None, str(tmp_path / "job"))()
+    desk, job = ({file.name: file.read_bytes() for file in tmp_path.glob(f"{name}/0*")} for name in ("desk", "job"))
+    assert desk == job and desk.keys() == {"000000-views.png", "000002-views.png"}
+
+
+def test_an_import_of_an_export_has_the_runs_lens_and_draws_the_same(tmp_path):
+    train_tiny(tmp_path / "run", "train.steps=1", "data.focal_length=2", "data.principal_point=0.4")
+    command("export", tmp_path / "run", "--out", tmp_path / "model.safetensors")
+    command("import", "mira", "--weights", tmp_path / "model.safetensors", "--out", tmp_path / "back")
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "red.png")
+    for name in ("run", "back"):
+        command("sample", tmp_path / name, "--input", tmp_path / "red.png", "--out", tmp_path / f"of-{name}")
+    first, second = ((tmp_path / f"of-{name}/000000-turntable.gif").read_bytes() for name in ("run", "back"))
+    assert first == second
 
 
 def test_an_empty_field_gives_a_message_and_no_mesh(run, caplog):

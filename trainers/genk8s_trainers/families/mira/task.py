@@ -1,7 +1,8 @@
 """MIRA as the engine sees it."""
 
 import functools
-import itertools
+import logging
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genk8s_trainers.data import Source
+from genk8s_trainers.data import Source, SourceFile
 from genk8s_trainers.data.images import PICTURE_SUFFIXES
 from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.task import Batch, Dataset, File, Task
@@ -24,10 +25,17 @@ from genk8s_trainers.families.mira.preparing import ObjectPreparer
 from genk8s_trainers.families.mira.results import object_files, preview_files
 from genk8s_trainers.families.mira.views import squared
 from genk8s_trainers.original import Original
-from genk8s_trainers.pictures import readable_pictures
+from genk8s_trainers.pictures import readable_files
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
 from genk8s_trainers.weights import Weights
+
+log = logging.getLogger(__name__)
+
+_EXPORTED = (
+    *("data.focal_length", "data.principal_point", "data.distance", "render.size", "render.samples_per_ray"),
+    *("loss.lpips_weight", "loss.lpips_net"),
+)
 
 
 class MiraTask(Task[MiraConfig]):
@@ -84,31 +92,44 @@ class MiraTask(Task[MiraConfig]):
         whole = self._shown.batch(np.arange(min(self.config.preview.count, len(self._shown))))
         return preview_files(model, on_device(whole, model.device), self.config)
 
-    def usual_count(self) -> int:
+    @functools.cached_property
+    def _input_files(self) -> list[SourceFile]:
         location = self.config.sample.input
-        return len(Source(location).files(PICTURE_SUFFIXES)) if location else super().usual_count()
+        return [] if location is None else Source(location).files(PICTURE_SUFFIXES)
+
+    def usual_count(self) -> int:
+        return len(self._input_files) or super().usual_count()
+
+    def has_distinct_parts(self) -> bool:
+        return True
 
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        if count < len(self._input_files):
+            log.warning("Taking the first %d of %d pictures. For more, raise --count.", count, len(self._input_files))
         return self.sample_part(model, range(count))
 
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         assert isinstance(model, Reconstructor)
-        for number, (source, camera) in zip(indices, self._inputs(indices), strict=False):
+        for number, source, camera in self._given(indices) if self._input_files else self._held_out(indices):
             yield from object_files(f"{number:06}", model, source, camera, self.config)
 
-    def _inputs(self, indices: range) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pictures with their cameras. They end early if there are fewer than asked for."""
-        config = self.config
-        if config.sample.input is None:
-            if config.data.path is None and not config.data.builtin:
-                raise UserError("This run has no data to take a picture from. Give one with --input picture.png.")
-            batches = (self._shown.batch(np.array([index])) for index in indices if index < len(self._shown))
-            return ((batch["source"][0], batch["source_camera"][0]) for batch in batches)
+    def _held_out(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Numbered pictures with their cameras. They end early if there are fewer than asked for."""
+        if self.config.data.path is None and not self.config.data.builtin:
+            raise UserError("This run has no data to take a picture from. Give one with --input picture.png.")
+        for number in range(len(self._shown))[indices.start : indices.stop]:
+            batch = self._shown.batch(np.array([number]))
+            yield number, batch["source"][0], batch["source_camera"][0]
+
+    def _given(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """A broken file keeps its number, so that a part need not decode the pictures before its own."""
+        config, files = self.config, self._input_files[indices.start : indices.stop]
+        numbers = {id(file): number for number, file in enumerate(files, indices.start)}
         pose = looking_at_origin([config.sample.camera])
         camera = torch.from_numpy(as_source(cameras_of(pose, config.data.focal_length, config.data.principal_point))[0])
-        pictures = readable_pictures(Source(config.sample.input).files(PICTURE_SUFFIXES))
-        wanted = itertools.islice(pictures, indices.start, indices.stop, indices.step)
-        return ((torch.from_numpy(squared(picture, config.encoder.source_size)), camera) for picture in wanted)
+        for file, picture in readable_files(files, has_more=len(files) < len(self._input_files)):
+            log.info("Object %06d is %r", numbers[id(file)], file.name)
+            yield numbers[id(file)], torch.from_numpy(squared(picture, config.encoder.source_size)), camera
 
     @classmethod
     def import_settings(cls, original: Original) -> Mapping[str, Any]:
@@ -116,6 +137,13 @@ class MiraTask(Task[MiraConfig]):
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return trained_tensors(weights)
+
+    def export(self, weights: Weights) -> Weights:
+        """With the lens, and how the run renders and samples, which an import would take from the main preset."""
+        config = self.config
+        settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in ("input", "ema")}
+        settings |= {key: operator.attrgetter(key)(config) for key in _EXPORTED}
+        return Weights(weights.content, {**weights.settings, **settings})
 
 
 def _overlap(ours: Tensor, theirs: Tensor) -> Tensor:
