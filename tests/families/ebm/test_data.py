@@ -94,6 +94,12 @@ def test_a_wrong_npz_is_refused(arrays, setting, words, tmp_path):
         opened(tmp_path, *setting.split()).about()
 
 
+def test_labels_under_another_name_are_not_lost_in_silence(tmp_path, caplog):
+    np.savez(tmp_path / "data.npz", PICTURES, labels=CLASSES)
+    assert opened(tmp_path).about().encoder == "none"
+    assert "data.npz has no arr_1" in caplog.text
+
+
 def test_a_cut_file_and_a_header_that_claims_too_much_are_refused(tmp_path):
     np.savez(file := tmp_path / "cut.npz", PICTURES, CLASSES)
     file.write_bytes(file.read_bytes()[:-40])
