@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import types
 
 import numpy as np
@@ -24,7 +23,7 @@ from genk8s_trainers.families.mira.model import Reconstructor
 from genk8s_trainers.families.mira.renderer import Renderer, coarse_depths, fine_depths, march
 from genk8s_trainers.families.mira.surface import surface
 from tests.support.lpips import write_lpips_files
-from tests.support.programs import ROOT
+from tests.support.programs import TEST_FILES
 from tests.support.vectors import Vector, shapes_file, shapes_of
 
 
@@ -174,7 +173,7 @@ def test_the_cameras_and_the_mesh_of_inference():
 
 
 def test_real_camera_files_agree_with_their_silhouettes_only_when_inverted():
-    path = ROOT / os.environ.get("GENK8S_TEST_FILES", "../shared") / "reference/vectors/mira/camera_files.npz"
+    path = TEST_FILES / "reference/vectors/mira/camera_files.npz"
     if not path.exists():
         pytest.skip("needs the original's camera files in the folder that GENK8S_TEST_FILES names")
     files = np.load(path)
