@@ -10,8 +10,8 @@ model:
   use_group_norm: false
   label_dropout: 0.25
 diffusion: {steps: 100}
-train: {steps: 20, global_batch: 8, micro_batch: 2}
-optim: {name: adam, lr: 0.005}
-log: {every_steps: 5}
+train: {steps: 40, global_batch: 32, micro_batch: 8}
+optim: {name: adam, lr: 0.01}
+log: {every_steps: 10}
 preview: {count: 4}
 sample: {respacing: 5, moves: 2}
