@@ -25,7 +25,7 @@ MEANING = ("model.form=energy_dae", "diffusion.noise_schedule=squaredcos_cap_v2"
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ebm")
     for name, settings in {
-        "tiny": ["preview.every_steps=20"],
+        "tiny": ["train.steps=20", "preview.every_steps=20"],
         "plain": ["train.steps=2", "model.form=epsilon", "model.learn_sigma=true"],
         "linear": ["train.steps=1", "diffusion.noise_schedule=linear"],
         "small": ["train.steps=1", "data.image_size=5", "model.label_encoder=none"],
