@@ -41,7 +41,8 @@ def test_each_alert_fires_and_stays_quiet_and_has_advice_in_the_manual():
 
 def test_queries_and_the_manual_name_exactly_the_metrics_that_exist():
     assert set(re.findall(r"genk8s_\w+", RULES.read_text() + "".join(DASHBOARDS.values()))) == METRICS
-    assert set(re.findall(r"`(genk8s_\w+)", MANUAL)) == METRICS
+    assert set(re.findall(r"`(genk8s_\w+)", (ROOT / "docs/reference/metrics.md").read_text())) == METRICS
+    assert set(re.findall(r"`(genk8s_\w+)", MANUAL)) <= METRICS
 
 
 def test_the_committed_dashboards_are_current_and_take_their_data_source_from_a_variable():
