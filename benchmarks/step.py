@@ -3,6 +3,7 @@
 All train the model of RandAR's demo with fused AdamW, on 64 samples a step, with the same threads and allocator.
 The bare loop only computes and updates. The others also clip, log every 10 steps and save every 20, and genk8s has its
 launcher, guards and metrics on. A figure is the mean of 40 steps after 10 to warm up, in the fastest of 3 turns.
+The range is that of the ratio from turn to turn: where it spans the goal, the machine is too noisy to decide.
 """
 
 import json
@@ -44,5 +45,7 @@ def measure(folder):
         own = seconds.pop("genk8s")
         for name, peer in seconds.items():
             goal = "at most 1.03x" if name == "a bare loop" else "below 1x"
-            figure = f"{own * 1000:.1f} ms beside {peer * 1000:.1f} ms ({own / peer:.3f}x; goal: {goal})"
+            ratios = [turn["genk8s"] / turn[name] for turn in turns]
+            ratio = f"{own / peer:.2f}x, range {min(ratios):.2f} to {max(ratios):.2f}"
+            figure = f"{own * 1000:.0f} ms beside {peer * 1000:.0f} ms ({ratio}; goal: {goal})"
             yield f"`--procs {procs}`, beside {name}", figure
