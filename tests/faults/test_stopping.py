@@ -59,3 +59,14 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(new_job, tmp_path):
     assert job.summary()["step"] == job.step
     job.start(*command)
     assert causes(job.finish()) == ["preempted", "finished"]
+
+
+def test_a_run_in_the_background_is_not_disturbed_by_its_terminal(new_job, tmp_path):
+    job = new_job(tmp_path / "run")
+    command = [program("genk8s"), "run", TOY, "--procs", "2", "--out", job.out, *RECIPE, "data.workers=1"]
+    process = job.start("sh", "-c", 'trap "" INT HUP; exec "$@"', "sh", *command)
+    job.wait_until_training(2)
+    process.signal_all(signal.SIGINT)
+    process.signal_all(signal.SIGHUP)
+    job.wait_for_steps(2)
+    assert causes(job.finish()) == ["finished"]

@@ -24,6 +24,7 @@ from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending, Failure, SupersededError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_attempt
+from genk8s_trainers.signals import stop_signals
 from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Worker:
 
     def work(self, rank: int, join: Callable[[], tuple[World, Attempt]]) -> NoReturn:
         self._rank = rank
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in stop_signals(signal.SIGINT):
             signal.signal(number, lambda *_: self.stop.set())
         threading.Thread(target=self._watch, name="watch", daemon=True).start()
         try:

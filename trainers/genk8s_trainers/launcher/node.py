@@ -26,6 +26,7 @@ from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt
 from genk8s_trainers.runs.run import Outcome
+from genk8s_trainers.signals import stop_signals
 from genk8s_trainers.store import StoreError
 from genk8s_trainers.wording import counted
 
@@ -82,9 +83,8 @@ class _Node:
         self._chores: list[asyncio.Task[None]] = []
 
     async def run(self) -> Outcome | None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGTERM:
-                asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
+        for number in stop_signals(signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
         if self._placement.job and (outcome := await asyncio.to_thread(self._post.run.outcome, self._job)):
             return outcome
         await self._get_ready()
