@@ -5,6 +5,8 @@
 #
 # The base and the layers stay in STATE_DIR, so after a change of source only the last layer is built again.
 set -euo pipefail
+# buildah leaves a mount behind, with which the checkout could not be deleted.
+[[ ${BUILD_UNSHARED-} ]] || BUILD_UNSHARED=1 exec unshare --mount "$0" "$@"
 
 state=$(realpath -m "${1:?usage: build-image.sh STATE_DIR FAMILY TAG}") family=${2:?}
 image=localhost/genk8s-$family:${3:?} folder=$state/images/$family

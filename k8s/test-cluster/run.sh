@@ -28,10 +28,7 @@ flock --nonblock $lock || {
 }
 # The lock is this process's and the cluster's; what the installers leave running must not keep it.
 "$here/install.sh" "$root/.tools/kubernetes" {lock}>&-
-for family in $GENK8S_TEST_IMAGES; do
-  # buildah leaves a mount behind, with which the checkout could not be deleted.
-  unshare --mount "$here/build-image.sh" "$state" "$family" "$version" {lock}>&-
-done
+for family in $GENK8S_TEST_IMAGES; do "$here/build-image.sh" "$state" "$family" "$version" {lock}>&-; done
 [[ $1 != --prepare ]] || exit 0
 echo $$ >"$state/pid"
 exec "$here/cluster.sh" "$state" "$here/run.sh" --inside "$@"
