@@ -1,6 +1,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,33 @@ def test_one_of_many_creators_wins(location):
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda number: store.create("key", b"%d" % number), range(8)))
     assert [b"%d" % number for number, has_won in enumerate(won) if has_won] == [store.read("key")]
+
+
+def test_a_creator_has_lost_even_if_the_winner_deletes_the_key_at_once(location, monkeypatch):
+    store, winner = open_store(location), open_store(location)
+    assert winner.create("claims/key", b"first")
+
+    def read_too_late(key):
+        winner.delete([key])
+        return winner.read(key)
+
+    monkeypatch.setattr(store, "read", read_too_late)
+    assert not store.create("claims/key", b"second")
+
+
+@pytest.mark.parametrize("step", ["mkdir", "unlink"])
+def test_a_write_outlasts_a_peer_that_empties_its_folder(tmp_path, monkeypatch, step):
+    store, original = open_store(str(tmp_path)), getattr(Path, step)
+
+    def then_the_peer_deletes(path, **options):
+        original(path, **options)
+        monkeypatch.setattr(Path, step, original)
+        store.delete(["claims/key"])
+        assert not (tmp_path / "claims").exists()
+
+    monkeypatch.setattr(Path, step, then_the_peer_deletes)
+    assert store.create("claims/key", b"x")
+    assert store.sizes() == ({"claims/key": 1} if step == "mkdir" else {})
 
 
 def test_a_large_object_survives_the_loss_of_each_first_answer(proxy, bucket):

@@ -69,7 +69,10 @@ class Catalog:
         """Call this once all shards are stored. A successor has then either been seen here, or will see the folder."""
         Attempt(self._store, manifest.attempt).check_current()
         key = manifest.folder + _MANIFEST
-        if not self._store.create_json(key, manifest.to_json()) and self._store.read_json(key) == _TOMBSTONE:
+        if self._store.create_json(key, manifest.to_json()):
+            return
+        # The successor may have pruned its tombstone since.
+        if self._store.read_json(key) in (_TOMBSTONE, None):
             raise SupersededError(f"A later attempt has taken over {self._store.url}, so this one stops.")
 
     def fence(self, attempt: int) -> None:

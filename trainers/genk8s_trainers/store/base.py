@@ -83,6 +83,13 @@ class Store(ABC):
     def create_json(self, key: str, value: dict[str, Any]) -> bool:
         return self.create(key, _encode(value))
 
+    def _holds(self, key: str, content: bytes) -> bool:
+        try:
+            return self.read(key) == content
+        except MissingKeyError:
+            # Whoever created it first has deleted it since.
+            return False
+
 
 def _encode(value: dict[str, Any]) -> bytes:
     return json.dumps(value, indent=1).encode() + b"\n"

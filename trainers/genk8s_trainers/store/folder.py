@@ -6,10 +6,12 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from genk8s_trainers.store.base import MissingKeyError, Store, StoreAccessError, StoreError
 
 _PARTIAL = ".partial"
+_FOLDER_RETRIES = 20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -37,7 +39,7 @@ class FolderStore(Store):
                 # Unlike a rename, a link fails if the name is taken, on NFS too.
                 (self._root / key).hardlink_to(staged)
             except FileExistsError:
-                return self.read(key) == content
+                return self._holds(key, content)
         return True
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
@@ -76,21 +78,22 @@ class FolderStore(Store):
     def _staged(self, key: str, content: bytes | memoryview) -> Iterator[Path]:
         """Put `content` on disk beside its final place, so that one atomic step can publish it."""
         folder = (self._root / key).parent
-        folder.mkdir(parents=True, exist_ok=True)
         staged = folder / f".{uuid.uuid4().hex}{_PARTIAL}"
         try:
-            with staged.open("wb") as file:
+            with _open_new(staged) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             yield staged
         finally:
             staged.unlink(missing_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        # The folder is gone if another process has deleted the key already.
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     @contextlib.contextmanager
     def _explained(self, action: str, key: str) -> Iterator[None]:
@@ -104,6 +107,19 @@ class FolderStore(Store):
             if error.errno in _REFUSALS:
                 raise StoreAccessError(f"{message} Check that {self.url} is a folder that you may use.") from None
             raise StoreError(f"{message} Check the disk and its free space.") from None
+
+
+def _open_new(path: Path) -> BinaryIO:
+    """Another process may remove a folder whenever it is empty, even one that we have just made."""
+
+    def attempt() -> BinaryIO:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("wb")
+
+    for _ in range(_FOLDER_RETRIES):
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            return attempt()
+    return attempt()
 
 
 def _entries(folder: Path) -> list[Path]:

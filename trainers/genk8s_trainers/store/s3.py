@@ -84,7 +84,7 @@ class S3Store(Store):
             return True
 
         # An earlier try of ours may have landed although its answer was lost.
-        return self._retry("write", key, put) or self.read(key) == content
+        return self._retry("write", key, put) or self._holds(key, content)
 
     def download(self, key: str, path: Path) -> None:
         """Copy an object of any size to a file."""
