@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from genk8s_trainers.launcher.child import BEAT_SECONDS
 from genk8s_trainers.runs import Run
 from tests.support.programs import assert_refused, wait_for
 
@@ -31,9 +32,9 @@ def test_the_demo_trains_in_two_pods_and_cancel_saves_it(desk, needs_kind, kind)
     pods = desk.pods("digits")
     assert len(pods) == 2
     for pod in pods:
-        metrics = scrape(pod)
-        assert metrics["genk8s_world_size"] == 2
-        assert metrics["genk8s_step"] >= 60
+        assert scrape(pod)["genk8s_world_size"] == 2
+        # The page is as old as the worker's last beat, so the bucket may be ahead of it.
+        wait_for(lambda pod=pod: scrape(pod)["genk8s_step"] >= 60, "step 60 in the metrics", 6 * BEAT_SECONDS)
         assert pod["status"]["containerStatuses"][0]["image"].startswith("localhost/genk8s-randar:")
 
     cancelled = desk.genk8s("cancel", "digits").stdout
