@@ -4,6 +4,8 @@ All train the model of RandAR's demo with fused AdamW, on 64 samples a step, wit
 The bare loop only computes and updates. The others also clip, log every 10 steps and save every 20, and genk8s has its
 launcher, guards and metrics on. A figure is the mean of 40 steps after 10 to warm up, in the fastest of 3 turns.
 The range is that of the ratio from turn to turn: where it spans the goal, the machine is too noisy to decide.
+Two processes on two cores leave nothing idle, so the launcher, the saves and the ranks' agreement on whether to stop,
+which takes about 2 ms a step over gloo, all come out of the step.
 """
 
 import json
