@@ -6,10 +6,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from genk8s_trainers.runs.goodput import describe_goodput
+from genk8s_trainers.runs.settings import Change
 from genk8s_trainers.wording import counted, duration
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_CHECKPOINTS_SHOWN = 12
+_MAIN_SETTINGS = (
+    "train.seed",
+    "train.epochs",
+    "train.global_batch",
+    "optim.name",
+    "optim.lr",
+    "ema.decay",
+    "data.path",
+)
 
 
 def printable(text: str) -> str:
@@ -26,7 +36,7 @@ def describe_run(summary: Mapping[str, Any]) -> str:
         steps = "-" if attempt["start_step"] is None else f"{attempt['start_step']}-{attempt['end_step']}"
         cause = attempt["cause"] or "(running)"
         lines.append(f"{attempt['number']:<9}{started:<21}{took:<10}{attempt['world_size']:<7}{steps:<16}{cause}")
-    if error := summary["error"]:
+    if (error := summary["error"]) and summary["state"] != "diverged":
         place = "".join(f", {name} {error[name]}" for name in ("rank", "step") if error[name] is not None)
         lines += ["", f"First error{place}: {error['message']}", error["traceback"]]
     return printable("\n".join(lines).rstrip())
@@ -45,11 +55,24 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for kind in ("checkpoints", "snapshots"):
         if steps := [str(stored["step"]) for stored in summary[kind]]:
             yield kind, "..., " * (len(steps) > _MOST_CHECKPOINTS_SHOWN) + ", ".join(steps[-_MOST_CHECKPOINTS_SHOWN:])
+    if held := summary["held_checkpoints"]:
+        yield (
+            "held",
+            f"{', '.join(str(stored['step']) for stored in held)}: kept only while a command or job reads them",
+        )
     for damaged in summary["damaged_checkpoints"]:
         yield "DAMAGED", f"step {damaged['step']}: {damaged['damage']}"
     if summary["checkpoint_failures"]:
         latest = summary["checkpoint_error"] or "A later one succeeded."
         yield "FAILED", f"{counted(summary['checkpoint_failures'], 'save')}. {latest}"
+    for kind, count in summary["evaluation_failures"].items():
+        if count:
+            yield "FAILED", f"{counted(count, kind)}. {summary['evaluation_errors'].get(kind, 'Not the latest one.')}"
+    if settings := summary["settings"]:
+        shown = (key for key in _MAIN_SETTINGS if settings.get(key) is not None)
+        yield "settings", f"{' '.join(f'{key}={settings[key]}' for key in shown)} (--json has all)"
+    for change in summary["changes"]:
+        yield "changed", f"at step {change['step']}: {Change(change['key'], change['old'], change['new'])}"
     if metrics := summary["metrics"]:
         yield "latest", ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
     yield "goodput", describe_goodput(summary["goodput"])

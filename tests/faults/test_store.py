@@ -68,7 +68,7 @@ def test_the_writer_is_killed_at_each_request_of_an_upload(new_job, out, proxy, 
     summary = job.finish(may_redo=True)
     assert summary["attempts"][1]["start_step"] == durable
     assert summary["damaged_checkpoints"] == []
-    assert all(entry.manifest for entry in Run(out).checkpoints.entries())
+    assert all(entry.info for entry in Run(out).checkpoints.entries())
     assert minio.unfinished_uploads(out) == []
 
 

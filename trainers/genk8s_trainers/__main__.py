@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import needing_extra
-from genk8s_trainers.inputs import check_inputs
 from genk8s_trainers.limits import allow_many_open_files
 from genk8s_trainers.logs import log_to_stdout
 from genk8s_trainers.request import Parser, Request, resolve_request
@@ -35,19 +34,26 @@ class _Unsupervised:
         self._started = time.time()
         self._attempt: Attempt | None = None
         self._exit_code = 1
+        # Each start is a job of its own: whoever restarts the workers also decides when to give up.
+        self._job, self._code = uuid.uuid4().hex, request.family.pin_code()
+        self._lease = contextlib.ExitStack()
 
     def work(self) -> NoReturn:
         from genk8s_trainers.engine.machine import configure_torch
+        from genk8s_trainers.engine.preflight import preflight
         from genk8s_trainers.engine.worker import Worker
         from genk8s_trainers.engine.world import place_from_environment
 
         request = self._request
         rank, size, local_rank = place_from_environment()
         request.config.check_world_size(size)
-        check_inputs(request.config, self._run)
-        self._run.check_resumable(request.family.name, request.config)
+        self._code.install()
         configure_torch(request.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        self._worker = Worker(request.family, request.config, self._run, self._end, lambda: self._exit_code)
+        if rank == 0:
+            request.check(self._run, self._job)
+            preflight(request.family, request.config, self._run, self._code.digests)
+            self._lease.enter_context(self._run.leases.held(self._job))
+        self._worker = Worker(request.family, request.config, self._run, self._end, self._release)
         if local_rank == 0:
             threading.Thread(target=self._export, name="metrics", daemon=True).start()
         self._worker.work(rank, self._join)
@@ -57,11 +63,10 @@ class _Unsupervised:
 
         family, config = self._request.family.name, self._request.config
         world = World.from_environment(config.train.device)
-        # Each start is a job of its own: whoever restarts the workers also decides when to give up.
-        job = uuid.uuid4().hex
-        number = world.from_first(
-            lambda: begin_attempt(self._run, family, config, job, world.size, self._started).number
-        )
+        if len(set(world.gather(self._code.digest))) > 1:
+            raise UserError("The processes of this job have different code. Give every node the same files and genk8s.")
+        details = (family, config, self._job, world.size, self._started, self._code.digests)
+        number = world.from_first(lambda: begin_attempt(self._run, *details).number)
         self._attempt = Attempt(self._run.store, number)
         return world, self._attempt
 
@@ -72,6 +77,10 @@ class _Unsupervised:
         if self._attempt:
             with contextlib.suppress(Genk8sError):
                 self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure if ending.cause else None)
+
+    def _release(self) -> int:
+        self._lease.close()
+        return self._exit_code
 
     def _export(self) -> None:
         from genk8s_trainers.monitoring.exporter import Exporter

@@ -16,6 +16,14 @@ class UserError(Genk8sError):
     exit_code = 2
 
 
+class MissingGpuError(UserError):
+    """This machine lacks a GPU that it should have. In a job that is the node's fault, and another may do better."""
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, Genk8sError) else f"{type(error).__name__}: {error}"
+
+
 def unknown(kind: str, name: str, known: Iterable[str], hint: str | None = None) -> UserError:
     """The error for a name that does not exist, with the nearest one that does."""
     names = sorted(known)

@@ -16,7 +16,10 @@ from genk8s_trainers import family_files
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import merge, parse_overrides
+from genk8s_trainers.config.schema import PER_INVOCATION
+from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.pinning import PinnedCode
 
 if TYPE_CHECKING:
     from genk8s_trainers.engine.task import Task
@@ -58,24 +61,43 @@ class Family:
         files = self.preset_folder.glob("*.yaml") if self.preset_folder else ()
         return sorted({path.stem for path in files} | set(self.preset_values))
 
-    def resolve(self, preset: str, config_file: Path | None = None, overrides: Sequence[str] = ()) -> Config:
-        """The defaults, then the preset, then the file, then the `key=value` overrides."""
-        preset = self.main_preset if preset == MAIN_PRESET else preset
-        if preset in self.preset_values:
-            values = self.preset_values[preset]
-        elif self.preset_folder and preset in self.presets:
-            values = read_config_file(self.preset_folder / f"{preset}.yaml")
-        elif preset in self.refused_presets:
-            raise UserError(self.refused_presets[preset])
-        else:
-            raise unknown(f"{self.name} preset", preset, self.presets)
+    def preset(self, name: str) -> Mapping[str, Any]:
+        name = self.main_preset if name == MAIN_PRESET else name
+        if name in self.preset_values:
+            return self.preset_values[name]
+        if self.preset_folder and name in self.presets:
+            return read_config_file(self.preset_folder / f"{name}.yaml")
+        if name in self.refused_presets:
+            raise UserError(self.refused_presets[name])
+        raise unknown(f"{self.name} preset", name, self.presets)
+
+    def resolve(
+        self,
+        preset: str,
+        config_file: Path | None = None,
+        overrides: Sequence[str] = (),
+        own: Mapping[str, Any] | None = None,
+    ) -> Config:
+        """The defaults, the preset, the file, and then the `key=value` overrides.
+
+        An existing run's `own` settings, by dotted key, take the place of the preset.
+        """
+        base = self.preset(preset)
+        if own is not None:
+            base = {key: value for key, value in flatten(base).items() if key in PER_INVOCATION}
+            # The family's code may have dropped a setting since.
+            base |= {key: value for key, value in own.items() if key in settings_of(self.schema)}
         return merge(
-            self.schema, values, read_config_file(config_file) if config_file else {}, parse_overrides(overrides)
+            self.schema, base, read_config_file(config_file) if config_file else {}, parse_overrides(overrides)
         )
+
+    def pin_code(self) -> PinnedCode:
+        return PinnedCode.of(self.task.partition(":")[0], self.origin and family_files.module_of(self.origin))
 
     def restore(self, stored: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
         """A config as a run stored it, then the `key=value` overrides."""
-        return merge(self.schema, stored, parse_overrides(overrides))
+        known = {key: value for key, value in flatten(stored).items() if key in settings_of(self.schema)}
+        return merge(self.schema, known, parse_overrides(overrides))
 
     def load_task(self) -> "type[Task[Any]]":
         try:

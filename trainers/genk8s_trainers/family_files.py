@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from genk8s_trainers.errors import Genk8sError, UserError, unknown
+from genk8s_trainers.pinning import pinned_spec
 from genk8s_trainers.places import cache_folder
 
 CODE_VARIABLE = "GENK8S_CODE"
@@ -26,7 +27,7 @@ def split_reference(reference: str) -> tuple[Path, str]:
     if not name.isidentifier() or not file:
         raise UserError(f"{reference} does not say which class to take. Write it as path/to/file.py:Name.")
     path = (Path(os.environ.get(CODE_VARIABLE, "")) / Path(file).expanduser()).resolve()
-    if not path.is_file():
+    if not path.is_file() and not pinned_spec(_module_name(path)):
         raise UserError(f"There is no file {file}. Check the path; a job also needs --code with its folder.")
     return path, name
 
@@ -34,7 +35,7 @@ def split_reference(reference: str) -> tuple[Path, str]:
 def load(reference: str) -> tuple[object, str]:
     """The object that a reference names, and the reference with an absolute path."""
     path, name = split_reference(reference)
-    module_name = f"genk8s_family_{_digest(str(path))}"
+    module_name = _module_name(path)
     if module_name not in sys.modules:
         _execute(path, module_name)
     found = vars(sys.modules[module_name])
@@ -44,10 +45,18 @@ def load(reference: str) -> tuple[object, str]:
     return found[name], f"{path}:{name}"
 
 
+def module_of(reference: str) -> str:
+    return _module_name(split_reference(reference)[0])
+
+
+def _module_name(path: Path) -> str:
+    return f"genk8s_family_{_digest(str(path))}"
+
+
 def _execute(path: Path, module_name: str) -> None:
     loader = importlib.machinery.SourceFileLoader(module_name, str(path))
-    spec = importlib.util.spec_from_file_location(module_name, path, loader=loader)
-    assert spec is not None
+    spec = pinned_spec(module_name) or importlib.util.spec_from_file_location(module_name, path, loader=loader)
+    assert spec is not None and spec.loader is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     # As for a script, the files beside it can be imported; and as for `python -m`, packages in the project's folder.
     project = Path(os.environ.get(CODE_VARIABLE, "")).resolve()
@@ -56,7 +65,7 @@ def _execute(path: Path, module_name: str) -> None:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     try:
-        loader.exec_module(module)
+        spec.loader.exec_module(module)
     except Exception as error:
         del sys.modules[module_name]
         if isinstance(error, Genk8sError):

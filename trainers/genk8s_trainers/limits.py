@@ -1,9 +1,18 @@
 """Limits that the system sets on a process."""
 
 import contextlib
+import os
 import resource
 
+from genk8s_trainers.errors import UserError
+
 _ENOUGH_OPEN_FILES = 2**16
+_PROCESSES_ALWAYS_ALLOWED = 32
+
+
+def check_process_count(count: int) -> None:
+    if count > (most := max(_PROCESSES_ALWAYS_ALLOWED, os.cpu_count() or 1)):
+        raise UserError(f"{count} processes are too many for this machine. Lower --procs to {most} or fewer.")
 
 
 def allow_many_open_files() -> None:

@@ -1,7 +1,9 @@
 """How a pod's first process ends, so that Kubernetes knows whether to start it again and `genk8s status` knows why."""
 
 import contextlib
+import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -9,6 +11,12 @@ from genk8s_trainers.runs.records import without_secrets
 
 FAILED, TRY_AGAIN, LEFT = 2, 128, 128 + signal.SIGTERM
 _TERMINATION_LOG = Path("/dev/termination-log")
+
+
+def node_name() -> str:
+    """This machine, as the subject of a sentence. In a pod the host's name is the pod's."""
+    node = os.environ.get("GENK8S_NODE")
+    return f"Node {node} (pod {socket.gethostname()})" if node else f"Node {socket.gethostname()}"
 
 
 def fail(message: str, code: int) -> int:

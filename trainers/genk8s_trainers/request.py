@@ -1,22 +1,30 @@
 """What to train and where to keep it: the options that `genk8s run`, the launcher and a worker share."""
 
 import argparse
+import contextlib
 import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from genk8s_trainers.config import Config
-from genk8s_trainers.config.files import read_config_file
-from genk8s_trainers.config.merge import merge, parse_overrides
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, Family, find_family
-from genk8s_trainers.inputs import default_data_path
+from genk8s_trainers.inputs import check_inputs, default_data_path
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.claiming import check_is_idle
+from genk8s_trainers.runs.resuming import check_resumable
+from genk8s_trainers.runs.settings import changes_between, latest_settings
 from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
+from genk8s_trainers.wording import some_of
 
-DEFAULT_PRESET_HELP = f"The preset to start from; by default `{LOCAL_PRESET}`, or the settings of a fork or an import."
+log = logging.getLogger(__name__)
+
+DEFAULT_PRESET_HELP = (
+    f"The preset that a new run starts from; by default `{LOCAL_PRESET}`. A run keeps its own settings."
+)
 
 
 @dataclasses.dataclass
@@ -24,9 +32,21 @@ class Request:
     family: Family
     config: Config
     out: str
+    is_named: bool = True
+    """Whether the user gave `--out`, and so means this very run."""
+    kept: list[str] = dataclasses.field(default_factory=list)
+    """The run's own settings that this command would not have given a new run, as `key=value`."""
 
     def open_run(self) -> Run:
         return Run(self.out, self.config.checkpoint.retry_seconds)
+
+    def check(self, run: Run, job: str) -> None:
+        """Find every mistake that needs neither torch nor a write to the run."""
+        check_is_idle(run, job)
+        check_resumable(run, self.family.name, self.config, self.is_named)
+        check_inputs(self.config, run)
+        if self.kept:
+            log.info("The run keeps its own settings, not the preset's: %s.", some_of(self.kept, most=12))
 
 
 def resolve_request(
@@ -39,19 +59,23 @@ def resolve_request(
     retry_seconds: float = DESK_RETRY_SECONDS,
     default_preset: str = LOCAL_PRESET,
 ) -> Request:
-    family = find_family(family_name)
-    out = out or f"runs/{family.name}-{preset or default_preset}"
-    run = Run(out, retry_seconds)
-    if preset is None and (base := run.base_config()) and run.family == family.name:
-        from_file = read_config_file(config_file) if config_file else {}
-        config = merge(family.schema, base, from_file, parse_overrides(overrides))
-    else:
-        config = family.resolve(preset or default_preset, config_file, overrides)
+    family, preset = find_family(family_name), preset or default_preset
+    location = out or f"runs/{family.name}-{preset}"
+    own = latest_settings(Run(location, retry_seconds), family.name)
+    config, kept = family.resolve(preset, config_file, overrides, own), []
+    if own is not None:
+        with contextlib.suppress(UserError):
+            fresh = dataclasses.asdict(family.resolve(preset, config_file, overrides))
+            kept = [f"{change.key}={change.new}" for change in changes_between(fresh, config)]
+    complete_paths(config, bucket)
+    return Request(family, config, location, bool(out), kept)
+
+
+def complete_paths(config: Config, bucket: str | None = None) -> None:
     default_data_path(config, bucket)
     if config.data.path and not is_remote(config.data.path):
         # It is stored with the run, which may be evaluated from another folder.
         config.data.path = str(Path(open_store(config.data.path).url).absolute())
-    return Request(family, config, out)
 
 
 class Parser(argparse.ArgumentParser):

@@ -16,13 +16,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from genk8s_trainers.checkpoints.reading import from_newest, read_group
+from genk8s_trainers.checkpoints.reading import from_step, read_group
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS, exists, fetch
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.records import check_format
 from genk8s_trainers.store import is_remote
@@ -49,6 +48,9 @@ class Weights:
     source: str = "The weights"
     step: int | None = None
     derived: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    frozen: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """As in a manifest: the digests of the frozen tensors that are not in `content`."""
+    build_seed: int | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -73,6 +75,8 @@ class Weights:
     def as_safetensors(self) -> bytes:
         """What is `derived` goes into the metadata, so that the tensors are just the ones that the original loads."""
         about = {"format_version": FORMAT, "settings": dict(self.settings)}
+        if self.frozen:
+            about["frozen"] = dict(self.frozen)
         if self.derived:
             about["derived"] = base64.b64encode(safetensors.torch.save(_untied(self.derived))).decode()
         note = json.dumps(about)
@@ -120,12 +124,10 @@ def _of_run(run: Run, step: int | None) -> Weights:
 
     def read(manifest: Manifest) -> Weights:
         model, averages, derived = (read_group(run, manifest, world, group) for group in ("model", "ema", "derived"))
-        return Weights(model | averages, flatten(manifest.config), run.url, manifest.step, derived)
+        facts = (manifest.step, derived, manifest.frozen or {}, manifest.build_seed)
+        return Weights(model | averages, flatten(manifest.config), run.url, *facts)
 
-    weights = from_newest(run, world, read) if step is None else read(checkpoint_at(run, step))
-    if weights is None:
-        raise UserError(f"{run.url} has no checkpoint yet. Train it first.")
-    return weights
+    return from_step(run, step, world, read)
 
 
 def _of_safetensors(path: Path, source: str) -> Weights:
@@ -133,7 +135,8 @@ def _of_safetensors(path: Path, source: str) -> Weights:
         note = json.loads((file.metadata() or {}).get(_NOTE, "{}"))
     check_format(note.get("format_version", FORMAT), FORMAT, source)
     derived = safetensors.torch.load(base64.b64decode(note["derived"])) if "derived" in note else {}
-    return Weights(safetensors.torch.load_file(path), dict(note.get("settings", {})), source, derived=derived)
+    settings, frozen = dict(note.get("settings", {})), dict(note.get("frozen", {}))
+    return Weights(safetensors.torch.load_file(path), settings, source, derived=derived, frozen=frozen)
 
 
 def _of_torch_file(path: Path, source: str) -> Weights:

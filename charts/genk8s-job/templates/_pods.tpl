@@ -49,6 +49,7 @@ spec:
         - genk8s_trainers.launcher
         {{- $preset := empty .preset | ternary (list "--default-preset" "main") (list "--preset" .preset) }}
         {{- $size := list "--nodes" (printf "%d:%d" .minNodes .maxNodes) "--procs" .procs "--grace" (max (sub .grace 5) 1) }}
+        {{- $size = gt .gpus 0 | ternary (list "--gpus" .gpus) list | concat $size }}
         {{- $meeting := gt .maxNodes 1 | ternary (list "--rendezvous" (print .name "-rdzv:29400")) list }}
         {{- range concat (list .family) .overrides $preset (list "--name" .name "--job-id" .jobId) $size $meeting (list "--out" .out) }}
         - {{ include "job.literal" . }}
@@ -133,6 +134,10 @@ env:
   {{- if not (hasKey $env "GENK8S_ADDRESS") }}
   - name: GENK8S_ADDRESS
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
+  {{- end }}
+  {{- if not (hasKey $env "GENK8S_NODE") }}
+  - name: GENK8S_NODE
+    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
   {{- end }}
   {{- if not (hasKey $env "GENK8S_CORES") }}
   - name: GENK8S_CORES

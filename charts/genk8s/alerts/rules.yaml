@@ -52,6 +52,14 @@ groups:
           summary: Run {{ $labels.run }} has a loss or gradients that are not finite.
           runbook_url: docs/monitoring.md#genk8slossnotfinite
 
+      # The pods exit just after they have reported it, so the alert looks back.
+      - alert: Genk8sRunDiverged
+        expr: max by (namespace, run) (max_over_time(genk8s_diverged{run!=""}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Run {{ $labels.run }} has diverged and stopped.
+          runbook_url: docs/monitoring.md#genk8srundiverged
+
       - alert: Genk8sStraggler
         expr: max by (namespace, run) (avg_over_time(genk8s_slowest_rank_ratio{run!=""}[2m])) > 1.3
         for: 10m

@@ -20,9 +20,10 @@ from genk8s.commands.options import (
 )
 from genk8s.describe import describe_run
 from genk8s.progress import showing_progress
-from genk8s_trainers.config.files import read_config_file
-from genk8s_trainers.config.merge import merge, parse_overrides
-from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.config.schema import PER_INVOCATION
+from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.family import MAIN_PRESET, find_family, find_stored_family
+from genk8s_trainers.request import complete_paths
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import open_store
@@ -95,8 +96,9 @@ def fork(
     if family_file:
         find_family(family_file)
     family, manifest = find_stored_family(source.family), forking.checkpoint_at(source, step)
-    from_file = read_config_file(config_file) if config_file else {}
-    config = merge(family.schema, manifest.config, {"train.stop_at": None}, from_file, parse_overrides(overrides or ()))
+    own = {key: value for key, value in flatten(manifest.config).items() if key not in PER_INVOCATION}
+    config = family.resolve(MAIN_PRESET, config_file, overrides or (), own)
+    complete_paths(config)
     forking.fork(source, manifest, config, Run(out))
     print(
         f"Forked step {manifest.step}. Train on with: {shlex.join(['genk8s', 'run', family.reference, '--out', out])}"

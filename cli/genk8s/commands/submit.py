@@ -39,7 +39,7 @@ def submit(
     nodes: Annotated[str, typer.Option(metavar="N|MIN:MAX", help="Pods. An elastic job trains from MIN on.")] = "1",
     gpus: Annotated[int, typer.Option(help="GPUs in each pod.")] = 0,
     procs: Annotated[int | None, typer.Option(help="Processes in each pod; by default one a GPU, or one.")] = None,
-    preset: Annotated[str | None, typer.Option(help="By default the main one, or a fork's or import's own.")] = None,
+    preset: Annotated[str | None, typer.Option(help="For a new run; by default the main one.")] = None,
     config_file: ConfigFile = None,
     name: Annotated[str | None, typer.Option(help="The job's name; by default FAMILY and a random ending.")] = None,
     image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,

@@ -76,4 +76,5 @@ def run(
         raise Genk8sError("Interrupted. The same command goes on from the last saved step.")
     if not outcome.succeeded:
         raise (UserError if outcome.is_users_mistake else Genk8sError)(outcome.message)
-    print(f"{outcome.message} Draw from it with: genk8s sample {shlex.quote(request.out)}")
+    ending, *failures = outcome.message.split("\n")
+    print(*failures, f"{ending} Draw from it with: genk8s sample {shlex.quote(request.out)}", sep="\n")

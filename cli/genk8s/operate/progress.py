@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import time
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
@@ -10,10 +11,13 @@ from genk8s.operate.pod_logs import read_log
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.causes import COMPLETE
+from genk8s_trainers.runs.run import StartupFailure
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import is_remote
 
 _RETRY_SECONDS = 0.0
+_STARTUP_FAILURE_SECONDS = 600.0
+"""Longer than Kubernetes waits between two starts of a pod that keeps failing."""
 _TAIL_LINES = 500
 _MOST_PODS_READ = 8
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -39,6 +43,8 @@ class Progress:
     """When its latest attempt that got as far as training began."""
     trouble: str | None = None
     """What went wrong in the latest attempt that ended, or in the latest save."""
+    startup_failure: StartupFailure | None = None
+    """The latest, if it is recent. The operator may have removed its pod since."""
     failure: str | None = None
     """Why the run gave up."""
     is_users_mistake: bool = False
@@ -69,6 +75,8 @@ def stored_progress(job: Job) -> Progress:
     progress = Progress(restarts=0)
     if outcome and not outcome.succeeded:
         progress.failure, progress.is_users_mistake = outcome.message, outcome.is_users_mistake
+    if (failed := run.latest_startup_failure(job_id)) and time.time() - failed.time < _STARTUP_FAILURE_SECONDS:
+        progress.startup_failure = failed
     if not run.exists():
         return progress
     summary = summarize(run)
@@ -87,6 +95,8 @@ def stored_progress(job: Job) -> Progress:
         progress.trouble = f"The latest save failed: {summary['checkpoint_error']}"
     elif ended and ended[-1]["error"] and not progress.is_training:
         progress.trouble = f"Attempt {ended[-1]['number']} failed: {ended[-1]['error']['message']}"
+    elif own and summary["evaluation_errors"]:
+        progress.trouble = " ".join(summary["evaluation_errors"].values())
     return progress
 
 

@@ -134,6 +134,9 @@ def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
     has_enough = scene.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
     reason = reasons.why_waiting(scene, time.time() if is_training else progress.began)
+    # A group that has formed at the job's full size since then shows that the failure is over.
+    if (failed := progress.startup_failure) and (failed.time > progress.began or scene.running < job.size):
+        reason = f"Pod {failed.host} could not start: {failed.message}"
     if not has_enough:
         return State.WAITING, reason
     if is_training:

@@ -1,9 +1,9 @@
 """The geometry of a line chart, with a bounded number of points however long the runs are."""
 
 import dataclasses
+import functools
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Sequence
 
 WIDTH, HEIGHT = 360, 200
@@ -12,8 +12,44 @@ _COLUMNS = 150
 _LOG_SCALE_FROM = 50
 """Values that span more than this factor get a logarithmic axis."""
 
-Points = Sequence[tuple[int, float | None]]
-"""Steps with their values; None was not finite."""
+_MOST_BUCKETS = 8 * _COLUMNS
+
+
+@dataclasses.dataclass
+class Bucket:
+    """The values that were logged at neighbouring steps."""
+
+    count: int = 0
+    step_sum: int = 0
+    finite: int = 0
+    total: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+
+    def merge(self, other: "Bucket") -> "Bucket":
+        self.count, self.step_sum = self.count + other.count, self.step_sum + other.step_sum
+        self.finite, self.total = self.finite + other.finite, self.total + other.total
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        return self
+
+
+class Series:
+    """One scalar of one run. Its buckets grow wider as steps are added, so its memory is bounded."""
+
+    def __init__(self) -> None:
+        self.buckets: dict[int, Bucket] = {}
+        self.last_step = 0
+        self._width = 1
+
+    def add(self, step: int, value: float | None) -> None:
+        """A value of None was not finite."""
+        one = Bucket(1, step) if value is None else Bucket(1, step, 1, value, value, value)
+        self.buckets.setdefault(step // self._width, Bucket()).merge(one)
+        self.last_step = max(self.last_step, step)
+        if len(self.buckets) > _MOST_BUCKETS:
+            narrow, self.buckets, self._width = self.buckets, {}, 2 * self._width
+            for number, bucket in narrow.items():
+                self.buckets.setdefault(number // 2, Bucket()).merge(bucket)
 
 
 @dataclasses.dataclass
@@ -36,9 +72,10 @@ class Chart:
     lines: list[Line]
 
 
-def chart(title: str, series: Sequence[Points]) -> Chart:
-    last_step = max(1, *(step for points in series for step, _ in points))
-    values = [value for points in series for _, value in points if value is not None] or [0.0]
+def chart(title: str, series: Sequence[Series]) -> Chart:
+    last_step = max(1, *(of_run.last_step for of_run in series))
+    buckets = (bucket for of_run in series for bucket in of_run.buckets.values() if bucket.finite)
+    values = [value for bucket in buckets for value in (bucket.low, bucket.high)] or [0.0]
     low, high = min(values), max(values)
     is_logarithmic = low > 0 and high > _LOG_SCALE_FROM * low and title != "lr"
     if high - low <= 1e-9 * abs(high):
@@ -57,21 +94,22 @@ def chart(title: str, series: Sequence[Points]) -> Chart:
         is_logarithmic,
         [(x(step), _step_label(step)) for step in _ticks(0, last_step, 1)],
         [(y(level), f"{level:.4g}") for level in levels],
-        [_line(run, points, last_step, x, y) for run, points in enumerate(series) if points],
+        [_line(run, of_run, last_step, x, y) for run, of_run in enumerate(series) if of_run.buckets],
     )
 
 
-def _line(run: int, points: Points, last_step: int, x: Callable[[float], float], y: Callable[[float], float]) -> Line:
+def _line(run: int, series: Series, last_step: int, x: Callable[[float], float], y: Callable[[float], float]) -> Line:
     means, lows, highs, gaps = [], [], [], []
-    for _, group in itertools.groupby(points, lambda point: point[0] * _COLUMNS // (last_step + 1)):
-        steps, values = zip(*group, strict=True)
-        place, finite = x(statistics.fmean(steps)), [value for value in values if value is not None]
-        if len(finite) < len(values):
+    buckets = (bucket for _, bucket in sorted(series.buckets.items()))
+    for _, group in itertools.groupby(buckets, lambda b: b.step_sum // b.count * _COLUMNS // (last_step + 1)):
+        column = functools.reduce(Bucket.merge, group, Bucket())
+        place = x(column.step_sum / column.count)
+        if column.finite < column.count:
             gaps.append(place)
-        if finite:
-            means.append((place, y(statistics.fmean(finite))))
-            lows.append((place, y(min(finite))))
-            highs.append((place, y(max(finite))))
+        if column.finite:
+            means.append((place, y(column.total / column.finite)))
+            lows.append((place, y(column.low)))
+            highs.append((place, y(column.high)))
     return Line(run, _listed(means), _listed([*highs, *reversed(lows)]), means if len(means) < 12 else [], gaps)
 
 

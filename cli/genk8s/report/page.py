@@ -1,5 +1,6 @@
 """Gathering what the page shows, and filling its template."""
 
+import collections
 import dataclasses
 import json
 import time
@@ -10,12 +11,11 @@ import jinja2
 
 from genk8s.report import curves
 from genk8s.report.previews import Preview, previews_of
-from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.wording import duration
 
-_NOT_CURVES = ("step", "time", "attempt")
+_NOT_CURVES = {"step", "time", "attempt"}
 _LAST_CURVES = ("grad_norm", "lr", "step_seconds")
 
 
@@ -23,7 +23,7 @@ _LAST_CURVES = ("grad_norm", "lr", "step_seconds")
 class _Shown:
     name: str
     summary: dict[str, Any]
-    history: list[dict[str, Any]]
+    series: dict[str, curves.Series]
     settings: dict[str, str]
     previews: dict[str, list[Preview]]
 
@@ -35,7 +35,7 @@ def render(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("genk8s.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"duration": duration, "moment": _moment}
+    environment.filters |= {"duration": duration, "moment": _moment, "value": _value}
     return environment.get_template("page.html").render(
         runs=shown,
         charts=_charts(shown),
@@ -47,17 +47,22 @@ def render(runs: Sequence[Run]) -> str:
 
 def _gather(run: Run, name: str) -> _Shown:
     summary = summarize(run)
-    settings = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(run.config()).items()}
-    return _Shown(name, summary, run.history(), settings, previews_of(run))
+    settings = {key: _value(value) for key, value in summary["settings"].items()}
+    series: dict[str, curves.Series] = collections.defaultdict(curves.Series)
+    for row in run.stream_history():
+        for scalar in row.keys() - _NOT_CURVES:
+            series[scalar].add(row["step"], row[scalar])
+    return _Shown(name, summary, series, settings, previews_of(run))
 
 
 def _charts(runs: Sequence[_Shown]) -> list[curves.Chart]:
-    names = {name for run in runs for row in run.history for name in row} - set(_NOT_CURVES)
+    names = {name for run in runs for name in run.series}
     ordered = sorted(names, key=lambda name: (name != "loss", name in _LAST_CURVES, name))
-    return [
-        curves.chart(name, [[(row["step"], row[name]) for row in run.history if name in row] for run in runs])
-        for name in ordered
-    ]
+    return [curves.chart(name, [run.series[name] for run in runs]) for name in ordered]
+
+
+def _value(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _moment(seconds: float) -> str:

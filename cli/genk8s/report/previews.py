@@ -33,12 +33,11 @@ class Preview:
 
 def previews_of(run: Run) -> dict[str, list[Preview]]:
     """By file name, at a few evenly spaced steps that include the first and the last."""
-    stored = run.previews()
-    steps = sorted(stored)
+    steps = run.preview_steps()
     chosen = sorted({steps[(len(steps) - 1) * n // (MOST_STEPS - 1)] for n in range(MOST_STEPS)}) if steps else []
     found: dict[str, list[Preview]] = {}
-    for step in chosen:
-        shown = [key for key in stored[step] if PurePosixPath(key).suffix.lower() in (*_MEDIA_TYPES, *_TEXTS)]
+    for step, keys in run.previews(chosen).items():
+        shown = [key for key in keys if PurePosixPath(key).suffix.lower() in (*_MEDIA_TYPES, *_TEXTS)]
         # Single samples are numbered, and say less than a grid of them.
         named = [key for key in shown if not PurePosixPath(key).stem.isdecimal()]
         for key in (named or shown)[:MOST_FILES]:

@@ -64,6 +64,7 @@ def _launcher_arguments(work: Work) -> list[str]:
     arguments = ["-m", "genk8s_trainers.launcher", _family(work), *map(_literal, work.overrides), *preset]
     arguments += ["--name", macros.app_id, "--job-id", work.job_id, "--nodes", work.nodes, "--procs", str(work.procs)]
     arguments += ["--grace", str(max(work.grace - _SECONDS_TO_LEAVE, 1))]
+    arguments += ["--gpus", str(work.gpus)] if work.gpus else []
     if work.max_nodes > 1:
         arguments += ["--rendezvous", f"{labels.rendezvous_name(macros.app_id)}:{labels.RENDEZVOUS_PORT}"]
     return arguments
@@ -73,7 +74,7 @@ def _batch_arguments(work: Work) -> list[str]:
     arguments = ["-m", "genk8s_trainers.batch", work.task, _literal(work.source), *map(_literal, work.overrides)]
     arguments += ["--family", _family(work), *(["--preset", _literal(work.preset)] if work.preset else [])]
     arguments += [word for run in work.companions for word in ("--with", _literal(run))]
-    numbers = {"--step": work.step, "--count": work.count, "--procs": work.procs}
+    numbers = {"--step": work.step, "--count": work.count, "--procs": work.procs, "--gpus": work.gpus or None}
     arguments += [word for flag, number in numbers.items() if number is not None for word in (flag, str(number))]
     return [*arguments, "--job-id", work.job_id]
 

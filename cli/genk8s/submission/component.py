@@ -33,7 +33,7 @@ def train(
     Args:
         overrides: settings, each as key=value
         family: a model family; see `genk8s families`
-        preset: by default the family's main preset, or the settings of a fork or an import
+        preset: what a new run starts from; by default the family's main preset
         config: a YAML or JSON file of settings
         nodes: N, or MIN:MAX for an elastic job
         gpus: GPUs in each pod

@@ -43,7 +43,7 @@ def chart_values(job: Job) -> dict[str, Any]:
     if work is None:
         raise UserError("The job chart runs only the component genk8s.train. Leave out via=helm.")
     values = dataclasses.asdict(work) | dataclasses.asdict(job.placement)
-    for name in ("name", "min_nodes", "max_nodes", *_OF_OTHER_TASKS):
+    for name in ("name", "is_named", "min_nodes", "max_nodes", *_OF_OTHER_TASKS):
         del values[name]
     defaults = dataclasses.asdict(job.defaults)
     del defaults["autoscaling"]

@@ -147,7 +147,7 @@ def _pod(job: Job, role: Role, role_label: str, container_name: str) -> Manifest
 
 
 def _environment(job: Job, role: Role) -> list[Manifest]:
-    fields, variables = {"GENK8S_ADDRESS": "status.podIP"}, job.defaults.environment()
+    fields, variables = {"GENK8S_ADDRESS": "status.podIP", "GENK8S_NODE": "spec.nodeName"}, job.defaults.environment()
     if not job.work:
         kind = job.placement.kind
         fields["GENK8S_INDEX"] = f"metadata.labels['{labels.INDEX_LABEL[kind]}']"

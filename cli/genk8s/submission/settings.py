@@ -10,26 +10,23 @@ from typing import Any
 from genk8s.submission.work import METRICS_PORT, Work
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.files import read_config_file
-from genk8s_trainers.config.merge import merge, parse_overrides
+from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.settings import latest_settings
 from genk8s_trainers.store import is_remote
 
 
-def resolve(work: Work, base: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
-    """The checked config. `base` holds the settings of a fork or an import, which stand in for a preset."""
-    family = find_family(work.family_at_desk)
-    if base and not work.preset:
-        from_file = read_config_file(config_file) if config_file else {}
-        config = merge(family.schema, base, from_file, parse_overrides(work.overrides))
-    else:
-        config = family.resolve(work.preset or MAIN_PRESET, config_file, work.overrides)
+def resolve(work: Work, own: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
+    """The checked config. `own` holds the settings of the run, if that exists already."""
+    config = find_family(work.family_at_desk).resolve(work.preset or MAIN_PRESET, config_file, work.overrides, own)
     if work.trains:
         config.check_world_size(work.max_nodes * work.procs)
     if config.train.device == "cuda" and not work.gpus:
         raise UserError("train.device=cuda needs GPUs, and the job asks for none. Add --gpus.")
+    config.train.use_gpus(work.gpus)
     return config
 
 
@@ -38,10 +35,10 @@ def with_checked_settings(work: Work, config_file: Path | None) -> Work:
     try:
         config = resolve(work, None, config_file)
     except UserError:
-        # Settings that do not suit the main preset may suit a fork. Only then is the store worth asking this early.
-        if work.preset or not (base := _stored_base(work.out)):
+        # Settings that do not suit the preset may suit the run. Only then is the store worth asking this early.
+        if not (work.trains and (own := _stored_settings(work))):
             raise
-        config = resolve(work, base, config_file)
+        config = resolve(work, own, config_file)
 
     values = flatten(dataclasses.asdict(config))
     in_file = flatten(read_config_file(config_file)) if config_file else {}
@@ -52,10 +49,10 @@ def with_checked_settings(work: Work, config_file: Path | None) -> Work:
     return dataclasses.replace(work, overrides=[f"{key}={value}" for key, value in given.items()])
 
 
-def _stored_base(out: str) -> dict[str, Any] | None:
-    if is_remote(out):
+def _stored_settings(work: Work) -> dict[str, Any] | None:
+    if is_remote(work.out):
         with contextlib.suppress(Genk8sError):
-            return Run(out, retry_seconds=0).base_config()
+            return latest_settings(Run(work.out, retry_seconds=0), work.family)
     return None
 
 

@@ -40,9 +40,11 @@ class Work:
     data_name: str = ""
     """The data set that is prepared, by which it has a default place."""
     preset: str
-    """If empty, the settings of the fork or import at `out`, or else the family's main preset."""
+    """What a new run starts from. If empty, the family's main preset."""
     overrides: list[str]
     out: str
+    is_named: bool = True
+    """Whether the user gave `out`, and so means this very run."""
     name: str
     job_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     image: str
@@ -101,7 +103,7 @@ class Work:
         data = self.data_name and usual_data_path(defaults.bucket, self.data_name)
         out = self.out or data or default_run(defaults.bucket, self.name)
         image = self.image or defaults.image(_BASE_IMAGE if self.family_file else self.family)
-        work = dataclasses.replace(self, image=image, out=out)
+        work = dataclasses.replace(self, image=image, out=out, is_named=bool(self.out))
         if work.family_file and not is_remote(work.code_home):
             raise UserError(f"--code is uploaded to {work.code_home}, which this machine cannot reach. Use s3://.")
         return work

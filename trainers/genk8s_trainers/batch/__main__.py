@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from genk8s_trainers.code import use_code
+from genk8s_trainers.data.layout import read_manifest
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
 from genk8s_trainers.inputs import default_data_path
 from genk8s_trainers.logs import log_to_stdout
 from genk8s_trainers.pod import FAILED, LEFT, TRY_AGAIN, fail
 from genk8s_trainers.request import Parser
+from genk8s_trainers.store import open_store
 
 if TYPE_CHECKING:
     from genk8s_trainers.batch.prepare import Prepare
@@ -40,6 +42,7 @@ def _parser() -> Parser:
     parser.add_argument("--with", dest="companions", action="append", default=[], help="Another run to sample with.")
     parser.add_argument("--step", type=int, help="The checkpoint's step; by default the newest.")
     parser.add_argument("--procs", type=int, help="Processes here; by default one for each GPU, or one.")
+    parser.add_argument("--gpus", type=int, default=0, help="GPUs that this pod must have; it never works without.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
     parser.add_from_environment("--job-id", "GENK8S_JOB_ID", "The same in all pods, and new for each submission.")
     parser.add_from_environment("--bucket", "GENK8S_BUCKET", "The platform's bucket, where pretrained files lie.")
@@ -60,13 +63,27 @@ def _work(options: argparse.Namespace) -> "tuple[Prepare | Sample | Score, str]"
         family = find_family(options.family)
         config = family.resolve(options.preset, None, options.overrides)
         default_data_path(config, options.bucket)
+        config.train.use_gpus(options.gpus)
         return Prepare(family.reference, dataclasses.asdict(config), options.source, options.out), config.train.device
     run = options.source.rstrip("/")
     model = StoredModel(run, options.step, options.overrides, options.family, options.companions)
-    meeting, device = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings().device
+    meeting, train = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings()
+    train.use_gpus(options.gpus)
+    model.overrides, device = [*model.overrides, f"train.device={train.device}"], train.device
     if options.task == "sample":
         return Sample(model, meeting, options.count, options.out), device
     return Score(model, meeting, f"{run}/evaluations/features"), device
+
+
+def _is_done(work: "Prepare | Sample | Score") -> bool:
+    from genk8s_trainers.batch.meeting import Meeting
+    from genk8s_trainers.batch.prepare import Prepare
+
+    return (
+        read_manifest(open_store(work.out)) is not None
+        if isinstance(work, Prepare)
+        else Meeting(work.meeting).is_over()
+    )
 
 
 def main() -> int:
@@ -75,11 +92,20 @@ def main() -> int:
     log_to_stdout()
     try:
         from genk8s_trainers.batch.processes import count_processes, helped_by
+        from genk8s_trainers.engine.world import require_gpus
 
         options = _parser().parse_intermixed_args()
         if options.code:
             use_code(options.code)
         work, device = _work(options)
+        try:
+            if options.gpus:
+                require_gpus(options.gpus)
+        except Genk8sError:
+            # The job succeeds only when all its pods have, so one on a bad node must not fail for ever.
+            if _is_done(work):
+                return 0
+            raise
         with helped_by(work, count_processes(options.procs, device)):
             log.info("%s", work.describe(work()))
     except Genk8sError as error:

@@ -12,8 +12,9 @@ import torch
 
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.machine import configure_torch
-from genk8s_trainers.engine.world import pick_device
+from genk8s_trainers.engine.world import count_gpus, pick_device
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.limits import check_process_count
 from genk8s_trainers.logs import log_to_stdout
 
 _LEAVE_SECONDS = 5.0
@@ -21,9 +22,10 @@ _LEAVE_SECONDS = 5.0
 
 def count_processes(asked: int | None, device_setting: str) -> int:
     """By default one for each GPU, or one."""
-    gpus = torch.cuda.device_count() if device_setting != "cpu" else 0
+    gpus = count_gpus(device_setting)
     if gpus and asked and asked > gpus:
         raise UserError(f"There are more processes on this node than its {gpus} GPUs. Lower --procs.")
+    check_process_count(asked or 1)
     return asked or gpus or 1
 
 

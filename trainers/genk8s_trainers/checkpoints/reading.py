@@ -1,5 +1,7 @@
 """Reading checkpoints back. Each file is read by one rank and shared with the others."""
 
+import contextlib
+import json
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,51 +13,71 @@ from genk8s_trainers.checkpoints.shards import Groups
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.runs.manifest import Manifest
-from genk8s_trainers.store import DamagedError
+from genk8s_trainers.runs.resuming import no_whole_checkpoint
+from genk8s_trainers.store import DamagedError, MissingKeyError
+from genk8s_trainers.wording import some_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_NAMES_SHOWN = 5
+_LONGEST_HEADER = 2**27
 
 
-def from_newest(run: Run, world: World, read: Callable[[Manifest], T], leave_notes: bool = False) -> T | None:
-    """What `read` makes of the newest checkpoint that is whole. None only if the run has never had one."""
-    is_first = world.rank == 0
-    candidates = world.from_first(lambda: _candidates(run))
+def from_newest(run: Run, world: World, read: Callable[[Manifest], T], is_trainer: bool = False) -> T | None:
+    """What `read` makes of the newest checkpoint that is whole. None only if the run has none.
+
+    The run's trainer leaves notes of damage. Any other reader holds the checkpoint, as the trainer may be pruning.
+    """
+    is_first, catalog = world.rank == 0, run.checkpoints
+    pending = [entry for entry in catalog.entries() if entry.info or entry.damage] if is_first else []
+
+    def next_candidate() -> dict[str, Any] | None:
+        if not pending:
+            return None
+        entry = pending.pop(0)
+        try:
+            return {"step": entry.step, "manifest": catalog.manifest(entry).to_json(), "damage": entry.damage}
+        except DamagedError as error:
+            return {"step": entry.step, "manifest": None, "damage": str(error)}
+
     first_damage = None
-    for candidate in candidates:
-        manifest = Manifest.from_json(candidate["manifest"], run.url) if candidate["manifest"] else None
+    while candidate := world.from_first(next_candidate):
         damage = candidate["damage"]
-        if manifest:
-            # One that was noted as damaged is tried too, as it may have been put back since.
+        # One that was noted as damaged is tried too, as it may have been put back since.
+        if manifest := candidate["manifest"] and Manifest.from_json(candidate["manifest"], run.url):
             try:
-                result = read(manifest)
+                with contextlib.nullcontext() if is_trainer else catalog.holding(manifest):
+                    result = read(manifest)
             except DamagedError as error:
+                if not is_trainer and not catalog.has(manifest):
+                    # It was pruned before the hold was written, or this reader may not write one.
+                    return from_newest(run, world, read)
                 damage = str(error)
-                if is_first and leave_notes:
-                    run.checkpoints.note_damage(manifest, damage)
+                if is_first and is_trainer:
+                    catalog.note_damage(manifest, damage)
             else:
-                if damage and is_first and leave_notes:
-                    run.checkpoints.note_damage(manifest, None)
+                if damage and is_first and is_trainer:
+                    catalog.note_damage(manifest, None)
                 return result
         first_damage = first_damage or damage
         if is_first:
             log.warning("The checkpoint of step %d is damaged and is passed over: %s", candidate["step"], damage)
     if first_damage:
-        raise UserError(
-            f"No checkpoint of this run is whole: {first_damage}\nPut the file back, or start anew with another --out."
-        )
+        raise no_whole_checkpoint(first_damage)
     return None
 
 
-def _candidates(run: Run) -> list[dict[str, Any]]:
-    return [
-        {"step": entry.step, "manifest": entry.manifest.to_json() if entry.manifest else None, "damage": entry.damage}
-        for entry in run.checkpoints.entries()
-        if entry.manifest or entry.damage
-    ]
+def from_step(run: Run, step: int | None, world: World, read: Callable[[Manifest], T]) -> T:
+    """What `read` makes of the checkpoint or snapshot of `step`, or with None of the newest whole checkpoint."""
+    if step is not None:
+        manifest = checkpoint_at(run, step)
+        with run.catalog_of(manifest).holding(manifest):
+            return read(manifest)
+    if (result := from_newest(run, world, read)) is None:
+        raise UserError(f"{run.url} has no checkpoint yet. Wait for its first save; `genk8s inspect` shows its state.")
+    return result
 
 
 def read_tensors(
@@ -84,18 +106,35 @@ def read_group(run: Run, manifest: Manifest, world: World, group: str) -> dict[s
 
 
 def load_into(targets: Groups, run: Run, manifest: Manifest, world: World) -> set[str]:
-    """Overwrite the targets that the checkpoint has, and return their groups. The model must match it exactly."""
-    shapes, loaded = {}, set()
-    for group, name, tensor in read_tensors(run, manifest, world, [group for group in targets if targets[group]]):
-        if group == "model":
-            shapes[name] = tuple(tensor.shape)
+    """Overwrite the targets that the checkpoint has, and return their groups. Raises if they do not fit."""
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {}
+    for group, name, tensor in read_tensors(run, manifest, world, [g for g in targets if targets[g] or g != "ema"]):
+        shapes.setdefault(group, {})[name] = tuple(tensor.shape)
         target = targets[group].get(name)
         if target is not None and target.shape == tensor.shape:
             target.copy_(tensor)
-            loaded.add(group)
+    source = f"checkpoint of step {manifest.step}"
     if "model" in targets:
-        check_shapes(shapes, targets["model"], f"The checkpoint of step {manifest.step}")
-    return loaded
+        check_shapes(shapes.get("model", {}), targets["model"], f"The {source}")
+    # Imported weights begin at step 0 with a new optimiser.
+    if "optimizer" in targets and (manifest.step or "optimizer" in shapes):
+        check_shapes(shapes.get("optimizer", {}), targets["optimizer"], f"The optimiser's state in the {source}")
+    if "ema" in shapes and "optimizer" in targets:
+        check_shapes(shapes["ema"], targets["ema"], f"The average in the {source}")
+    return set(shapes)
+
+
+def check_fit(weights: Mapping[str, Tensor], run: Run, manifest: Manifest) -> None:
+    """Check a model against a checkpoint from the headers of its files alone."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for key in (manifest.folder + file.name for file in manifest.files if file.group == "model"):
+        try:
+            length = int.from_bytes(run.store.read_range(key, 0, 8), "little")
+            header = json.loads(run.store.read_range(key, 8, min(length, _LONGEST_HEADER)))
+            shapes |= {name: tuple(header[name]["shape"]) for name in header}
+        except (MissingKeyError, ValueError, KeyError, TypeError):
+            raise DamagedError(f"{run.url}/{key} is missing or damaged.") from None
+    check_shapes(shapes, weights, f"The checkpoint of step {manifest.step}")
 
 
 def check_shapes(found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Tensor], source: str) -> None:
@@ -106,12 +145,8 @@ def check_shapes(found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Tens
         "extra": [name for name in found if name not in shapes],
         "of another shape": [f"{n} ({found[n]}, not {s})" for n, s in shapes.items() if found.get(n, s) != s],
     }
-    listed = [
-        f"{len(names)} {fault}: {', '.join(names[:_NAMES_SHOWN])}{', ...' * (len(names) > _NAMES_SHOWN)}"
-        for fault, names in faults.items()
-        if names
-    ]
-    if listed:
+    if listed := [f"{len(names)} {fault}: {some_of(names)}" for fault, names in faults.items() if names]:
         raise UserError(
-            f"{source} does not fit the model. Tensors {'; '.join(listed)}.\nUse the settings that it was trained with."
+            f"{source} does not fit the model. Tensors {'; '.join(listed)}.\n"
+            "Use the settings and the code that it was trained with."
         )

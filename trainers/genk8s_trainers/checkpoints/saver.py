@@ -2,26 +2,38 @@
 
 import dataclasses
 import logging
+import math
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from genk8s_trainers.checkpoints.shards import Groups, Snapshot, plan_shards
-from genk8s_trainers.checkpoints.writing import Writer, Written
+from genk8s_trainers.checkpoints.writing import Position, Writer, Written
 from genk8s_trainers.engine.schedules import is_due
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.world import World
-from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.errors import Genk8sError, describe_error
 from genk8s_trainers.runs.attempts import Attempt, SupersededError
+from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest, checkpoint_folder
 from genk8s_trainers.runs.records import without_secrets
-from genk8s_trainers.store import StoreError
+from genk8s_trainers.store import StoreAccessError, StoreError
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 2.0
 """How long a save that falls due waits for the one before. After that it is put off, and training goes on."""
+FIRST_SAVE_SECONDS = 60.0
+"""A job that has stored nothing yet saves this soon, to find out whether it can."""
+_FEWEST_FAILURES = 3
+_LONGEST_UNSAVED_SECONDS = 4 * 3600.0
+_LONGEST_PAUSE_SECONDS = 15.0
+
+
+class CannotSaveError(StoreError):
+    """Saves have failed for so long that more training, or another attempt, would only be lost too."""
 
 
 @dataclasses.dataclass
@@ -33,25 +45,32 @@ class SaveStats:
     duration_seconds: float | None = None
     failures: int = 0
     error: str | None = None
+    is_waiting: bool = False
+    """Whether training has ended, and its last step is kept in memory until the store takes it."""
 
 
 class Saver:
     """There is one copy in memory, so a slow store costs no more memory than a fast one."""
 
-    def __init__(self, writer: Writer, state: State, world: World, restored: Manifest | None) -> None:
+    def __init__(
+        self, writer: Writer, state: State, world: World, restored: Manifest | None, job_has_saved: bool = False
+    ) -> None:
         self.stats = SaveStats(restored.step, restored.time, restored.bytes) if restored else SaveStats()
         self._writer, self._state, self._world = writer, state, world
         self._settings = writer.config.checkpoint
         self._upload_world = world.for_another_thread()
-        self._snapshots = self._share_of(state.groups)
         self._averages_writer = dataclasses.replace(writer, kind=SNAPSHOTS)
-        self._averages = self._share_of(state.averaged) if self._settings.snapshot_every else []
+        self._plan_files()
         self._uploader = ThreadPoolExecutor(1, "upload")
         self._upload: Future[None] | None = None
         self._pruning: threading.Thread | None = None
         self._last_begun = time.monotonic()
         self._is_put_off = False
+        self._job_has_saved = job_has_saved
         self._failed_steps: list[int] = []
+        # These describe the failures since the last save that worked.
+        self._failure_times: list[float] = []
+        self._is_refused = False
 
     @property
     def is_busy(self) -> bool:
@@ -59,8 +78,22 @@ class Saver:
 
     @property
     def is_overdue(self) -> bool:
-        seconds = self._settings.every_seconds
-        return bool(seconds and time.monotonic() - self._last_begun >= seconds)
+        seconds = self._settings.every_seconds or math.inf
+        if not self._job_has_saved and not self.is_busy:
+            seconds = min(seconds, FIRST_SAVE_SECONDS)
+        return time.monotonic() - self._last_begun >= seconds
+
+    @property
+    def is_hopeless(self) -> bool:
+        """A store that has taken a checkpoint from this job is trusted for much longer than one that never has."""
+        if self._job_has_saved:
+            return self._has_failed_for(_LONGEST_UNSAVED_SECONDS)
+        return self._is_refused or self._has_failed_for(min(60 * self._settings.retry_seconds, STORE_PATIENCE_SECONDS))
+
+    def cannot_save(self) -> CannotSaveError:
+        return CannotSaveError(
+            f"The checkpoint of step {self._state.step} could not be stored, so the job stops. {self.stats.error}"
+        )
 
     def wants_to_save(self, any_overdue: bool) -> bool:
         step = self._state.step
@@ -81,20 +114,26 @@ class Saver:
         """Wait for the save before, copy this rank's share of the state, and let a thread store it."""
         begun = time.monotonic()
         self._wait()
+        self._state.follow_changes(self._world)
+        if self._planned_for != self._state.frozen:
+            self._plan_files()
         for snapshot in self._snapshots + (self._averages if self._keeps_averages(self._state.step) else []):
             snapshot.fill()
+        position = self._position()
         self._last_begun = time.monotonic()
         self.stats.stall_seconds = self._last_begun - begun
-        self._upload = self._uploader.submit(self._store, self._state.step, self._state.samples)
+        self._upload = self._uploader.submit(self._store, position)
 
     def make_durable(self) -> None:
-        """Return only when the present step is stored."""
+        """Return only when the present step is stored. Memory has the only copy, so a failing store is waited for."""
         self._wait()
-        if self.stats.step != self._state.step:
+        tries = self._tries()
+        while self.stats.step != self._state.step:
+            if any(self._world.any(not next(tries, False))):
+                raise self.cannot_save()
             self.save()
             self._wait()
-        if self.stats.step != self._state.step:
-            raise StoreError(f"The checkpoint of step {self._state.step} could not be stored. {self.stats.error}")
+        self.stats.is_waiting = False
 
     def prune_for_good(self) -> None:
         """Leave the run tidy: a pruning that was under way may have missed the last checkpoint."""
@@ -102,31 +141,55 @@ class Saver:
             self._pruning.join()
             self._prune()
 
-    def rescue(self) -> bool:
+    def rescue(self, may_wait: bool = True) -> bool:
         """Store the whole frozen state without the other ranks, unless one of them does. Says whether this one did."""
-        writer, step = self._writer, self._state.step
+        writer, position, step = self._writer, self._position(), self._state.step
         if step == (self.stats.step or 0):
             return False
-        try:
-            Attempt(writer.run.store, writer.attempt).check_current()
-            if not writer.run.checkpoints.elect_rescuer(step, writer.attempt, self._world.rank):
+        for _ in self._tries() if may_wait else [True]:
+            try:
+                Attempt(writer.run.store, writer.attempt).check_current()
+                if not writer.run.checkpoints.elect_rescuer(step, writer.attempt, self._world.rank):
+                    return False
+                # The files get other names, because a save of the same step may have been under way.
+                manifest = writer.write_alone(position, self._state.groups, prefix="rescue-")
+                break
+            except SupersededError:
                 return False
-            # Other names, as a save of the same step may have been under way.
-            manifest = writer.write_alone(step, self._state.samples, self._state.groups, prefix="rescue-")
-        except SupersededError:
+            except Genk8sError as error:
+                self._note_failure(step, _failure(error))
+        else:
             return False
-        except Genk8sError as error:
-            self._note_failure(step, str(error))
-            return False
-        self.stats.step, self.stats.time, self.stats.error = step, manifest.time, None
+        self._note_success(step, manifest.bytes)
         log.warning("Saved step %d, the last that was finished.", step)
         if self._keeps_averages(step):
             try:
-                self._averages_writer.write_alone(step, self._state.samples, self._state.averaged, prefix="rescue-")
+                self._averages_writer.write_alone(position, self._state.averaged, prefix="rescue-")
             except Genk8sError as error:
                 self._note_lost_averages(step, str(error))
         self._prune()
         return True
+
+    def _tries(self) -> Iterator[bool]:
+        """One try at once, and then more with growing pauses for as long as there is hope."""
+        yield True
+        pause, deadline = 0.25, time.monotonic() + STORE_PATIENCE_SECONDS
+        while not self.is_hopeless and time.monotonic() < deadline:
+            self.stats.is_waiting = True
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+            yield True
+
+    def _has_failed_for(self, seconds: float) -> bool:
+        times = self._failure_times
+        return len(times) >= _FEWEST_FAILURES and times[-1] - times[0] >= seconds
+
+    def _position(self) -> Position:
+        return dataclasses.replace(self._state.position(), is_first=self.stats.step is None)
+
+    def _plan_files(self) -> None:
+        self._planned_for = dict(self._state.frozen)
+        self._snapshots = self._share_of(self._state.groups)
+        self._averages = self._share_of(self._state.averaged) if self._settings.snapshot_every else []
 
     def _share_of(self, groups: Groups) -> list[Snapshot]:
         return [Snapshot(shard) for shard in plan_shards(groups, self._world.size) if shard.rank == self._world.rank]
@@ -141,72 +204,81 @@ class Saver:
         if self._upload:
             self._upload.result()
 
-    def _write(self, writer: Writer, files: list[Snapshot], step: int, samples: int) -> dict[str, Any]:
+    def _write(self, writer: Writer, files: list[Snapshot], position: Position) -> dict[str, Any]:
         """A rank whose upload fails still tells the others, so that none is left waiting."""
         own: dict[str, Any]
         try:
-            own = dataclasses.asdict(writer.upload(step, files))
+            own = dataclasses.asdict(writer.upload(position.step, files))
         except Exception as error:
-            own = {"error": _describe(error)}
+            own = _failure(error)
         parts = self._upload_world.gather(own)
         failed = next((part for part in parts if "error" in part), None)
-        result = failed or self._upload_world.from_first(lambda: _commit(writer, step, samples, parts))
+        result = failed or self._upload_world.from_first(lambda: _commit(writer, position, parts))
         if result.get("is_superseded"):
             raise SupersededError(result["error"])
         return result
 
-    def _store(self, step: int, samples: int) -> None:
+    def _store(self, position: Position) -> None:
+        step = position.step
         # The averages go first: once the checkpoint stands, no attempt comes back to this step.
         if self._keeps_averages(step):
-            result = self._write(self._averages_writer, self._averages, step, samples)
+            result = self._write(self._averages_writer, self._averages, position)
             if "error" in result:
                 self._note_lost_averages(step, result["error"])
-        result = self._write(self._writer, self._snapshots, step, samples)
+        result = self._write(self._writer, self._snapshots, position)
         if "error" in result:
-            self._note_failure(step, result["error"])
+            self._note_failure(step, result)
             return
-        duration = time.monotonic() - self._last_begun
-        self.stats = dataclasses.replace(
-            self.stats, step=step, time=time.time(), size_bytes=result["bytes"], duration_seconds=duration, error=None
-        )
+        self.stats.duration_seconds = time.monotonic() - self._last_begun
+        self._note_success(step, result["bytes"])
         if self._world.rank == 0:
-            log.info("Saved step %d in %.1f s.", step, duration)
+            log.info("Saved step %d in %.1f s.", step, self.stats.duration_seconds)
             if not (self._pruning and self._pruning.is_alive()):
                 self._pruning = threading.Thread(target=self._prune, name="prune", daemon=True)
                 self._pruning.start()
+
+    def _note_success(self, step: int, size_bytes: int) -> None:
+        self._job_has_saved, self._failure_times, self._is_refused = True, [], False
+        self.stats = dataclasses.replace(self.stats, step=step, time=time.time(), size_bytes=size_bytes, error=None)
 
     def _note_lost_averages(self, step: int, error: str) -> None:
         self.stats.failures += 1
         log.error("SNAPSHOT OF STEP %d FAILED. %s", step, error)
 
-    def _note_failure(self, step: int, error: str) -> None:
+    def _note_failure(self, step: int, failure: dict[str, Any]) -> None:
         self.stats.failures += 1
-        self.stats.error = error
+        self.stats.error, self._is_refused = failure["error"], failure["is_refused"]
         self._failed_steps.append(step)
+        self._failure_times.append(time.monotonic())
         newest = "There is none yet" if self.stats.step is None else f"The newest is of step {self.stats.step}"
-        log.error("CHECKPOINT OF STEP %d FAILED. %s %s.", step, error, newest)
+        log.error("CHECKPOINT OF STEP %d FAILED. %s %s.", step, self.stats.error, newest)
 
     def _prune(self) -> None:
         run = self._writer.run
         try:
-            run.checkpoints.prune(self._settings.keep_last)
+            run.checkpoints.prune(self._settings.keep_last, self._settings.keep_trail)
             if self._settings.snapshot_every:
                 # Every committed one is a milestone, so only unfinished ones go.
                 run.snapshots.prune(1)
             # The store may have refused to abort these too when they failed.
-            while self._failed_steps and self._failed_steps[0] < (self.stats.step or 0):
+            while self._failed_steps and self._failed_steps[0] <= (self.stats.step or 0):
                 run.store.abort_uploads(checkpoint_folder(self._failed_steps[0], self._writer.attempt))
                 del self._failed_steps[0]
         except Genk8sError as error:
             log.warning("Old checkpoints were not pruned: %s", error)
 
 
-def _commit(writer: Writer, step: int, samples: int, parts: list[dict[str, Any]]) -> dict[str, Any]:
+def _commit(writer: Writer, position: Position, parts: list[dict[str, Any]]) -> dict[str, Any]:
     try:
-        return {"bytes": writer.commit(step, samples, (Written(**part) for part in parts)).bytes}
+        return {"bytes": writer.commit(position, (Written(**part) for part in parts)).bytes}
     except Exception as error:
-        return {"error": _describe(error), "is_superseded": isinstance(error, SupersededError)}
+        return _failure(error)
 
 
-def _describe(error: Exception) -> str:
-    return without_secrets(str(error) if isinstance(error, Genk8sError) else f"{type(error).__name__}: {error}.")
+def _failure(error: Exception) -> dict[str, Any]:
+    """An error in the form in which it crosses to the other ranks."""
+    return {
+        "error": without_secrets(describe_error(error)),
+        "is_superseded": isinstance(error, SupersededError),
+        "is_refused": isinstance(error, StoreAccessError),
+    }

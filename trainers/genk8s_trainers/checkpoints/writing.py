@@ -10,7 +10,7 @@ from genk8s_trainers import __version__
 from genk8s_trainers.checkpoints.shards import Groups, Snapshot, plan_shards, weights_sha256
 from genk8s_trainers.config import Config
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.manifest import CHECKPOINTS, SNAPSHOTS, Manifest, ShardFile, checkpoint_folder
+from genk8s_trainers.runs.manifest import CHECKPOINTS, SNAPSHOTS, Manifest, Origin, ShardFile, checkpoint_folder
 
 _PARALLEL_JOBS = 3
 
@@ -24,12 +24,25 @@ class Written:
 
 
 @dataclasses.dataclass(frozen=True)
+class Position:
+    """The fields of a manifest that change from one save to the next."""
+
+    step: int = 0
+    samples: int = 0
+    frozen: dict[str, str] | None = None
+    trouble_from: int | None = None
+    is_first: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Writer:
     run: Run
     attempt: int
     config: Config
     total_steps: int | None
     data_fingerprint: str | None
+    origin: Origin
+    build_seed: int
     kind: str = CHECKPOINTS
 
     def is_milestone(self, step: int) -> bool:
@@ -48,34 +61,35 @@ class Writer:
             files, digests = pool.map(store, snapshots), pool.map(Snapshot.weight_digests, snapshots)
             return Written(list(map(dataclasses.asdict, files)), {k: v for part in digests for k, v in part.items()})
 
-    def commit(self, step: int, samples: int, parts: Iterable[Written]) -> Manifest:
+    def commit(self, position: Position, parts: Iterable[Written]) -> Manifest:
         files: list[ShardFile] = []
         digests: dict[str, str] = {}
         for part in parts:
             files += [ShardFile(**file) for file in part.files]
             digests |= part.digests
         manifest = Manifest(
-            step=step,
+            **vars(position),
             attempt=self.attempt,
             total_steps=self.total_steps,
-            samples=samples,
             time=time.time(),
-            keep=self.kind == SNAPSHOTS or self.is_milestone(step),
+            keep=self.kind == SNAPSHOTS or self.is_milestone(position.step),
             config=dataclasses.asdict(self.config),
             data_fingerprint=self.data_fingerprint,
             code_version=__version__,
             weights_sha256=weights_sha256(digests),
             files=sorted(files, key=lambda file: file.name),
             kind=self.kind,
+            origin=self.origin,
+            build_seed=self.build_seed,
         )
-        self.run.checkpoints.commit(manifest)
+        self.run.catalog_of(manifest).commit(manifest)
         return manifest
 
-    def write_alone(self, step: int, samples: int, groups: Groups, prefix: str = "") -> Manifest:
+    def write_alone(self, position: Position, groups: Groups, prefix: str = "") -> Manifest:
         """A whole checkpoint from one process, a file at a time so that it needs little memory."""
         parts = []
         for shard in plan_shards(groups, 1, prefix):
             snapshot = Snapshot(shard)
             snapshot.fill()
-            parts.append(self.upload(step, [snapshot]))
-        return self.commit(step, samples, parts)
+            parts.append(self.upload(position.step, [snapshot]))
+        return self.commit(position, parts)

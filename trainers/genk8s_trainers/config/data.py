@@ -9,7 +9,9 @@ from genk8s_trainers.config.settings import setting
 class DataConfig:
     path: str | None = setting(None, "The training data: a path or an s3:// URL.")
     name: str | None = setting(None, "The data set; on a cluster, `data.path` defaults to <bucket>/data/<name>.")
-    workers: int = setting(0, "Processes per rank that load batches ahead; 0 loads them in the rank.", minimum=0)
+    workers: int = setting(
+        0, "Processes per rank that load batches ahead; 0 loads them in the rank.", minimum=0, maximum=256
+    )
     allow_change: bool = setting(False, "Resume although the data differ from what the run has trained on.")
     cache_gib: float = setting(20.0, "Most disk space on a node for shards read from S3; 0 is off.", minimum=0)
     prepare_in: str | None = setting(
@@ -29,9 +31,11 @@ class DataConfig:
 @dataclass
 class EvalConfig:
     every_steps: int | None = setting(None, "Evaluate at multiples of this step and at the end; 0 is off.", minimum=0)
-    count: int = setting(1024, "Pictures drawn for FD-DINOv2, precision and recall; 0 is off.", minimum=0)
+    count: int = setting(
+        1024, "Pictures drawn for FD-DINOv2, precision and recall; 0 is off.", minimum=0, maximum=10**6
+    )
     held_out_count: int = setting(4096, "Most held-out samples that are measured.", minimum=0)
-    batch: int = setting(32, "Samples in one forward pass of an evaluation.", minimum=1)
+    batch: int = setting(32, "Samples in one forward pass of an evaluation.", minimum=1, maximum=2**20)
     guidance: list[float] = setting([], "Guidance scales to score, each with the same noise; empty takes the config's.")
     encoder: str = setting("facebook/dinov2-small", "The DINOv2 model: a hub name, a folder or an s3:// URL.")
     resolution: int = setting(224, "Side to which pictures are resized for the encoder.", minimum=14, maximum=1024)

@@ -7,6 +7,9 @@ from genk8s_trainers.config.settings import setting
 from genk8s_trainers.config.tracking import TrackConfig
 from genk8s_trainers.errors import UserError
 
+PER_INVOCATION = ("train.stop_at", "train.device", "data.allow_change", "metrics.port")
+"""These belong to one command or job, so the next one on the same run does not inherit them."""
+MAX_MICRO_BATCHES = 2**16
 SCHEDULES = (
     "constant",
     "constant_with_warmup",
@@ -23,7 +26,7 @@ class TrainConfig:
     steps: int | None = setting(1000, "Updates in the whole run. Setting it clears `train.epochs`.", minimum=1)
     epochs: int | None = setting(None, "Passes over the data. Setting it clears `train.steps`.", minimum=1)
     stop_at: int | None = setting(None, "Save and stop after this step, without changing the schedule.", minimum=1)
-    global_batch: int = setting(64, "Samples in one update, over all processes.", minimum=1)
+    global_batch: int = setting(64, "Samples in one update, over all processes.", minimum=1, maximum=2**24)
     micro_batch: int = setting(64, "Most samples in one forward pass; the rest is accumulated.", minimum=1)
     seed: int = setting(0, "Decides the first weights, the order of the data and all noise.", minimum=0)
     exact: bool = setting(False, "Get the same weights, bit for bit, from any sequence of world sizes.")
@@ -35,11 +38,17 @@ class TrainConfig:
     compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
     channels_last: bool = setting(False, "Compute convolutions with the channels last, which GPUs prefer.")
 
+    def use_gpus(self, count: int) -> None:
+        """A job that asked for GPUs never falls back to the CPU."""
+        if count and self.device == "cpu":
+            raise UserError("train.device=cpu would leave the job's GPUs idle. Leave out either that or --gpus.")
+        self.device = "cuda" if count else self.device
+
 
 @dataclass
 class InitConfig:
     path: str | None = setting(
-        None, "Fine-tune: begin from the averaged weights of this run, or from this file. A resume does not read it."
+        None, "Fine-tune: begin from the averaged weights of this run, or from this file. It is read only once."
     )
     step: int | None = setting(None, "That run's checkpoint or snapshot; null takes the newest.", minimum=0)
 
@@ -56,7 +65,10 @@ class OptimConfig:
     spike_norm: float | None = setting(
         None, "Skip an update whose norm before clipping reaches this; 0 is off.", minimum=0
     )
-    spike_after: int = setting(100, "Updates at the start that the spike guard lets through.", minimum=0)
+    spike_ratio: float | None = setting(
+        None, "Skip an update whose norm is this many times that of recent updates; null is off.", minimum=1
+    )
+    spike_after: int = setting(100, "Updates at the start that the spike guards let through.", minimum=0)
 
 
 @dataclass
@@ -87,6 +99,7 @@ class CheckpointConfig:
     every_steps: int | None = setting(None, "Save at multiples of this step; 0 is off.", minimum=0)
     every_seconds: float | None = setting(600.0, "Save when the last save is this old; 0 is off.", minimum=0)
     keep_last: int = setting(3, "Newest checkpoints to keep.", minimum=1)
+    keep_trail: bool = setting(True, "Also keep older checkpoints, ever fewer with age, to go back to after a blow-up.")
     keep_every: int | None = setting(None, "Also save multiples of this step, and keep them for good.", minimum=0)
     keep_steps: list[int] = setting([], "Also save these steps, and keep them for good.", minimum=1)
     snapshot_every: int | None = setting(
@@ -112,7 +125,7 @@ class PreviewConfig:
     every_steps: int | None = setting(
         None, "Store previews at multiples of this step and at the end; 0 is off.", minimum=0
     )
-    count: int = setting(16, "Samples in a preview.", minimum=1)
+    count: int = setting(16, "Samples in a preview.", minimum=1, maximum=2**20)
 
 
 @dataclass
@@ -125,7 +138,7 @@ class MetricsConfig:
 @dataclass
 class SampleConfig:
     seed: int = setting(0, "Decides what `sample` and the previews draw.", minimum=0)
-    batch: int = setting(64, "Samples drawn at once.", minimum=1)
+    batch: int = setting(64, "Samples drawn at once.", minimum=1, maximum=2**24)
     ema: bool = setting(True, "Use the averaged weights if the run has them.")
 
 
@@ -150,6 +163,11 @@ class Config:
         """Raise `UserError` if settings contradict each other. Families extend this."""
         if (self.train.steps is None) == (self.train.epochs is None):
             raise UserError("Set exactly one of train.steps and train.epochs.")
+        if self.train.global_batch > MAX_MICRO_BATCHES * self.train.micro_batch:
+            raise UserError(
+                f"train.global_batch={self.train.global_batch} takes over {MAX_MICRO_BATCHES} forward passes of "
+                f"train.micro_batch={self.train.micro_batch} for one update. Lower the first, or raise the second."
+            )
         if self.init.step is not None and self.init.path is None:
             raise UserError("init.step needs a run to take the step from. Add init.path=RUN.")
         if 0 < self.eval.count < 4:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import Tensor
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.conformance.checks import STEPS, Check
 from genk8s_trainers.engine.clock import Clock
 from genk8s_trainers.engine.evaluation import evaluate
+from genk8s_trainers.engine.frozen import digest_of
 from genk8s_trainers.engine.loop import Loop
 from genk8s_trainers.engine.machine import configure_torch
 from genk8s_trainers.engine.sampling import draw_previews, write_samples
@@ -25,8 +25,10 @@ from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import Family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
+from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_attempt
 from genk8s_trainers.store import open_store
+from genk8s_trainers.wording import some_of
 
 _CPU = torch.device("cpu")
 
@@ -96,20 +98,15 @@ class Trials:
         return Loop(family, config, run, self._attempt, world, Clock())
 
     def _train(self, loop: Loop) -> Training:
-        cause = loop.train(threading.Event())
+        ending = loop.train(threading.Event())
         loop.leave(is_orderly=True)
-        self._attempt.end(cause)
+        self._attempt.end(ending.cause or Cause.ERROR)
         return loop.training
 
 
 def _digests(tensors: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name: xxhash.xxh3_64_hexdigest(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
-        for name, tensor in tensors.items()
-        if isinstance(tensor, Tensor)
-    }
+    return {name: digest_of(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
 
 
 def _naming(names: list[str], fault: str) -> str | None:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return f"{', '.join(names[:5])}{more} {fault}" if names else None
+    return f"{some_of(names)} {fault}" if names else None

@@ -38,9 +38,13 @@ class Evaluation:
     counts: dict[str, int]
 
 
+def evaluator_of(task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None]) -> "Evaluator":
+    return Evaluator(task, model, world.device, OverRanks(world), lambda *_: on_progress())
+
+
 def evaluate(task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None]) -> dict[str, float]:
     """During training, where all ranks call it together."""
-    result = Evaluator(task, model, world.device, OverRanks(world), lambda *_: on_progress()).run()
+    result = evaluator_of(task, model, world, on_progress).run()
     return result.scores | {f"{DISTANCE}_at_{row['guidance']:g}": row[DISTANCE] for row in result.sweep}
 
 
@@ -60,18 +64,39 @@ class Evaluator:
         self._settings, self._seed = task.config.eval, task.config.sample.seed
         self._done = self._total = 0
 
-    def run(self) -> Evaluation:
-        task, settings = self._task, self._settings
+    @functools.cached_property
+    def _sets(self) -> tuple[Dataset | None, Dataset | None]:
+        """The held-out samples and the real images."""
         seed_all(self._seed, "evaluation")
-        held_out = task.load_held_out() if settings.held_out_count else None
-        real = task.load_real_pictures() if settings.count else None
+        held_out = self._task.load_held_out() if self._settings.held_out_count else None
+        real = self._task.load_real_pictures() if self._settings.count else None
+        if real is not None and min(len(real), self._settings.count) < FEWEST:
+            raise UserError(f"Scoring needs {FEWEST} real pictures, not {len(real)}. Add some, or set eval.count=0.")
+        return held_out, real
+
+    def load_inputs(self) -> None:
+        """Open the data and fetch the encoder."""
+        if self._sets[1]:
+            load_encoder(self._settings.encoder, self._settings.resolution)
+
+    def try_one_batch(self) -> None:
+        """Run the family's hooks once, on this process alone."""
+        held_out, real = self._sets
+        with evaluating(self._model):
+            if held_out:
+                indices = np.arange(min(len(held_out), self._settings.batch))
+                self._task.measure(self._model, on_device(_batch(held_out, indices), self._device))
+            if real:
+                with self._encoder() as encoder:
+                    self._drawn_features(encoder, None, np.arange(min(self._task.drawn_count(), self._settings.batch)))
+
+    def run(self) -> Evaluation:
+        task, settings, (held_out, real) = self._task, self._settings, self._sets
         counts = {
             "held_out": 0 if held_out is None else min(len(held_out), settings.held_out_count),
             "real": 0 if real is None else min(len(real), settings.count),
             "drawn": 0 if real is None else task.drawn_count(),
         }
-        if real is not None and counts["real"] < FEWEST:
-            raise UserError(f"Scoring needs {FEWEST} real pictures, not {len(real)}. Add some, or set eval.count=0.")
         sizes = [counts["held_out"], counts["real"], *[counts["drawn"]] * (len(settings.guidance) or 1)]
         self._total = sum(-(-size // settings.batch) for size in sizes)
         with evaluating(self._model):

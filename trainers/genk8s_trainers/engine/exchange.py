@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
+import torch
+
 from genk8s_trainers.config.merge import merge, parse_overrides
 from genk8s_trainers.config.settings import flatten, settings_of
+from genk8s_trainers.engine.building import build_model, classify_frozen
+from genk8s_trainers.engine.frozen import check_frozen, saved_weights
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.starting import copy_weights
-from genk8s_trainers.engine.state import saved_weights
 from genk8s_trainers.engine.stored import Trained, create_run
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import MAIN_PRESET, Family
@@ -35,9 +38,11 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
 
     seed_all(config.train.seed, "derive")
     task = task_type(config, task_type.derive_imported(config, weights))
-    wanted = saved_weights(task.build_model())
-    copy_weights(task.import_weights(weights), wanted, weights.source)
-    create_run(run, family.name, config, wanted, task.derived)
+    model = build_model(task, torch.device("cpu"), config.train.seed)
+    copy_weights(task.import_weights(weights), model, weights)
+    check_frozen(model, weights.frozen, weights.source)
+    frozen = classify_frozen(task, model, config.train.seed)
+    create_run(run, family.name, config, saved_weights(model, frozen), task.derived, frozen)
 
 
 def exported(trained: Trained) -> bytes:
@@ -45,4 +50,6 @@ def exported(trained: Trained) -> bytes:
     config = trained.task.config
     values = flatten(dataclasses.asdict(config))
     fixed = {key: values[key] for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed}
-    return trained.task.export(Weights(saved_weights(trained.model), fixed)).as_safetensors()
+    frozen = classify_frozen(trained.task, trained.model, trained.manifest.build_seed, trained.manifest.frozen)
+    weights = trained.task.export(Weights(saved_weights(trained.model, frozen), fixed))
+    return dataclasses.replace(weights, frozen=frozen).as_safetensors()

@@ -13,6 +13,7 @@ from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.order import Slice, sample_indices
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.engine.task import Batch, Dataset
+from genk8s_trainers.runs.manifest import Origin
 
 
 @dataclasses.dataclass
@@ -20,11 +21,12 @@ class _Steps(torch.utils.data.Dataset[list[Batch]]):
     dataset: Dataset
     train: TrainConfig
     slices: list[Slice]
+    origin: Origin | None
 
     def __getitem__(self, step: int) -> list[Batch]:
         return [
             self.dataset.batch(
-                sample_indices(self.train, len(self.dataset), step, part),
+                sample_indices(self.train, len(self.dataset), step, part, self.origin),
                 np.random.default_rng(seed_of(self.train.seed, "data", step, part.start)),
             )
             for part in self.slices
@@ -32,9 +34,14 @@ class _Steps(torch.utils.data.Dataset[list[Batch]]):
 
 
 def load_steps(
-    dataset: Dataset, config: Config, slices: list[Slice], steps: range, device: torch.device
+    dataset: Dataset,
+    config: Config,
+    slices: list[Slice],
+    steps: range,
+    device: torch.device,
+    origin: Origin | None = None,
 ) -> Iterator[list[Batch]]:
-    source = _Steps(dataset, config.train, slices)
+    source = _Steps(dataset, config.train, slices, origin)
     loaded: Iterable[list[Batch]] = (source[step] for step in steps)
     if config.data.workers or device.type == "cuda":
         loaded = torch.utils.data.DataLoader(

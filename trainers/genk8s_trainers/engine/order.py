@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.seeding import seed_of
+from genk8s_trainers.runs.manifest import Origin
 
 _BLOCK = 4096
 _ROUNDS = 8
@@ -34,31 +35,69 @@ def slices_of(train: TrainConfig, rank: int, world_size: int) -> list[Slice]:
     return [Slice(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
-def planned_steps(train: TrainConfig, set_size: int) -> int:
+def origin_after(saved: Origin, step: int, train: TrainConfig, set_size: int) -> Origin:
+    """The origin for going on from `step`. It keeps the place in the data if the batch or the set has another size."""
+    if step == 0:
+        return Origin(train.global_batch, set_size)
+    if (saved.batch, saved.set_size or set_size) == (train.global_batch, set_size):
+        return dataclasses.replace(saved, set_size=set_size)
+    epoch, offset, _ = _locate(saved, saved.set_size or set_size, (step - saved.step) * saved.batch)
+    return Origin(train.global_batch, set_size, step, epoch, min(offset, set_size), saved.schedule_batch or saved.batch)
+
+
+def planned_steps(train: TrainConfig, set_size: int, origin: Origin | None = None) -> int:
     if train.steps is not None:
         return train.steps
     assert train.epochs is not None
-    return max(1, train.epochs * _epoch_length(train, set_size) // train.global_batch)
+    origin = origin or Origin(train.global_batch)
+    whole_epochs = (train.epochs - origin.epoch - 1) * _epoch_length(origin.batch, set_size)
+    return max(1, origin.step + (_rest_of_first_epoch(origin, set_size) + whole_epochs) // origin.batch)
 
 
-def sample_indices(train: TrainConfig, set_size: int, step: int, part: Slice) -> NDArray[np.int64]:
+def schedule_position(train: TrainConfig, set_size: int, step: int, origin: Origin) -> tuple[float, int]:
+    """The step and the total for the learning rate. With `train.epochs` they follow the data, so it never jumps."""
+    if train.epochs is None or origin.schedule_batch is None:
+        return step, planned_steps(train, set_size, origin)
+    epoch, offset, _ = _locate(origin, set_size, (step - origin.step) * origin.batch)
+    length = _epoch_length(origin.schedule_batch, set_size)
+    total = planned_steps(train, set_size, Origin(origin.schedule_batch))
+    return (epoch * length + min(offset, length)) / origin.schedule_batch, total
+
+
+def sample_indices(
+    train: TrainConfig, set_size: int, step: int, part: Slice, origin: Origin | None = None
+) -> NDArray[np.int64]:
     """The samples of one slice of update number `step`, counted from 0."""
-    length = _epoch_length(train, set_size)
-    position = step * train.global_batch + part.start
+    origin = origin or Origin(train.global_batch)
+    position = (step - origin.step) * origin.batch + part.start
     end = position + part.size
     pieces = []
     while position < end:
-        epoch, offset = divmod(position, length)
+        epoch, offset, left = _locate(origin, set_size, position)
         block, start = divmod(offset, _BLOCK)
-        count = min(end - position, length - offset, _BLOCK - start)
+        count = min(end - position, left, _BLOCK - start)
         pieces.append(_shuffled_block(train.seed, epoch, set_size, block)[start : start + count])
         position += count
     return np.concatenate(pieces)
 
 
-def _epoch_length(train: TrainConfig, set_size: int) -> int:
+def _locate(origin: Origin, set_size: int, position: int) -> tuple[int, int, int]:
+    """For the sample this far from the origin: its epoch, its offset there, and how many are left of that epoch."""
+    rest, length = _rest_of_first_epoch(origin, set_size), _epoch_length(origin.batch, set_size)
+    if position < rest:
+        return origin.epoch, origin.offset + position, rest - position
+    epochs, offset = divmod(position - rest, length)
+    return origin.epoch + 1 + epochs, offset, length - offset
+
+
+def _rest_of_first_epoch(origin: Origin, set_size: int) -> int:
+    rest = set_size - origin.offset
+    return rest if set_size < origin.batch else rest - rest % origin.batch
+
+
+def _epoch_length(batch: int, set_size: int) -> int:
     """An epoch drops its last partial batch. A set smaller than a batch is shuffled again and again to fill it."""
-    return set_size - set_size % train.global_batch or set_size
+    return set_size - set_size % batch or set_size
 
 
 def _even_edges(start: int, end: int, parts: int) -> list[int]:

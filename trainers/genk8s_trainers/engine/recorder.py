@@ -22,6 +22,7 @@ from genk8s_trainers.monitoring.trackers import Trackers
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, Progress, SupersededError
 from genk8s_trainers.runs.past import Past
+from genk8s_trainers.runs.records import without_secrets
 from genk8s_trainers.wording import duration
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Recorder:
         self, training: Training, run: Run, attempt: Attempt, world: World, clock: Clock, saver: Saver, past: Past
     ) -> None:
         self.flops_per_step = 0.0
+        self.has_diverged = False
         self.superseded: SupersededError | None = None
         self._training, self._run, self._attempt, self._world = training, run, attempt, world
         self._clock, self._saver, self._past = clock, saver, past
@@ -43,6 +45,8 @@ class Recorder:
         self._window: Window | None = None
         self._lr: float | None = None
         self._skipped = training.updater.skipped()
+        self._evaluation_failures = dict.fromkeys(past.evaluation_failures, 0)
+        self._evaluation_errors: dict[str, str] = {}
         self._closed, self._flush_lock = threading.Event(), threading.Lock()
         self._trackers = Trackers(training.config, run, attempt.number) if world.rank == 0 else None
         if world.rank == 0:
@@ -71,11 +75,23 @@ class Recorder:
         step, files = self._training.state.step, [(name, bytes(content)) for name, content in drawn]
         if self._trackers:
             self._trackers.previews(step, files)
-        try:
-            for name, content in files:
-                self._run.write_preview(step, name, content)
-        except Genk8sError as error:
-            log.warning("The preview of step %d was not stored: %s", step, error)
+        for name, content in files:
+            self._run.write_preview(step, name, content)
+
+    def note_evaluation(self, kind: str, error: str | None) -> None:
+        """Record how a `preview` or an `evaluation` went."""
+        errors = {other: message for other, message in self._evaluation_errors.items() if other != kind}
+        if error:
+            errors[kind] = without_secrets(f"The {kind} of step {self._training.state.step} failed: {error}")
+            self._evaluation_failures[kind] += 1
+            if self._world.rank == 0:
+                log.error("%s", errors[kind])
+        self._evaluation_errors = errors
+
+    def store_history(self) -> None:
+        """Store it now, and raise if that fails."""
+        with self._flush_lock:
+            self._history.flush()
 
     def status(self) -> Status:
         training, past, window = self._training, self._past, self._window
@@ -95,6 +111,11 @@ class Recorder:
             flops_per_second=flops_per_second,
             gpu=read_gpu(self._world.device, training.config.train, flops_per_second),
             skipped=self._skipped,
+            has_diverged=self.has_diverged,
+            evaluation_failures={
+                kind: earlier + self._evaluation_failures[kind] for kind, earlier in past.evaluation_failures.items()
+            },
+            evaluation_errors=self._evaluation_errors,
             restarts=past.restarts,
             checkpoint=dataclasses.asdict(saves) | {"failures": past.checkpoint_failures + saves.failures},
             device_seconds={
@@ -144,4 +165,6 @@ class Recorder:
             metrics=self._latest and self._latest | {f"skipped_{why}": count for why, count in self._skipped.items()},
             checkpoint_failures=self._saver.stats.failures,
             checkpoint_error=self._saver.stats.error,
+            evaluation_failures=dict(self._evaluation_failures),
+            evaluation_errors=self._evaluation_errors,
         )

@@ -7,7 +7,7 @@ from genk8s_trainers.config.schema import ScheduleConfig
 _POLYNOMIAL_END = 1e-7
 
 
-def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int, peak_lr: float) -> float:
+def lr_factor(schedule: ScheduleConfig, step: float, total_steps: int, peak_lr: float) -> float:
     """The share of the peak rate that update number `step`, counted from 0, uses."""
     if schedule.name == "constant":
         return 1.0

@@ -1,7 +1,7 @@
 """Building all that the loop works on, afresh or from the run's newest checkpoint."""
 
-import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import safetensors.torch
@@ -11,72 +11,93 @@ from torch import Tensor, nn
 
 from genk8s_trainers.checkpoints.reading import from_newest, load_into, read_group
 from genk8s_trainers.config import Config
+from genk8s_trainers.engine.building import build_model, classify_frozen
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
+from genk8s_trainers.engine.frozen import Frozen, check_frozen, enter_training_mode, saved_weights
 from genk8s_trainers.engine.gradients import forward
-from genk8s_trainers.engine.order import planned_steps
+from genk8s_trainers.engine.order import origin_after, planned_steps, schedule_position
+from genk8s_trainers.engine.schedules import lr_factor
 from genk8s_trainers.engine.seeding import seed_all
-from genk8s_trainers.engine.starting import start_from_init, warn_of_unused_init
+from genk8s_trainers.engine.starting import read_init, start_from
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.task import Batch, Dataset, Task
 from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.runs.manifest import Manifest, Origin
+from genk8s_trainers.runs.resuming import check_length
 
 
-@dataclasses.dataclass
 class Training:
-    config: Config
-    task: Task[Any]
-    dataset: Dataset
-    model: nn.Module
-    updater: Updater
-    ema: Ema
-    state: State
-    restored: Manifest | None = None
+    def __init__(
+        self, task: Task[Any], dataset: Dataset, model: nn.Module, frozen: Frozen, origin: Origin, build_seed: int
+    ) -> None:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UserError("The model has no trainable parameter. Check what build_model returns.")
+        enter_training_mode(model)
+        self.config: Config = task.config
+        self.task, self.dataset, self.model, self.origin, self.build_seed = task, dataset, model, origin, build_seed
+        self.updater, self.ema = Updater(model, task.decays, self.config), Ema(model, self.config.ema)
+        self.state = State(model, self.updater, self.ema, task.derived, frozen)
+        self.restored: Manifest | None = None
+        self.data_fingerprint = _fingerprint_of(dataset)
+        self.total_steps = planned_steps(self.config.train, len(dataset), origin)
+        self.last_step = min(self.total_steps, self.config.train.stop_at or self.total_steps)
 
-    @property
-    def total_steps(self) -> int:
-        return planned_steps(self.config.train, len(self.dataset))
-
-    @property
-    def last_step(self) -> int:
-        return min(self.total_steps, self.config.train.stop_at or self.total_steps)
-
-    @property
-    def data_fingerprint(self) -> str:
-        return getattr(self.dataset, "fingerprint", None) or f"{len(self.dataset)} samples"
+    def learning_rate(self, step: int) -> float:
+        config = self.config
+        position, total = schedule_position(config.train, len(self.dataset), step, self.origin)
+        return config.optim.lr * lr_factor(config.schedule, position, total, config.optim.lr)
 
 
 def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -> Training:
-    def resume(manifest: Manifest) -> Training:
-        training = _build(task_type(config, read_group(run, manifest, world, "derived")), world)
-        if manifest.data_fingerprint not in (None, training.data_fingerprint) and not config.data.allow_change:
-            raise UserError(
-                f"The data are not those that {run.url} has trained on.\n"
-                "Point data.path at the same data, or go on with these by adding data.allow_change=true."
-            )
-        state = training.state
-        if "ema" not in load_into(state.groups | {"derived": {}}, run, manifest, world):
-            training.ema.restart()
-        if world.rank == 0:
-            warn_of_unused_init(config, manifest)
-        state.reset_buffers()
-        state.step, state.samples, training.restored = manifest.step, manifest.samples, manifest
-        return training
-
-    return from_newest(run, world, resume, leave_notes=True) or _begin(task_type, config, world)
+    resume = functools.partial(_resume, task_type, config, run, world)
+    return from_newest(run, world, resume, is_trainer=True) or _begin(task_type, config, world)
 
 
-def build_model(task: Task[Any], device: torch.device) -> nn.Module:
-    seed_all(task.config.train.seed, "model")
-    model = task.build_model().to(device)
-    if task.config.train.channels_last:
-        # A convolution's output takes its weight's layout, so the pictures follow.
-        nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
-    return model
+def load_dataset(task: Task[Any]) -> Dataset:
+    seed_all(task.config.train.seed, "load")
+    dataset = task.load_data()
+    if not len(dataset):
+        raise UserError("The training set is empty. Check data.path.")
+    return dataset
+
+
+def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> Origin:
+    """Where training goes on in these data. Raises `UserError` if they are others, or leave no step to train."""
+    if saved.data_fingerprint not in (None, _fingerprint_of(dataset)) and not config.data.allow_change:
+        raise UserError(
+            f"The data are not those that {run.url} has trained on.\n"
+            "Point data.path at the same data, or go on with these by adding data.allow_change=true."
+        )
+    origin = origin_after(saved.origin, saved.step, config.train, len(dataset))
+    if config.train.epochs:
+        check_length(run, config, saved, planned_steps(config.train, len(dataset), origin))
+    return origin
+
+
+def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, saved: Manifest) -> Training:
+    task = task_type(config, read_group(run, saved, world, "derived"))
+    dataset = load_dataset(task)
+    origin = origin_for(run, config, dataset, saved)
+    model = build_model(task, world.device, saved.build_seed)
+    check_frozen(model, saved.frozen, run.url)
+    frozen = world.from_first(lambda: classify_frozen(task, model, saved.build_seed, saved.frozen))
+    # Only a checkpoint of format 1, or one from before a part was added, lacks any of these.
+    in_checkpoint = saved_weights(model, saved.frozen)
+    _share(world, [tensor for name, tensor in saved_weights(model, frozen).items() if name not in in_checkpoint])
+    training = Training(task, dataset, model, frozen, origin, saved.build_seed)
+    state = training.state
+    targets = state.groups | {"model": {name: state.groups["model"][name] for name in in_checkpoint}}
+    del targets["derived"]
+    loaded = load_into(targets, run, saved, world)
+    state.reset_buffers()
+    if "ema" not in loaded:
+        training.ema.restart()
+    state.step, state.samples, training.restored = saved.step, saved.samples, saved
+    return training
 
 
 def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training:
@@ -84,31 +105,31 @@ def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training
     own: Mapping[str, Tensor] = task_type.derive(config) if world.rank == 0 else {}
     # Through the stored form on rank 0 too, so that a fresh start and a resume see the very same tensors.
     content = world.broadcast(safetensors.torch.save({name: t.contiguous().clone() for name, t in own.items()}))
-    training = _build(task_type(config, dict(sorted(safetensors.torch.load(content).items()))), world)
-    if world.rank == 0:
-        start_from_init(training.task, training.state.groups["model"])
-    if world.size > 1:
-        # Also in case the family drew its first weights from a generator of its own.
-        for tensor in training.state.groups["model"].values():
-            shared = tensor.contiguous()
-            dist.broadcast(shared, 0)
-            tensor.copy_(shared)
-    training.state.reset_buffers()
-    training.ema.restart()
-    return training
+    task = task_type(config, dict(sorted(safetensors.torch.load(content).items())))
+    dataset = load_dataset(task)
+    init = read_init(config) if world.rank == 0 else None
+    # With the seed of the run that is fine-tuned, whatever its build drew and did not store comes out alike.
+    seed = world.from_first(lambda: config.train.seed if init is None or init.build_seed is None else init.build_seed)
+    model = build_model(task, world.device, seed)
+    if init:
+        start_from(init, task, model)
+    frozen = world.from_first(lambda: classify_frozen(task, model, seed))
+    if world.rank > 0:
+        check_frozen(model, frozen, "rank 0")
+    # The family may have drawn its first weights from a generator of its own.
+    _share(world, saved_weights(model, frozen).values())
+    return Training(task, dataset, model, frozen, Origin(config.train.global_batch, len(dataset)), seed)
 
 
-def _build(task: Task[Any], world: World) -> Training:
-    config = task.config
-    seed_all(config.train.seed, "load")
-    dataset = task.load_data()
-    if not len(dataset):
-        raise UserError("The training set is empty. Check data.path.")
-    model = build_model(task, world.device).train()
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("The model has no trainable parameter. Check what build_model returns.")
-    updater, ema = Updater(model, task.decays, config), Ema(model, config.ema)
-    return Training(config, task, dataset, model, updater, ema, State(model, updater, ema, task.derived))
+def _share(world: World, tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if world.size > 1 else ():
+        shared = tensor.to(world.device).contiguous()
+        dist.broadcast(shared, 0)
+        tensor.copy_(shared)
+
+
+def _fingerprint_of(dataset: Dataset) -> str:
+    return getattr(dataset, "fingerprint", None) or f"{len(dataset)} samples"
 
 
 def rehearse(training: Training, batch: Batch, device: torch.device) -> int:

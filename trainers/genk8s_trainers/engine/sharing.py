@@ -19,6 +19,16 @@ class Sharing(Protocol):
         ...
 
 
+class RankFailedError(Exception):
+    """Raised on all ranks at once, with the message of the first on which the shared work failed."""
+
+
+def agree(world: World, error: str | None = None) -> None:
+    """A rank that fails calls this with its error, and so meets the others wherever they call it next."""
+    if first := next(filter(None, world.gather(error)), None):
+        raise RankFailedError(first)
+
+
 class OverRanks:
     """For the ranks of a run, which live and die together."""
 
@@ -28,6 +38,7 @@ class OverRanks:
     def map(self, name: str, count: int, work: Work) -> list[bytes]:
         world = self._world
         own = _packed([work(number) for number in range(world.rank, count, world.size)])
+        agree(world)
         results = [b""] * count
         for rank in range(min(world.size, count)):
             results[rank :: world.size] = _unpacked(world.broadcast(own, rank))

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from genk8s_trainers.checkpoints.reading import from_newest, load_into, read_group
-from genk8s_trainers.checkpoints.writing import Writer
+from genk8s_trainers.checkpoints.reading import from_step, load_into, read_group
+from genk8s_trainers.checkpoints.writing import Position, Writer
 from genk8s_trainers.config import Config
+from genk8s_trainers.engine.building import build_model
+from genk8s_trainers.engine.frozen import Frozen, check_frozen, saved_weights
 from genk8s_trainers.engine.machine import configure_torch
-from genk8s_trainers.engine.setup import build_model
-from genk8s_trainers.engine.state import saved_weights
 from genk8s_trainers.engine.task import Companion, Task
 from genk8s_trainers.engine.world import World, pick_device
 from genk8s_trainers.errors import UserError
@@ -20,8 +20,7 @@ from genk8s_trainers.family import find_stored_family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_seeded_run
-from genk8s_trainers.runs.forking import checkpoint_at
-from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
+from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest, Origin
 
 ON_THIS_MACHINE = ("train.device=auto", "train.exact=false")
 """Where and how a run trained says nothing of the machine that uses it."""
@@ -31,9 +30,13 @@ ON_THIS_MACHINE = ("train.device=auto", "train.exact=false")
 class Trained:
     task: Task[Any]
     model: nn.Module
-    step: int
+    manifest: Manifest
     world: World
     companion_steps: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
 
 
 def load_trained(
@@ -50,19 +53,15 @@ def load_trained(
             configure_torch(config.train)
         place = world or World.alone(pick_device(config.train.device))
         task = family.load_task()(config, read_group(run, manifest, place, "derived"))
-        model = build_model(task, place.device).eval()
-        weights = saved_weights(model)
+        model = build_model(task, place.device, manifest.build_seed).eval()
+        check_frozen(model, manifest.frozen, run.url)
+        weights = saved_weights(model, manifest.frozen)
         load_into({"model": weights}, run, manifest, place)
         if config.sample.ema:
             load_into({"ema": weights}, run, manifest, place)
-        return Trained(task, model, manifest.step, place)
+        return Trained(task, model, manifest, place)
 
-    if step is not None:
-        return load(checkpoint_at(run, step))
-    trained = from_newest(run, world or World.alone(pick_device("cpu")), load)
-    if trained is None:
-        raise UserError(f"{run.url} has no checkpoint yet. Wait for its first save; `genk8s inspect` shows its state.")
-    return trained
+    return from_step(run, step, world or World.alone(pick_device("cpu")), load)
 
 
 def add_companions(trained: Trained, family: str, runs: Sequence[Run], steps: Sequence[int] = ()) -> None:
@@ -80,10 +79,15 @@ def add_companions(trained: Trained, family: str, runs: Sequence[Run], steps: Se
 
 
 def create_run(
-    run: Run, family: str, config: Config, weights: Mapping[str, Tensor], derived: Mapping[str, Tensor]
+    run: Run,
+    family: str,
+    config: Config,
+    weights: Mapping[str, Tensor],
+    derived: Mapping[str, Tensor],
+    frozen: Frozen | None = None,
 ) -> None:
     """Begin a run whose step 0 has these weights. It samples at once, and trains on with a fresh optimiser."""
-    attempt = begin_seeded_run(run, family, config)
-    writer = Writer(run, attempt.number, config, config.train.steps, data_fingerprint=None)
-    writer.write_alone(0, 0, {"model": dict(weights), "derived": dict(derived)})
+    attempt, train = begin_seeded_run(run, family, config), config.train
+    writer = Writer(run, attempt.number, config, train.steps, None, Origin(train.global_batch), train.seed)
+    writer.write_alone(Position(frozen=frozen), {"model": dict(weights), "derived": dict(derived)})
     attempt.end(Cause.IMPORTED)

@@ -70,8 +70,9 @@ class Task(ABC, Generic[C]):
         """A module that is called as `model(**batch)` and returns the mean loss over the batch.
 
         It may instead return a dictionary of scalar means that includes `loss`; the others are logged. Every trainable
-        parameter must get a gradient. Parameters with `requires_grad=False` stay out of checkpoints, so they must be
-        loaded here. Persistent buffers are saved, and must not differ between processes.
+        parameter must get a gradient. Persistent buffers are saved, and must not differ between processes. A part whose
+        parameters are all frozen keeps the mode that it gets here. Large frozen weights that are loaded here stay out
+        of checkpoints; to tell them from random ones, this is called twice when a run begins.
         """
 
     def begin_step(self, model: nn.Module, step: int) -> None:

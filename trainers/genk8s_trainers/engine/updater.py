@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.engine.health import Health
 from genk8s_trainers.engine.optimizers import build_optimizer
 
 SKIP_REASONS = ("nonfinite", "spike")
@@ -28,6 +29,7 @@ class Updater:
             config.optim,
         )
         device = next(iter(self._parameters.values())).device
+        self.health = Health(device)
         self.counters = {f"skipped_{why}": torch.zeros((), dtype=torch.int64, device=device) for why in SKIP_REASONS}
         if config.train.precision == "fp16":
             self.counters["loss_scale"] = torch.tensor(_FIRST_LOSS_SCALE, device=device)
@@ -49,6 +51,12 @@ class Updater:
     def skipped(self) -> dict[str, int]:
         return {reason: int(self.counters[f"skipped_{reason}"]) for reason in SKIP_REASONS}
 
+    def divergence(self, step: int, is_end: bool = False) -> str | None:
+        """Why the run counts as diverged after `step` updates, if it does."""
+        # While the loss scale can still fall, a short series of overflows is only the search for it.
+        is_searching = self.loss_scale is not None and self.loss_scale > 1
+        return self.health.verdict(step, is_end and not is_searching)
+
     def apply(self, step: int, lr: float) -> Tensor:
         """Make update number `step`, counted from 0, unless a guard skips it. Returns the norm before clipping."""
         optim = self._optim
@@ -56,10 +64,13 @@ class Updater:
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         skip = nonfinite = ~norm.isfinite()
         self.counters["skipped_nonfinite"] += nonfinite
-        if optim.spike_norm and step >= optim.spike_after:
-            spike = (norm >= optim.spike_norm) & ~nonfinite
-            self.counters["skipped_spike"] += spike
-            skip = nonfinite | spike
+        if step >= optim.spike_after and (optim.spike_norm or optim.spike_ratio):
+            if optim.spike_norm:
+                skip = skip | (norm >= optim.spike_norm)
+            if optim.spike_ratio:
+                skip = skip | self.health.exceeds(norm, optim.spike_ratio)
+            self.counters["skipped_spike"] += skip & ~nonfinite
+        self.health.record(step, norm, skip, nonfinite)
         if optim.clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters.values(), optim.clip_norm, norm, foreach=True)
         for group in self._optimizer.param_groups:

@@ -12,18 +12,21 @@ import uuid
 from collections.abc import Callable
 from typing import NoReturn
 
+from genk8s_trainers.checkpoints.saver import CannotSaveError
 from genk8s_trainers.config import Config
 from genk8s_trainers.engine.clock import Clock, Phase
 from genk8s_trainers.engine.loop import Loop
 from genk8s_trainers.engine.machine import configure_torch
+from genk8s_trainers.engine.preflight import preflight
 from genk8s_trainers.engine.world import World, is_peer_failure, pick_device
-from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.errors import Genk8sError, MissingGpuError, UserError
 from genk8s_trainers.family import Family
 from genk8s_trainers.monitoring.status import Status
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending, Failure, SupersededError
 from genk8s_trainers.runs.causes import Cause
-from genk8s_trainers.runs.claiming import begin_attempt
+from genk8s_trainers.runs.claiming import begin_attempt, check_is_idle
+from genk8s_trainers.runs.resuming import check_resumable
 from genk8s_trainers.signals import stop_signals
 from genk8s_trainers.store import StoreError
 
@@ -38,15 +41,22 @@ def train_alone(family: Family, config: Config, out: str) -> Loop:
     """Train in this process, with no launcher and no signal handling. Errors are raised."""
     configure_torch(config.train)
     run = Run(out, config.checkpoint.retry_seconds)
-    attempt = begin_attempt(run, family.name, config, uuid.uuid4().hex, 1, time.time())
-    cause, loop = Cause.ERROR, None
-    try:
-        loop = Loop(family, config, run, attempt, World.alone(pick_device(config.train.device)), Clock())
-        cause = loop.train(threading.Event())
-    finally:
-        if loop:
-            loop.leave(is_orderly=cause != Cause.ERROR)
-        attempt.end(cause)
+    job, code = uuid.uuid4().hex, family.pin_code().digests
+    check_is_idle(run)
+    check_resumable(run, family.name, config)
+    preflight(family, config, run, code)
+    with run.leases.held(job):
+        attempt = begin_attempt(run, family.name, config, job, 1, time.time(), code)
+        ending, loop = Ending(Cause.ERROR), None
+        try:
+            loop = Loop(family, config, run, attempt, World.alone(pick_device(config.train.device)), Clock())
+            ending = loop.train(threading.Event())
+        finally:
+            if loop:
+                loop.leave(is_orderly=ending.cause != Cause.ERROR)
+            attempt.end(ending.cause or Cause.ERROR, ending.failure)
+    if ending.failure:
+        raise Genk8sError(ending.failure.message)
     return loop
 
 
@@ -77,11 +87,11 @@ class Worker:
         try:
             world, attempt = join()
             self._loop = Loop(self._family, self._config, self._run, attempt, world, self.clock)
-            cause = self._loop.train(self.stop)
+            ending = self._loop.train(self.stop)
         except (Exception, SystemExit) as error:
             self._leave(self._explain(error), is_orderly=False)
         else:
-            self._leave(Ending(cause), is_orderly=True)
+            self._leave(ending, is_orderly=True)
             # A rank that exits may end the whole job, so none does before rank 0 has finished the record.
             with contextlib.suppress(RuntimeError):
                 world.barrier()
@@ -109,7 +119,8 @@ class Worker:
             try:
                 self._report(ending)
                 if self._loop:
-                    self._loop.leave(is_orderly)
+                    # A node that is about to go cannot wait for a store that is down.
+                    self._loop.leave(is_orderly, may_wait=not (self.is_on_leaving_node or ending.is_fatal))
             except Exception:
                 log.exception("The attempt could not be wound up.")
 
@@ -119,8 +130,9 @@ class Worker:
         step = self._loop.training.state.step if self._loop else None
         if isinstance(error, Genk8sError):
             # A store that refuses us now accepted this attempt's claim, so it may do so again.
-            is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError)
-            return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake)
+            is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError | MissingGpuError)
+            is_fatal = is_mistake or isinstance(error, CannotSaveError)
+            return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake, is_fatal)
         trace = "".join(traceback.format_exception(error))
         failure = Failure(f"{type(error).__name__}: {error}", self._rank, step, trace)
         if is_peer_failure(error):

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from genk8s_trainers.errors import UserError
+from genk8s_trainers.errors import Genk8sError, MissingGpuError, UserError
+from genk8s_trainers.pod import node_name
+from genk8s_trainers.wording import counted
 
 T = TypeVar("T")
 
@@ -18,14 +20,34 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(hours=2)
 
 
+def count_gpus(setting: str) -> int:
+    """The GPUs that `train.device` allows."""
+    return torch.cuda.device_count() if setting != "cpu" and torch.cuda.is_available() else 0
+
+
+def require_gpus(wanted: int) -> None:
+    """Raise a plain `Genk8sError`, after which a pod is started again, unless this many GPUs work."""
+    try:
+        if found := count_gpus("cuda"):
+            # A driver may list GPUs that it cannot start.
+            torch.cuda.init()
+    except RuntimeError as error:
+        raise Genk8sError(f"{node_name()} cannot start its GPUs ({error}). Check that node's driver.") from None
+    if found < wanted:
+        raise Genk8sError(
+            f"{node_name()} should have {counted(wanted, 'GPU')}, and torch finds {found}. "
+            "Check that node's driver, and that the image has a CUDA build of torch."
+        )
+
+
 def pick_device(setting: str, local_rank: int = 0) -> torch.device:
-    count = torch.cuda.device_count() if setting != "cpu" and torch.cuda.is_available() else 0
+    count = count_gpus(setting)
     if not count:
         if setting == "cuda":
-            raise UserError("train.device=cuda, but torch finds no GPU. Check the driver, or set train.device=cpu.")
+            raise MissingGpuError("train.device=cuda, but torch finds no GPU. Check the driver.")
         return torch.device("cpu")
     if local_rank >= count:
-        raise UserError(f"There are more processes on this node than its {count} GPUs. Lower --procs.")
+        raise MissingGpuError(f"There are more processes on this node than its {count} GPUs. Lower --procs.")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 

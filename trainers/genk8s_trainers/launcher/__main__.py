@@ -30,10 +30,11 @@ def _parser() -> Parser:
     parser.add_run_options()
     parser.add_from_environment("--nodes", "PET_NNODES", "Nodes in the job: N or MIN:MAX.", "1")
     parser.add_from_environment("--procs", "PET_NPROC_PER_NODE", "Processes here; `auto` is one a GPU.", "auto")
+    parser.add_argument("--gpus", type=int, default=0, help="GPUs that this node must have; it never trains without.")
     parser.add_from_environment("--rendezvous", "PET_RDZV_ENDPOINT", "HOST:PORT where the nodes meet.")
     parser.add_from_environment("--address", "GENK8S_ADDRESS", "This node's address, as the others reach it.")
     parser.add_from_environment("--job-id", "GENK8S_JOB_ID", "The same on all nodes, and new for each submission.")
-    parser.add_argument("--default-preset", default=LOCAL_PRESET, help="Without --preset, unless the run is a fork.")
+    parser.add_argument("--default-preset", default=LOCAL_PRESET, help="For a new run without --preset.")
     parser.add_argument("--grace", type=float, help="Seconds from SIGTERM until workers that still save are killed.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
     return parser
@@ -47,6 +48,7 @@ def _placement(options: argparse.Namespace) -> Placement:
         raise UserError(f"--procs must be a number from 1 or `auto`, not {options.procs!r}.")
     placement = Placement(
         procs=None if options.procs == "auto" else int(options.procs),
+        gpus=options.gpus,
         min_nodes=int(nodes[1]),
         max_nodes=int(nodes[2] or nodes[1]),
         address=options.address,
@@ -79,6 +81,7 @@ def _run(options: argparse.Namespace) -> Outcome | None:
             RETRY_SECONDS,
             options.default_preset,
         )
+        request.config.train.use_gpus(options.gpus)
         return launch(request, placement)
 
     try:

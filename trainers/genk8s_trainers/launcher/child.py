@@ -5,6 +5,7 @@ import dataclasses
 import faulthandler
 import ipaddress
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -15,15 +16,19 @@ import time
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from genk8s_trainers.errors import UserError
+from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.family import find_family, needing_extra
 from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.pinning import PinnedCode
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending
+from genk8s_trainers.store import StoreError
 
 if TYPE_CHECKING:
     from genk8s_trainers.engine.worker import Worker
     from genk8s_trainers.engine.world import World
+
+log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 0.5
 STOP, LEAVE, ABANDON = b"stop\n", b"leave\n", b"abandon\n"
@@ -34,6 +39,7 @@ DUMP_STACK = signal.SIGUSR1
 @dataclasses.dataclass(frozen=True)
 class Assignment:
     family: str
+    code: PinnedCode
     config: dict[str, Any]
     out: str
     attempt: int
@@ -45,20 +51,49 @@ class Assignment:
     first_port: int
 
 
-def probe(family: str, device: str, answer: Connection) -> None:
-    """Load what a worker will need, and send the number of GPUs or what is wrong."""
-    try:
-        with needing_extra("train"):
-            import torch
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """What a node checks in a child of the fork server, because it needs torch or the family's code."""
 
-            from genk8s_trainers.engine.world import pick_device
-        find_family(family).load_task()
-        gpus = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
-        if not gpus:
-            pick_device(device)
-        answer.send_bytes(json.dumps({"gpus": gpus}).encode())
-    except UserError as error:
-        answer.send_bytes(json.dumps({"mistake": str(error)}).encode())
+    family: str
+    code: PinnedCode
+    config: dict[str, Any]
+    wanted_gpus: int
+    resumed: str | None = None
+    """The run, if the data and the model are to be checked against its checkpoint."""
+
+    def __call__(self, answer: Connection) -> None:
+        """Send the number of GPUs, or what is wrong."""
+        log_to_stdout()
+        multiprocessing.set_start_method("fork", force=True)
+        found: dict[str, Any]
+        try:
+            found = {"gpus": self._check()}
+        except Genk8sError as error:
+            kind = "store" if isinstance(error, StoreError) else "mistake" if isinstance(error, UserError) else "other"
+            found = {"error": str(error), "kind": kind}
+        except Exception as error:
+            log.exception("The family's code failed before training began.")
+            found = {"error": describe_error(error), "kind": "other"}
+        answer.send_bytes(json.dumps(found).encode())
+
+    def _check(self) -> int:
+        with needing_extra("train"):
+            from genk8s_trainers.engine.machine import configure_torch
+            from genk8s_trainers.engine.preflight import preflight
+            from genk8s_trainers.engine.world import count_gpus, pick_device, require_gpus
+        self.code.install()
+        family = find_family(self.family)
+        family.load_task()
+        config = family.restore(self.config)
+        if self.wanted_gpus:
+            require_gpus(self.wanted_gpus)
+        if not (gpus := count_gpus(config.train.device)):
+            pick_device(config.train.device)
+        if self.resumed:
+            configure_torch(config.train)
+            preflight(family, config, Run(self.resumed, config.checkpoint.retry_seconds), self.code.digests)
+        return gpus
 
 
 def work(task: Assignment, control: socket.socket, output: socket.socket, listener: socket.socket | None) -> NoReturn:
@@ -70,6 +105,7 @@ def work(task: Assignment, control: socket.socket, output: socket.socket, listen
     multiprocessing.set_start_method("fork", force=True)
     places = {"RANK": task.rank, "WORLD_SIZE": task.world_size, "LOCAL_RANK": task.local_rank}
     os.environ.update({name: str(value) for name, value in places.items()})
+    task.code.install()
     family = find_family(task.family)
     config = family.restore(task.config)
     configure_torch(config.train, task.local_size)

@@ -7,18 +7,20 @@ import socket
 import time
 from collections.abc import Callable
 
-from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.launcher import protocol
 from genk8s_trainers.launcher.node import Placement
 from genk8s_trainers.launcher.protocol import Member, Presence, View
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS
-from genk8s_trainers.runs.run import Outcome
+from genk8s_trainers.runs.run import Outcome, StartupFailure
 from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
 
 MAX_FALSE_STARTS = 10
+MAX_ELASTIC_FALSE_STARTS = 100
+"""An elastic job can do without one bad node, and its other pods may only be slow to start."""
 _PAUSE_SECONDS = 5.0
 _ANSWER_SECONDS = 5.0
 
@@ -37,10 +39,11 @@ def start_patiently(start: Callable[[], Outcome | None], placement: Placement, o
                 # With no store there is nowhere to count restarts, so this container waits instead.
                 log.warning("%s", error)
                 time.sleep(_PAUSE_SECONDS)
-            elif view.round is None and (isinstance(error, StoreError) or _count(placement, out) >= MAX_FALSE_STARTS):
+                continue
+            limit = MAX_ELASTIC_FALSE_STARTS if placement.min_nodes < placement.max_nodes else MAX_FALSE_STARTS
+            if (isinstance(error, StoreError) or _count(placement, out, error) >= limit) and view.round is None:
                 return _end_job(Outcome(False, f"A node keeps failing to start: {error}"), placement, out)
-            else:
-                raise
+            raise
 
 
 def _has_attempts(placement: Placement, out: str | None) -> bool:
@@ -49,10 +52,11 @@ def _has_attempts(placement: Placement, out: str | None) -> bool:
     return False
 
 
-def _count(placement: Placement, out: str | None) -> int:
+def _count(placement: Placement, out: str | None, error: Exception) -> int:
     with contextlib.suppress(Genk8sError):
         if placement.job and out:
-            return Run(out).note_false_start(placement.job, socket.gethostname())
+            failure = StartupFailure(describe_error(error), socket.gethostname(), time.time())
+            return Run(out).note_startup_failure(placement.job, failure)
     return 0
 
 

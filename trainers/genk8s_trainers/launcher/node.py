@@ -12,19 +12,19 @@ import uuid
 
 from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.inputs import check_inputs
+from genk8s_trainers.launcher.child import Probe
 from genk8s_trainers.launcher.coordinator import Coordinator
 from genk8s_trainers.launcher.display import Display
 from genk8s_trainers.launcher.membership import Membership
 from genk8s_trainers.launcher.protocol import LONGEST_SILENCE_SECONDS, Member, Presence, Round, Start
 from genk8s_trainers.launcher.shift import Post, Shift
-from genk8s_trainers.launcher.workers import warm_up
-from genk8s_trainers.limits import allow_many_open_files
+from genk8s_trainers.launcher.workers import run_probe
+from genk8s_trainers.limits import allow_many_open_files, check_process_count
 from genk8s_trainers.monitoring.exporter import Exporter
 from genk8s_trainers.request import Request
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import COMPLETE, Cause
-from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt
+from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt, check_same_code
 from genk8s_trainers.runs.run import Outcome
 from genk8s_trainers.signals import stop_signals
 from genk8s_trainers.store import StoreError
@@ -44,6 +44,8 @@ class Placement:
 
     procs: int | None = 1
     """None is one for each GPU."""
+    gpus: int = 0
+    """The GPUs that the job asked for on each node."""
     min_nodes: int = 1
     max_nodes: int = 1
     rendezvous: tuple[str, int] | None = None
@@ -77,9 +79,12 @@ class _Node:
         )
         self._membership = Membership(presence, changed)
         exporter, display = Exporter(request, placement.name), Display(placement.always_name_ranks)
-        self._post = Post(request, request.open_run(), self._membership, changed, exporter, display)
+        self._post = Post(
+            request, request.family.pin_code(), request.open_run(), self._membership, changed, exporter, display
+        )
         self._rounds_joined: set[str] = set()
         self._store_down_since: float | None = None
+        self._has_diverged = False
         self._chores: list[asyncio.Task[None]] = []
 
     async def run(self) -> Outcome | None:
@@ -87,12 +92,17 @@ class _Node:
             asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
         if self._placement.job and (outcome := await asyncio.to_thread(self._post.run.outcome, self._job)):
             return outcome
-        await self._get_ready()
-        self._connect()
-        while group := await self._next_round():
-            await self._take_part(group)
-        # Let the coordinator hear that this node is done, so that it is not taken for lost.
-        await asyncio.sleep(0)
+        if not await self._get_ready():
+            return None
+        with self._post.run.leases.held(self._job):
+            self._post.exporter.serve(_metrics_host(self._placement))
+            self._connect()
+            while group := await self._next_round():
+                await self._take_part(group)
+            # Let the coordinator hear that this node is done, so that it is not taken for lost.
+            await asyncio.sleep(0)
+        if self._has_diverged:
+            await asyncio.to_thread(self._post.exporter.await_scrape)
         return self._outcome
 
     @property
@@ -109,20 +119,28 @@ class _Node:
             self._post.deadline = time.monotonic()
         self._post.changed.set()
 
-    async def _get_ready(self) -> None:
-        """Find every mistake that can be found before anything is written."""
-        request, placement = self._request, self._placement
+    async def _get_ready(self) -> bool:
+        """Find every mistake that can be found before anything is written. False if asked to leave meanwhile."""
+        request, placement, run, code = self._request, self._placement, self._post.run, self._post.code
         request.config.check_world_size(placement.max_nodes * (placement.procs or 1))
-        await asyncio.to_thread(check_inputs, request.config, self._post.run)
-        await asyncio.to_thread(self._post.run.check_resumable, request.family.name, request.config)
-        gpus = await warm_up(request)
+        check_process_count(placement.procs or 1)
+        await asyncio.to_thread(request.check, run, self._job)
+        own = [record for record in await asyncio.to_thread(run.attempts) if record.claim.job == self._job]
+        check_same_code(own, code.digests)
+        if (gpus := await self._probe(resumed=None if own else request.out)) is None:
+            return False
         procs = placement.procs or max(1, gpus)
         if 0 < gpus < procs:
             raise UserError(f"{procs} processes need as many GPUs, and there are {gpus}. Lower --procs.")
         request.config.check_world_size(placement.max_nodes * procs)
-        kind = f"genk8s {__version__} on {'GPUs' if gpus else 'CPUs'}"
+        kind = f"genk8s {__version__} and code {code.digest} on {'GPUs' if gpus else 'CPUs'}"
         self._membership.tell(member=dataclasses.replace(self._membership.presence.member, procs=procs, kind=kind))
-        self._post.exporter.serve(_metrics_host(placement))
+        return True
+
+    async def _probe(self, resumed: str | None = None) -> int | None:
+        family, config = self._request.family.reference, self._request.config
+        probe = Probe(family, self._post.code, dataclasses.asdict(config), self._placement.gpus, resumed)
+        return await run_probe(probe, config.recovery.long_hang_seconds, lambda: self._membership.presence.is_leaving)
 
     def _connect(self) -> None:
         endpoint = self._placement.rendezvous
@@ -183,7 +201,14 @@ class _Node:
 
     async def _claim(self, group: Round, port: int) -> Start | None:
         request, size = self._request, sum(member.procs for member in group.members)
-        details = (request.family.name, request.config, self._job, size, group.members[0].since)
+        details = (
+            request.family.name,
+            request.config,
+            self._job,
+            size,
+            group.members[0].since,
+            self._post.code.digests,
+        )
         try:
             attempt: Attempt = await asyncio.to_thread(begin_attempt, self._post.run, *details)
         except Genk8sError as error:
@@ -216,14 +241,21 @@ class _Node:
         )
         if start.config != dataclasses.asdict(self._request.config):
             log.warning("This node was given other settings than the oldest one, and trains with that one's.")
+            # It may be the oldest itself one day, and the job's settings must not change then.
+            self._request.config = self._request.family.restore(start.config)
         shift = Shift(self._post, group, start)
         ending = await shift.run(listener)
         if ending.cause in COMPLETE:
-            await self._end_job(Outcome(True, f"{ending.cause.capitalize()} at step {shift.step}."))
-        elif ending.is_users_mistake and ending.failure:
-            await self._end_job(Outcome(False, ending.failure.message, is_users_mistake=True))
+            lines = [f"{ending.cause.capitalize()} at step {shift.step}.", *shift.evaluation_errors]
+            await self._end_job(Outcome(True, "\n".join(lines)))
+        elif ending.is_fatal and ending.failure:
+            self._has_diverged = ending.cause == Cause.DIVERGED
+            await self._end_job(Outcome(False, ending.failure.message, ending.is_users_mistake))
         else:
             log.info("Attempt %d ended: %s.", start.attempt, str(ending.cause).replace("_", " "))
+            if ending.failure and self._placement.gpus:
+                # A node whose GPU has failed leaves, so that it does not use up the whole job's retries.
+                await self._probe()
 
     async def _end_job(self, outcome: Outcome) -> None:
         def record() -> None:

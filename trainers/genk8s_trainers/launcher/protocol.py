@@ -25,7 +25,7 @@ class Member:
     procs: int
     since: float
     kind: str = ""
-    """Its code version and type of device. Only nodes of one kind can train together."""
+    """Its code's digest and type of device. Only nodes of one kind can train together."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,8 @@ LAST_CALL_SECONDS = 3.0
 class Rounds:
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
-        self._has_begun = False
+        self._kind: str | None = None
+        """That of the job's first attempt. Nodes of another kind never take over, however many they are."""
         self._round: Round | None = None
         self._nodes: dict[str, Presence] = {}
         self._done: set[str] = set()
@@ -30,7 +31,8 @@ class Rounds:
             self._last_arrival = now
         self._nodes[node] = presence
         self.outcome = self.outcome or presence.outcome
-        self._has_begun |= bool(own and own.start)
+        if own and own.start and self._kind is None:
+            self._kind = presence.member.kind
         if own and presence.is_busy and self._round is None and own.id not in self._past_rounds:
             self._adopt(own, now + presence.silence_seconds)
         self._awaited.pop(node, None)
@@ -44,7 +46,7 @@ class Rounds:
             self._review(self._round, now)
         if self._round is None and self.outcome is None:
             self._form(now)
-        return View(self._round, self.outcome, self._has_begun)
+        return View(self._round, self.outcome, has_begun=self._kind is not None)
 
     def _adopt(self, running: Round, deadline: float) -> None:
         """Take over from an earlier coordinator without disturbing the workers. Members get time to reconnect."""
@@ -86,10 +88,12 @@ class Rounds:
         self._past_rounds.add(group.id)
 
     def _ready(self) -> list[Presence]:
-        """Those of the commonest kind. Oldest first, so that a newcomer never displaces a node with warm caches."""
+        """Those of the job's kind, or else the commonest. The oldest come first, because their caches are warm."""
         staying = [presence for presence in self._nodes.values() if not presence.is_leaving]
         staying.sort(key=lambda presence: (presence.member.since, presence.member.node))
-        kind = statistics.mode(presence.member.kind for presence in staying) if staying else None
+        kind = self._kind
+        if kind is None and staying:
+            kind = statistics.mode(presence.member.kind for presence in staying)
         return [presence for presence in staying if presence.member.kind == kind and not presence.is_busy]
 
     def _may_close(self, count: int, ready: list[Presence], now: float) -> bool:

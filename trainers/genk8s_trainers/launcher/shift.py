@@ -16,10 +16,11 @@ from genk8s_trainers.launcher.membership import Membership
 from genk8s_trainers.launcher.protocol import Round, Start
 from genk8s_trainers.launcher.workers import WorkerProcess
 from genk8s_trainers.monitoring.exporter import Exporter
+from genk8s_trainers.pinning import PinnedCode
 from genk8s_trainers.request import Request
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, Ending
-from genk8s_trainers.runs.causes import COMPLETE, GRACEFUL, Cause, weightiest
+from genk8s_trainers.runs.causes import COMPLETE, FINAL, GRACEFUL, Cause, weightiest
 from genk8s_trainers.runs.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Post:
     """What a node has that outlasts its attempts."""
 
     request: Request
+    code: PinnedCode
     run: Run
     membership: Membership
     changed: asyncio.Event
@@ -74,10 +76,16 @@ class Shift:
         self._failed: Ending | None = None
         self._peers_lost_at: float | None = None
         self._abandoned_at: float | None = None
+        self._has_said_waiting = False
 
     @property
     def step(self) -> int | None:
         return max((worker.status.step for worker in self._workers if worker.status), default=None)
+
+    @property
+    def evaluation_errors(self) -> list[str]:
+        status = self._workers[0].status
+        return list(status.evaluation_errors.values()) if status else []
 
     async def run(self, listener: socket.socket | None) -> Ending:
         await self._start_workers(listener)
@@ -100,6 +108,7 @@ class Shift:
         for local_rank, worker in enumerate(self._workers):
             assignment = child.Assignment(
                 family=request.family.reference,
+                code=self._post.code,
                 config=self._start.config,
                 out=request.out,
                 attempt=self._start.attempt,
@@ -148,7 +157,7 @@ class Shift:
 
     def _give_orders(self) -> None:
         now, deadline = time.monotonic(), self._post.deadline
-        if self._cause and self._cause not in (*GRACEFUL, *COMPLETE):
+        if self._cause and self._cause not in (*GRACEFUL, *FINAL):
             self._abandoned_at = self._abandoned_at or now
         for worker in self._workers:
             if self._abandoned_at:
@@ -166,6 +175,10 @@ class Shift:
                 self._post.exporter.update(worker.status, worker.idle_seconds)
         if status := self._workers[0].status:
             self._post.display.progress(status)
+            if self._cause and status.checkpoint["is_waiting"] and not self._has_said_waiting:
+                self._has_said_waiting = True
+                ended = f"Attempt {self._attempt.number} ended: {self._cause.replace('_', ' ')}"
+                log.warning("%s. Its workers keep step %d until the store takes it.", ended, status.step)
 
     def _note(self, rank: int | None, text: str) -> None:
         self._take_line(self._workers[0].rank if rank is None else rank, f"{time.strftime('%H:%M:%S')} {text}")

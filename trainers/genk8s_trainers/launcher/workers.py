@@ -17,10 +17,10 @@ from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.launcher import child
 from genk8s_trainers.launcher.display import STEP_LINE
 from genk8s_trainers.monitoring.status import Status
-from genk8s_trainers.request import Request
 from genk8s_trainers.runs.attempts import Ending, Failure
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.store import StoreError
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _LONGEST_LINE = 2**16
@@ -29,25 +29,28 @@ _OUTPUT_SECONDS = 0.3
 """How long output is awaited that should be on its way."""
 
 
-async def warm_up(request: Request) -> int:
-    """Start the fork server, check that a worker could run here, and count the GPUs."""
-
-    def ask() -> bytes:
-        _FORK_SERVER.set_forkserver_preload(["genk8s_trainers.launcher.preload"])
-        answers, answer = _FORK_SERVER.Pipe(duplex=False)
-        arguments = (request.family.reference, request.config.train.device, answer)
-        process = _FORK_SERVER.Process(target=child.probe, args=arguments)
+async def run_probe(probe: child.Probe, patience_seconds: float, is_leaving: Callable[[], bool]) -> int | None:
+    """Start the fork server and the probe. Returns the number of GPUs, or None if the node is asked to leave first."""
+    _FORK_SERVER.set_forkserver_preload(["genk8s_trainers.launcher.preload"])
+    answers, answer = _FORK_SERVER.Pipe(duplex=False)
+    process, deadline = _FORK_SERVER.Process(target=probe, args=(answer,)), time.monotonic() + patience_seconds
+    try:
         with answers:
             with answer:
-                process.start()
-            return answers.recv_bytes()
-
-    try:
-        found = json.loads(await asyncio.to_thread(ask))
+                await asyncio.to_thread(process.start)
+            while not await asyncio.to_thread(answers.poll, _OUTPUT_SECONDS):
+                if is_leaving():
+                    return None
+                if time.monotonic() > deadline:
+                    raise Genk8sError("Loading the data and the model took over recovery.long_hang_seconds. Raise it.")
+            found = json.loads(answers.recv_bytes())
     except (EOFError, OSError):
-        raise Genk8sError(f"The code of the family {request.family.name} could not be loaded; see above.") from None
-    if "mistake" in found:
-        raise UserError(found["mistake"])
+        raise Genk8sError(f"The code of the family {probe.family} could not be loaded; see above.") from None
+    finally:
+        if process.is_alive():
+            process.kill()
+    if "error" in found:
+        raise {"mistake": UserError, "store": StoreError}.get(found["kind"], Genk8sError)(found["error"])
     return int(found["gpus"])
 
 
@@ -137,9 +140,8 @@ class WorkerProcess:
                 message, self._heard = json.loads(line), time.monotonic()
                 if reported := message.get("ending"):
                     cause, failure = reported["cause"], reported["failure"]
-                    self.ending = self.ending or Ending(
-                        cause and Cause(cause), failure and Failure(**failure), reported["is_users_mistake"]
-                    )
+                    records = {"cause": cause and Cause(cause), "failure": failure and Failure(**failure)}
+                    self.ending = self.ending or Ending(**reported | records)
                     self.phase, self._progressed = Phase.LEAVING, self._heard
                     self._on_change()
                     continue

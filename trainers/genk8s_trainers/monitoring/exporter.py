@@ -1,6 +1,7 @@
 """A node's /metrics. It lives in the launcher, so it stays up while workers restart."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from genk8s_trainers.request import Request
 
 log = logging.getLogger(__name__)
 
+_SCRAPE_WAIT_SECONDS = 65.0
+
 
 class Exporter(Collector):
     """Every node reports the run-wide series, so queries take their `max` over pods."""
@@ -24,6 +27,7 @@ class Exporter(Collector):
         self._ranks: dict[int, Status] = {}
         self._run_wide: Status | None = None
         self._ages = Ages()
+        self._scraped = threading.Event()
 
     def serve(self, host: str) -> None:
         if self._port is None:
@@ -54,7 +58,16 @@ class Exporter(Collector):
         """A spare node knows nothing current."""
         self._run_wide, self._ages = None, Ages()
 
+    def await_scrape(self) -> None:
+        """If anything scrapes this node, let it see the last values before the node exits."""
+        if self._scraped.is_set():
+            self._scraped.clear()
+            if self._scraped.wait(_SCRAPE_WAIT_SECONDS):
+                # The answer is still being sent.
+                time.sleep(0.5)
+
     def collect(self) -> Iterator[prometheus_client.Metric]:
+        self._scraped.set()
         for metric in PER_RANK:
             yield self._series(metric, [({"rank": str(rank)}, status) for rank, status in self._ranks.items()])
         for metric in RUN_WIDE:

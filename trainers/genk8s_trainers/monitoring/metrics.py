@@ -58,6 +58,10 @@ RUN_WIDE = (
     Metric("gradient_norm", "Mean global norm before clipping.", _of_window("grad_norm")),
     Metric("samples_total", "Samples trained on in the whole run.", lambda status: status.samples),
     Metric("skipped_updates_total", "Updates that a guard skipped.", lambda status: status.skipped, "reason"),
+    Metric("diverged", "1 once the run has stopped because it no longer learns.", lambda s: int(s.has_diverged)),
+    Metric(
+        "evaluation_failures_total", "Previews and evaluations that failed.", lambda s: s.evaluation_failures, "kind"
+    ),
     Metric("planned_steps", "Steps in the whole run.", lambda status: status.total_steps),
     Metric("world_size", "Processes that share a step.", lambda status: status.world_size),
     Metric("restarts_total", "Attempts that ended early.", lambda status: status.restarts, "cause"),

@@ -20,6 +20,10 @@ class Status:
     flops_per_second: float | None
     gpu: dict[str, float]
     skipped: dict[str, int]
+    has_diverged: bool
+    evaluation_failures: dict[str, int]
+    """Of the `preview` and of the `evaluation`, in the whole run."""
+    evaluation_errors: dict[str, str]
     restarts: dict[str, int]
     checkpoint: dict[str, Any]
     """A `checkpoints.saver.SaveStats`, with the failures of the whole run."""

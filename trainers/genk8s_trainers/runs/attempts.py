@@ -1,20 +1,23 @@
 """One attempt: a stretch of a run with one group of processes."""
 
+import collections
 import contextlib
 import dataclasses
 import json
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.journal import Journal, read_lines
-from genk8s_trainers.runs.records import read_record, without_secrets
+from genk8s_trainers.runs.records import from_fields, read_record, without_secrets
 from genk8s_trainers.store import MissingKeyError, Store
 
 PROGRESS_SECONDS = 5.0
 """How often a running attempt writes its progress."""
 _SILENCE_SECONDS = 60.0
+_PARTS_READ_AT_ONCE = 8
 
 
 class SupersededError(Genk8sError):
@@ -32,6 +35,10 @@ class Claim:
     code_version: str
     nonce: str
     """Tells two claims apart that are otherwise equal."""
+    code: dict[str, str] | None = None
+    """A digest of each file and package that trains."""
+    forked_from: dict[str, Any] | None = None
+    """In a fork's first attempt, the settings of the checkpoint that it copied."""
 
 
 @dataclasses.dataclass
@@ -46,6 +53,10 @@ class Progress:
     checkpoint_failures: int = 0
     checkpoint_error: str | None = None
     """Why the latest save failed, if it did."""
+    evaluation_failures: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How often the `preview` and the `evaluation` failed."""
+    evaluation_errors: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each of the two, why the latest one failed, if it did."""
 
 
 @dataclasses.dataclass
@@ -70,6 +81,8 @@ class Ending:
     """None if it only lost its peers, so that the cause is theirs to give."""
     failure: Failure | None = None
     is_users_mistake: bool = False
+    is_fatal: bool = False
+    """Whether another attempt would only end in the same way."""
 
 
 @dataclasses.dataclass
@@ -81,6 +94,23 @@ class AttemptRecord:
     """None while it runs."""
     last_seen: float
     failure: Failure | None
+
+    @property
+    def has_stepped(self) -> bool:
+        return (self.progress.step or 0) > (self.progress.start_step or 0)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "AttemptRecord":
+        parts = {"claim": Claim, "progress": Progress, "failure": Failure}
+        read: dict[str, Any] = {name: stored[name] and from_fields(kind, stored[name]) for name, kind in parts.items()}
+        return from_fields(cls, stored | read)
+
+
+def evaluation_failures_of(attempts: Iterable[AttemptRecord]) -> dict[str, int]:
+    totals = collections.Counter({"preview": 0, "evaluation": 0})
+    for record in attempts:
+        totals.update(record.progress.evaluation_failures)
+    return dict(totals)
 
 
 @dataclasses.dataclass
@@ -124,17 +154,24 @@ class Attempt:
     def log_journal(self, rank: int) -> Journal:
         return Journal(self.store, self._key(f"logs/rank-{rank:05d}-"), ".log")
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self, after: int = -1) -> Iterator[dict[str, Any]]:
+        """Its rows in order, without the parts that end at or before the step `after`."""
         keys = [key for key in self.store.sizes(self._key("history/")) if key.endswith(".jsonl")]
-        rows = []
-        for line in read_lines(self.store, keys):
-            with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-        return [row for row in rows if isinstance(row, dict) and "step" in row]
+        first = len(keys) - 1 if after >= 0 else 0
+        while first > 0 and all(row["step"] > after for row in self._rows([keys[first]])):
+            first -= 1
+        for start in range(max(first, 0), len(keys), _PARTS_READ_AT_ONCE):
+            yield from self._rows(keys[start : start + _PARTS_READ_AT_ONCE])
 
     def logs(self, rank: int | None) -> list[str]:
         prefix = self._key("logs/rank-" if rank is None else f"logs/rank-{rank:05d}-")
         return read_lines(self.store, [key for key in self.store.sizes(self._key("logs/")) if key.startswith(prefix)])
+
+    def _rows(self, keys: list[str]) -> Iterator[dict[str, Any]]:
+        for line in read_lines(self.store, keys):
+            with contextlib.suppress(ValueError):
+                if isinstance(row := json.loads(line), dict) and "step" in row:
+                    yield row
 
     def _key(self, name: str) -> str:
         return f"attempts/{self.number:06d}/{name}"

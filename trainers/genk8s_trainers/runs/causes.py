@@ -7,6 +7,8 @@ class Cause(StrEnum):
     FINISHED = "finished"
     STOPPED = "stopped"
     """It reached `train.stop_at`."""
+    DIVERGED = "diverged"
+    """Nearly all of its latest updates were skipped."""
     PREEMPTED = "preempted"
     """A node was asked to leave, by SIGTERM or Ctrl-C."""
     RESIZED = "resized"
@@ -23,6 +25,9 @@ class Cause(StrEnum):
 
 
 COMPLETE = (Cause.FINISHED, Cause.STOPPED)
+FINAL = (*COMPLETE, Cause.DIVERGED)
+"""All ranks have agreed on these and saved, and no attempt follows."""
+SEEDED = (Cause.FORKED, Cause.IMPORTED)
 GRACEFUL = (Cause.PREEMPTED, Cause.RESIZED)
 FAULTS = (Cause.CRASH, Cause.HANG, Cause.ERROR)
 LOSSES = (Cause.NODE_LOST, Cause.LOST)
@@ -32,4 +37,4 @@ RESTARTS = (*GRACEFUL, *FAULTS, *LOSSES)
 def weightiest(*causes: Cause | None) -> Cause | None:
     """The cause to record when several are known: a fault outweighs an orderly stop. Of equals the first stands."""
     known = [cause for cause in causes if cause]
-    return max(known, key=lambda cause: 2 if cause in COMPLETE else 0 if cause in GRACEFUL else 1, default=None)
+    return max(known, key=lambda cause: 2 if cause in FINAL else 0 if cause in GRACEFUL else 1, default=None)

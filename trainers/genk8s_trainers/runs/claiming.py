@@ -4,13 +4,17 @@ import dataclasses
 import logging
 import time
 import uuid
+from collections.abc import Sequence
+from typing import Any
 
 from genk8s_trainers import __version__
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs.attempts import Attempt, AttemptRecord, Claim
 from genk8s_trainers.runs.causes import FAULTS, LOSSES, Cause
+from genk8s_trainers.runs.resuming import check_resumable
 from genk8s_trainers.runs.run import Run
+from genk8s_trainers.runs.settings import changed_code
 from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -25,54 +29,87 @@ class GaveUpError(Genk8sError):
     """The job must not try again."""
 
 
-def begin_attempt(run: Run, family: str, config: Config, job: str, world_size: int, held_since: float) -> Attempt:
+def begin_attempt(
+    run: Run,
+    family: str,
+    config: Config,
+    job: str,
+    world_size: int,
+    held_since: float,
+    code: dict[str, str] | None = None,
+) -> Attempt:
     """Claim the next attempt's number, after which no earlier attempt can commit a checkpoint."""
+    check_resumable(run, family, config)
     run.create(family)
-    run.check_resumable(family, config)
-    return _claim(run, config, job, world_size, held_since)
+    return _claim(run, config, _new_claim(config, job, world_size, held_since, code=code))
 
 
-def _claim(run: Run, config: Config, job: str, world_size: int, held_since: float) -> Attempt:
+def begin_seeded_run(run: Run, family: str, config: Config, forked_from: dict[str, Any] | None = None) -> Attempt:
+    """Begin a run whose first checkpoint comes from elsewhere."""
+    if run.lacks_its_seed():
+        run.store.delete(["run.json"])
+    if run.exists() or run.has_begun() or not run.create(family, dataclasses.asdict(config), is_seeded=True):
+        raise UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
+    return _claim(run, config, _new_claim(config, uuid.uuid4().hex, 0, time.time(), forked_from=forked_from))
+
+
+def check_is_idle(run: Run, job: str | None = None) -> None:
+    """Raise `LiveRunError` if anything but `job` is training the run."""
+    run.leases.check(job, next(reversed(run.attempts()), None))
+
+
+def check_same_code(own_attempts: Sequence[AttemptRecord], code: dict[str, str] | None) -> None:
+    if own_attempts and (files := changed_code(own_attempts[0].claim.code, code)):
+        raise UserError(
+            f"This node has other code than its job began with, in {', '.join(files)}. "
+            "Put that code back, or resume the run as a new job."
+        )
+
+
+def _new_claim(config: Config, job: str, world_size: int, held_since: float, **more: Any) -> Claim:
+    settings = dataclasses.asdict(config)
+    return Claim(job, world_size, time.time(), held_since, settings, __version__, uuid.uuid4().hex, **more)
+
+
+def _claim(run: Run, config: Config, claim: Claim) -> Attempt:
     while True:
-        number = max(run.attempt_numbers(), default=0) + 1
         earlier = run.attempts()
-        _check_may_go_on(run, earlier, job, config.recovery.max_failures)
-        now = time.time()
-        if earlier:
-            last = earlier[-1]
-            held_since = max(held_since, last.claim.held_since + sum(last.progress.seconds.values()))
-        settings = dataclasses.asdict(config)
-        claim = Claim(job, world_size, now, min(held_since, now), settings, __version__, uuid.uuid4().hex)
+        _check_may_go_on(run, earlier, claim, config.recovery.max_failures)
+        # Checkpoints are ranked by attempt, so no number may come again after attempts/ has been removed.
+        stored = [entry.attempt for catalog in (run.checkpoints, run.snapshots) for entry in catalog.folders()]
+        number = max([*run.attempt_numbers(), *(record.number for record in earlier), *stored], default=0) + 1
+        for last in earlier[-1:]:
+            claim.held_since = max(claim.held_since, last.claim.held_since + sum(last.progress.seconds.values()))
+        claim.started = time.time()
+        claim.held_since = min(claim.held_since, claim.started)
         attempt = Attempt(run.store, number)
         if attempt.claim(claim):
             break
-    if earlier:
+    if number > 1:
         run.checkpoints.fence(number)
         try:
             run.store.abort_uploads("checkpoints/", keep=f"-{number:06d}/")
             if config.checkpoint.snapshot_every:
                 run.store.abort_uploads("snapshots/", keep=f"-{number:06d}/")
+            if not earlier or earlier[-1].claim.job != claim.job:
+                run.leases.clear_others(claim.job)
         except StoreError as error:
             log.warning("Half-finished uploads of earlier attempts may be left: %s", error)
     return attempt
 
 
-def begin_seeded_run(run: Run, family: str, config: Config) -> Attempt:
-    """Begin a run whose first checkpoint comes from elsewhere. Its settings stand in for a preset from then on."""
-    if run.lacks_its_seed():
-        run.store.delete(["run.json"])
-    if run.exists() or not run.create(family, dataclasses.asdict(config), is_seeded=True):
-        raise UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
-    return _claim(run, config, uuid.uuid4().hex, 0, time.time())
-
-
-def _check_may_go_on(run: Run, earlier: list[AttemptRecord], job: str, max_failures: int) -> None:
-    own = [record for record in earlier if record.claim.job == job]
+def _check_may_go_on(run: Run, earlier: list[AttemptRecord], claim: Claim, max_failures: int) -> None:
+    own = [record for record in earlier if record.claim.job == claim.job]
+    if earlier and earlier[-1].claim.job != claim.job:
+        if own and (earlier[-1].cause is None or own[-1].cause == Cause.SUPERSEDED):
+            raise GaveUpError(f"Another job has taken over {run.url}, so this one stops. Give each job its own --out.")
+        run.leases.check(claim.job, earlier[-1], before=earlier[-1].last_seen)
     if not own:
         return
-    if earlier[-1].claim.job != job and (earlier[-1].cause is None or own[-1].cause == Cause.SUPERSEDED):
-        raise GaveUpError(f"Another job has taken over {run.url}, so this one stops. Give each job its own --out.")
-    last_progress = next((manifest.attempt for manifest in run.checkpoints.good()), 0)
+    check_same_code(own, claim.code)
+    if own[-1].cause == Cause.DIVERGED and own[-1].failure:
+        raise GaveUpError(own[-1].failure.message)
+    last_progress = next((entry.attempt for entry in run.checkpoints.entries() if entry.is_good), 0)
     fruitless = [record for record in own if record.number > last_progress]
     faults = [record for record in fruitless if record.cause in FAULTS]
     if len(faults) >= max_failures:

@@ -10,7 +10,7 @@ import xxhash
 from genk8s_trainers.runs.records import check_format, from_fields
 from genk8s_trainers.store import DamagedError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINTS, SNAPSHOTS = "checkpoints", "snapshots"
 """A snapshot has only what sampling needs. It lies apart, where nothing that resumes a run looks."""
 _SHARD_NAME = re.compile(r"[\w-]+\.safetensors")
@@ -34,6 +34,20 @@ class ShardFile:
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin:
+    """The place in the data at the step where the batch size or the data last changed."""
+
+    batch: int
+    set_size: int | None = None
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0
+    """Samples of that epoch that had been trained on."""
+    schedule_batch: int | None = None
+    """In a run of `train.epochs`, the batch size in whose steps the learning rate's schedule is counted."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Manifest:
     step: int
     attempt: int
@@ -48,6 +62,15 @@ class Manifest:
     weights_sha256: str
     files: list[ShardFile]
     kind: str = CHECKPOINTS
+    origin: Origin = dataclasses.field(kw_only=True)
+    build_seed: int = dataclasses.field(kw_only=True)
+    """The seed with which the model was first built. It outlasts a change of `train.seed`."""
+    frozen: dict[str, str] | None = None
+    """For each frozen tensor its digest or, if it is in the group `model`, `stored` or `changing`. Not in version 1."""
+    trouble_from: int | None = None
+    """The step whose weights gave the first of the latest series of skipped or outsized updates."""
+    is_first: bool = False
+    """Whether it is the first that the run saved."""
 
     @property
     def folder(self) -> str:
@@ -70,7 +93,10 @@ class Manifest:
         files = [from_fields(ShardFile, file) for file in body["files"]]
         if not all(_SHARD_NAME.fullmatch(file.name) for file in files):
             raise DamagedError(f"{where} names a file outside its folder.")
-        return from_fields(cls, body | {"files": files})
+        # Version 1 had neither field, and went by its settings.
+        train = body["config"]["train"]
+        origin = from_fields(Origin, body.get("origin") or {"batch": train["global_batch"]})
+        return from_fields(cls, {"build_seed": train["seed"]} | body | {"files": files, "origin": origin})
 
 
 def _checksum_of(body: dict[str, Any]) -> str:

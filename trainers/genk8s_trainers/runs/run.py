@@ -3,22 +3,22 @@
 import dataclasses
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from genk8s_trainers.config import Config
-from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.attempts import Attempt, AttemptRecord
-from genk8s_trainers.runs.catalog import Catalog
-from genk8s_trainers.runs.manifest import SNAPSHOTS
+from genk8s_trainers.runs.catalog import SAVED_MARKER, Catalog
+from genk8s_trainers.runs.history import Row, read_history
+from genk8s_trainers.runs.index import NEWEST_LEFT_OUT, Index
+from genk8s_trainers.runs.leases import Leases
+from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
 from genk8s_trainers.runs.records import check_format, read_all, read_record, without_secrets
 from genk8s_trainers.store import DESK_RETRY_SECONDS, open_store
 
 FORMAT_VERSION = 1
-_EXACT_KEYS = ("train.global_batch", "train.micro_batch")
 
 
 @dataclasses.dataclass
@@ -30,12 +30,26 @@ class Outcome:
     is_users_mistake: bool = False
 
 
+@dataclasses.dataclass
+class StartupFailure:
+    """Why a pod could not join its job."""
+
+    message: str
+    host: str
+    time: float
+
+
 class Run:
     def __init__(self, url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> None:
         self.store = open_store(url, retry_seconds)
         self.url = self.store.url
         self.checkpoints = Catalog(self.store)
         self.snapshots = Catalog(self.store, SNAPSHOTS)
+        self.leases = Leases(self.store)
+        self._attempts = Index(self.store, "attempts")
+
+    def catalog_of(self, manifest: Manifest) -> Catalog:
+        return self.snapshots if manifest.kind == SNAPSHOTS else self.checkpoints
 
     @property
     def name(self) -> str:
@@ -63,54 +77,31 @@ class Run:
     def lacks_its_seed(self) -> bool:
         """Whether it is a fork or an import that broke off before its first checkpoint."""
         is_seeded = (self._header() or {}).get("is_seeded", False)
-        return is_seeded and not self.has_begun()
+        return is_seeded and not self.has_begun() and SAVED_MARKER not in self.store.children()
 
     def has_begun(self) -> bool:
         """Whether it has weights of its own, so that `Config.starting_inputs` will not be read again."""
-        return any(entry.manifest or entry.damage for entry in self.checkpoints.entries())
-
-    def config(self) -> dict[str, Any]:
-        """The settings of the latest attempt."""
-        attempts = self.attempts()
-        return attempts[-1].claim.config if attempts else {}
-
-    def check_resumable(self, family: str, config: Config) -> None:
-        """Raise `UserError` if training with these settings cannot go on from what is stored here."""
-        if not self.exists():
-            return
-        if self.family != family:
-            raise UserError(f"{self.url} is a run of {self.family}, not of {family}. Choose another --out.")
-        newest = next((entry.manifest for entry in self.checkpoints.entries() if entry.manifest), None)
-        if newest is None:
-            if self.lacks_its_seed():
-                raise UserError(f"The fork or import that began {self.url} did not finish. Run that command again.")
-            return
-        is_exact = config.train.exact and newest.config["train"]["exact"]
-        changed = changed_fixed_keys(newest.config, config, _EXACT_KEYS if is_exact else ())
-        if changed:
-            raise UserError(
-                f"{self.url} was trained with other settings: {', '.join(changed)}.\n"
-                "Resume it with the settings it had, or choose another --out."
-            )
+        return any(entry.info or entry.damage for entry in self.checkpoints.entries())
 
     def attempt_numbers(self) -> list[int]:
         return sorted(int(name) for name in self.store.children("attempts/") if name.isdecimal())
 
     def attempts(self) -> list[AttemptRecord]:
-        numbers = self.attempt_numbers()
-        records = read_all(lambda number: Attempt(self.store, number).read(number == numbers[-1]), numbers)
-        return [record for record in records if record]
+        """Oldest first. The index stands in for the older ones, also where their folders have been removed."""
+        indexed, numbers = self._attempts.records, self.attempt_numbers()
+        unread = [number for number in numbers if str(number) not in indexed]
+        fresh = [r for r in read_all(lambda n: Attempt(self.store, n).read(n == numbers[-1]), unread) if r]
+        records = sorted([*map(AttemptRecord.from_json, indexed.values()), *fresh], key=lambda record: record.number)
+        if settled := [record for record in fresh if record.number <= numbers[-1] - NEWEST_LEFT_OUT]:
+            self._attempts.update(indexed | {str(record.number): dataclasses.asdict(record) for record in settled})
+        return records
 
-    def history(self) -> list[dict[str, Any]]:
-        """The logged rows in step order. Of steps that were trained twice, the later attempt's rows stand."""
-        rows: dict[int, dict[str, Any]] = {}
-        for record in self.attempts():
-            if (start := record.progress.start_step) is not None:
-                while rows and next(reversed(rows)) > start:
-                    rows.popitem()
-            for row in Attempt(self.store, record.number).history():
-                rows.setdefault(row["step"], {}).update(row)
-        return [rows[step] for step in sorted(rows)]
+    def history(self) -> list[Row]:
+        return list(self.stream_history())
+
+    def stream_history(self, after: int = -1) -> Iterator[Row]:
+        """The logged rows of the steps above `after`, in order."""
+        return read_history(self.store, self.attempts(), after)
 
     def logs(self, rank: int | None = None) -> list[str]:
         return [line for number in self.attempt_numbers() for line in Attempt(self.store, number).logs(rank)]
@@ -118,10 +109,14 @@ class Run:
     def write_preview(self, step: int, name: str, content: bytes) -> None:
         self.store.write(f"previews/{step:010d}/{name}", content)
 
-    def previews(self) -> dict[int, list[str]]:
-        """The keys of the preview files, by step."""
+    def preview_steps(self) -> list[int]:
+        return [int(name) for name in self.store.children("previews/") if name.isdecimal()]
+
+    def previews(self, steps: Iterable[int] | None = None) -> dict[int, list[str]]:
+        """The keys of the preview files of these steps, or of all."""
+        folders = ["previews/"] if steps is None else [f"previews/{step:010d}/" for step in steps]
         found: dict[int, list[str]] = {}
-        for key in self.store.sizes("previews/"):
+        for key in (key for keys in read_all(self.store.sizes, folders) for key in keys):
             _, step, *path = key.split("/")
             if step.isdecimal() and path and not path[-1].startswith("."):
                 found.setdefault(int(step), []).append(key)
@@ -134,11 +129,16 @@ class Run:
         fields = dataclasses.asdict(outcome) | {"message": without_secrets(outcome.message)}
         self.store.create_json(_outcome_key(job), fields)
 
-    def note_false_start(self, job: str, host: str) -> int:
-        """Count a start that failed on this host. Every new attempt begins the count anew."""
-        folder = f"jobs/{quote(job, safe='')}/false-starts/{len(self.attempt_numbers())}-{quote(host, safe='')}/"
+    def note_startup_failure(self, job: str, failure: StartupFailure) -> int:
+        """Record it, and return how many its host has had. Every new attempt begins the count anew."""
+        self.store.write_json(_startup_failure_key(job), vars(failure) | {"message": without_secrets(failure.message)})
+        host = quote(failure.host, safe="")
+        folder = f"jobs/{quote(job, safe='')}/false-starts/{len(self.attempt_numbers())}-{host}/"
         self.store.write(folder + uuid.uuid4().hex, b"")
         return len(self.store.children(folder))
+
+    def latest_startup_failure(self, job: str) -> StartupFailure | None:
+        return read_record(self.store, _startup_failure_key(job), StartupFailure)
 
     def _header(self) -> dict[str, Any] | None:
         header = self.store.read_json("run.json")
@@ -149,11 +149,8 @@ class Run:
         return header
 
 
-def changed_fixed_keys(stored: dict[str, Any], config: Config, also: Sequence[str] = ()) -> list[str]:
-    """The settings that give the weights their meaning and differ from the stored ones, with both values."""
-    old, new = flatten(stored), flatten(dataclasses.asdict(config))
-    fixed = [key for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed or key in also]
-    return [f"{key} ({old[key]}, now {new[key]})" for key in fixed if old.get(key, new[key]) != new[key]]
+def _startup_failure_key(job: str) -> str:
+    return f"jobs/{quote(job, safe='')}/startup-failure.json"
 
 
 def _outcome_key(job: str) -> str:

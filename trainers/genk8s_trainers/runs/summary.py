@@ -3,11 +3,15 @@
 import dataclasses
 from typing import Any
 
-from genk8s_trainers.runs.attempts import AttemptRecord, Failure
-from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.runs.attempts import AttemptRecord, Failure, evaluation_failures_of
+from genk8s_trainers.runs.catalog import Entry
+from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.goodput import describe_goodput, goodput_of
 from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.runs.retention import surplus
 from genk8s_trainers.runs.run import Outcome, Run
+from genk8s_trainers.runs.settings import change_log, latest_settings, stages
 
 __all__ = ["describe_goodput", "summarize"]
 
@@ -22,17 +26,23 @@ _STATES: dict[str | None, str] = {
 
 def summarize(run: Run) -> dict[str, Any]:
     family, attempts, entries = run.family, run.attempts(), run.checkpoints.entries()
-    good = [entry.manifest for entry in entries if entry.manifest and not entry.damage]
-    newest = good[0] if good else None
+    good = [entry for entry in entries if entry.is_good]
+    newest = run.checkpoints.manifest(good[0]) if good else None
     snapshots = run.snapshots.entries()
     # Of a step that was trained twice, the later attempt's stands.
-    kept = {entry.step: entry.manifest for entry in reversed(snapshots) if entry.manifest and not entry.damage}
+    kept = {entry.step: entry for entry in reversed(snapshots) if entry.is_good}
     outcome = run.outcome(attempts[-1].claim.job) if attempts else None
-    state = _state(attempts, outcome)
+    state = _state(attempts, outcome, newest)
+    trained = stages(attempts, newest)
+    settings = flatten(trained[-1].settings) if trained else latest_settings(run) or {}
+    keep_last, keep_trail = settings.get("checkpoint.keep_last", len(good)), settings.get("checkpoint.keep_trail", True)
+    only_held = [entry for entry in surplus(entries, keep_last, keep_trail) if entry.is_good and entry.is_held]
     latest_first = [record.progress for record in reversed(attempts)]
     metrics = next((progress.metrics for progress in latest_first if progress.metrics), {})
     total_steps = next((progress.total_steps for progress in latest_first if progress.total_steps), None)
     reason = outcome.message if outcome and not outcome.succeeded else None
+    if state == "diverged" and attempts[-1].failure:
+        reason = attempts[-1].failure.message
     failure = _first_failure(attempts) or (Failure(reason) if reason else None)
     return {
         "run": run.url,
@@ -43,24 +53,35 @@ def summarize(run: Run) -> dict[str, Any]:
         "total_steps": total_steps or (newest.total_steps if newest else None),
         "seconds_left": _seconds_left(attempts[-1]) if state == "running" else None,
         "weights_sha256": newest.weights_sha256 if newest else None,
-        "checkpoints": [_describe_stored(manifest) for manifest in reversed(good)],
+        "checkpoints": [_describe_stored(entry) for entry in reversed(good) if entry not in only_held],
+        "held_checkpoints": [_describe_stored(entry) for entry in reversed(only_held)],
         "snapshots": [_describe_stored(kept[step]) for step in sorted(kept)],
         "damaged_checkpoints": [
             {"step": entry.step, "damage": entry.damage} for entry in entries + snapshots if entry.damage
         ],
         "checkpoint_failures": sum(progress.checkpoint_failures for progress in latest_first),
         "checkpoint_error": latest_first[0].checkpoint_error if attempts else None,
+        "evaluation_failures": evaluation_failures_of(attempts),
+        "evaluation_errors": latest_first[0].evaluation_errors if attempts else {},
         "metrics": metrics,
+        "settings": settings,
+        "changes": change_log(trained),
         "attempts": [_describe_attempt(record) for record in attempts],
         "error": dataclasses.asdict(failure) if failure else None,
         "goodput": goodput_of(attempts),
     }
 
 
-def _state(attempts: list[AttemptRecord], outcome: Outcome | None) -> str:
+def _state(attempts: list[AttemptRecord], outcome: Outcome | None, newest: Manifest | None) -> str:
+    last = attempts[-1] if attempts else None
+    if last and last.cause == Cause.DIVERGED:
+        return "diverged"
     if outcome and not outcome.succeeded:
         return "failed"
-    return _STATES.get(attempts[-1].cause, "interrupted") if attempts else "interrupted"
+    # A run whose last checkpoint is lost or damaged has steps to train again.
+    if last is None or (last.cause in COMPLETE and (newest is None or newest.step < (last.progress.step or 0))):
+        return "interrupted"
+    return _STATES.get(last.cause, "interrupted")
 
 
 def _first_failure(attempts: list[AttemptRecord]) -> Failure | None:
@@ -82,8 +103,9 @@ def _seconds_left(record: AttemptRecord) -> float | None:
     return pace * max(0, int(last_step) - progress.step)
 
 
-def _describe_stored(manifest: Manifest) -> dict[str, Any]:
-    return {name: getattr(manifest, name) for name in ("step", "attempt", "bytes", "time", "weights_sha256")}
+def _describe_stored(entry: Entry) -> dict[str, Any]:
+    facts = {name: getattr(entry.info, name) for name in ("bytes", "time", "weights_sha256")}
+    return {"step": entry.step, "attempt": entry.attempt} | facts
 
 
 def _describe_attempt(record: AttemptRecord) -> dict[str, Any]:
@@ -97,5 +119,6 @@ def _describe_attempt(record: AttemptRecord) -> dict[str, Any]:
         "ended": record.last_seen if record.cause else None,
         "cause": record.cause,
         "code_version": record.claim.code_version,
+        "code": record.claim.code,
         "error": dataclasses.asdict(record.failure) if record.failure else None,
     }

@@ -69,7 +69,7 @@ class Lpips(nn.Module):
         self.register_buffer("shift", torch.tensor(_SHIFT).view(3, 1, 1), persistent=False)
         self.register_buffer("scale", torch.tensor(_SCALE).view(3, 1, 1), persistent=False)
         for name, shape in (trunk_shapes(net) | channel_shapes(net)).items():
-            self.register_buffer(_buffer_name(name), torch.empty(shape), persistent=False)
+            self.register_buffer(_buffer_name(name), torch.zeros(shape), persistent=False)
 
     def load(self) -> "Lpips":
         """Read the files now, if that has not been done."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import BinaryIO
 from genk8s_trainers.store.base import MissingKeyError, Store, StoreAccessError, StoreError
 
 _PARTIAL = ".partial"
+_STAGED_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 _FOLDER_RETRIES = 20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
@@ -63,7 +65,8 @@ class FolderStore(Store):
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         with self._explained("list", prefix):
             for path in self._files(self._root / prefix):
-                if path.suffix == _PARTIAL and not (keep and keep in path.relative_to(self._root).as_posix()):
+                is_kept = keep and keep in path.relative_to(self._root).as_posix()
+                if _STAGED_NAME.fullmatch(path.name) and not is_kept:
                     _remove(path)
 
     def _files(self, folder: Path) -> Iterator[Path]:
@@ -106,6 +109,8 @@ class FolderStore(Store):
             message = f"Cannot {action} {path}: {error.strerror}."
             if error.errno in _REFUSALS:
                 raise StoreAccessError(f"{message} Check that {self.url} is a folder that you may use.") from None
+            if error.errno == errno.EFBIG:
+                raise StoreAccessError(f"{message} Raise `ulimit -f`, or use a disk that takes larger files.") from None
             raise StoreError(f"{message} Check the disk and its free space.") from None
 
 

@@ -22,7 +22,10 @@ from genk8s_trainers.inputs import (
     training_inputs,
 )
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.claiming import check_is_idle
 from genk8s_trainers.runs.forking import checkpoint_at
+from genk8s_trainers.runs.resuming import check_resumable
+from genk8s_trainers.runs.settings import latest_settings
 from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
 from genk8s_trainers.store.base import NoAccessError
 
@@ -96,12 +99,11 @@ def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterato
 def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     run = Run(work.out, _RETRY_SECONDS)
     is_visible = is_remote(work.out) and desk.ask(run.exists)
-    is_ours = is_visible and run.exists() and run.family == work.family
-    config = settings.resolve(work, run.base_config() if is_ours else None)
+    config = settings.resolve(work, latest_settings(run, work.family) if is_visible else None)
     default_data_path(config, bucket)
     if is_visible:
-        run.check_resumable(work.family, config)
-        _check_is_idle(run)
+        check_is_idle(run)
+        check_resumable(run, work.family, config, work.is_named)
     inputs = training_inputs(config, run if is_visible else None)
     if (first := inputs.get("init.path")) and is_remote(first):
         desk.ask(lambda: check_first_weights(first, config.init.step))
@@ -123,7 +125,12 @@ def _model_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
             return None
         if run.family != work.family:
             raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct {flag}.")
-        return find_family(work.family_at_desk).restore(checkpoint_at(run, step).config, overrides)
+        manifest = checkpoint_at(run, step)
+        config = find_family(work.family_at_desk).restore(manifest.config, overrides)
+        if step is not None:
+            # The job may wait in a queue while the run trains on.
+            run.catalog_of(manifest).hold(manifest, work.job_id)
+        return config
 
     others = {f"--with {location}": location for location in work.companions}
     if (config := stored(work.source, "--family", work.step, work.overrides)) is None:
@@ -140,13 +147,3 @@ def _check_exists(key: str, location: str, advice: str | None) -> None:
     if not exists(location):
         how = " with `genk8s prepare`" if key == "data.path" else ""
         raise UserError(f"There is nothing at {location}. {advice or f'Put the data there{how}, or correct {key}.'}")
-
-
-def _check_is_idle(run: Run) -> None:
-    """Its trainer may be in another namespace, or on a laptop."""
-    attempts = run.attempts()
-    if attempts and attempts[-1].cause is None:
-        raise UserError(
-            f"Something is training {run.url}. Stop that or choose another --out; "
-            "if it has just been killed, wait a minute or add --skip-checks."
-        )

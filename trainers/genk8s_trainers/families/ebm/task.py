@@ -92,13 +92,7 @@ class EbmTask(Task[EbmConfig]):
         return artist.point_files(indices) if self.config.is_plane else artist.picture_files(indices)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        try:
-            yield (
-                "samples.png",
-                self._preview_points(model, batch) if self.config.is_plane else self._preview(model, batch),
-            )
-        except UserError as error:
-            log.warning("No preview: %s", error)
+        yield "samples.png", self._preview_points(model, batch) if self.config.is_plane else self._preview(model, batch)
 
     def _preview(self, model: nn.Module, batch: Batch) -> bytes:
         guidance, labels = self.config.preview.guidance, batch["label"][:GRID_PICTURES]

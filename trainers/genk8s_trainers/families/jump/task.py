@@ -102,10 +102,7 @@ class JumpTask(Task[JumpConfig]):
             yield f"progress-{number:03}.csv", results.as_csv(stage, self.about, indices)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        try:
-            yield from self._previews(model, batch["x"])
-        except UserError as error:
-            log.warning("No preview: %s", error)
+        return self._previews(model, batch["x"])
 
     def score(self, model: nn.Module) -> Mapping[str, float]:
         if self.about.form == IMAGES or not self.config.eval.count:

@@ -20,7 +20,7 @@ _RENAMED = {
     "accelerator.mixed_precision": "train.precision",
     **{f"optimizer.{key}": f"optim.{key}" for key in ("lr", "weight_decay", "beta1", "beta2")},
     "optimizer.max_grad_norm": "optim.clip_norm",
-    "optimizer.skip_grad_norm": "optim.spike_norm",
+    "optimizer.skip_grad_norm": "optim.spike_ratio",
     "optimizer.skip_grad_iter": "optim.spike_after",
     "lr_scheduler.type": "schedule.name",
     "lr_scheduler.warm_up_iters": "schedule.warmup_steps",
@@ -58,8 +58,9 @@ def original_settings(original: Original) -> dict[str, Any]:
         settings["tokenizer.name"] = "maskgit" if original.take("tokenizer.params.num_embeddings") else "llamagen"
     if settings.pop("model.grad_checkpointing", None):
         original.dropped["ar_model.params.grad_checkpointing"] = "train.micro_batch bounds the memory for less work"
-    if "optim.spike_norm" in settings:
-        original.notes.append("optimizer.skip_grad_norm now tests the global norm before clipping, so it sees spikes.")
+    if "optim.spike_ratio" in settings:
+        # The original tests a sum of norms after clipping, which no spike can raise.
+        original.notes.append("optimizer.skip_grad_norm is taken as a multiple of recent norms, so it sees spikes.")
     original.drop("the original never reads them either", *_DEAD)
     original.drop("they follow from the weights", "ar_model.target", "tokenizer.params.*")
     original.drop("train.micro_batch decides the accumulation", "accelerator.gradient_accumulation_steps")

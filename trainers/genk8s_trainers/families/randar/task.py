@@ -106,11 +106,7 @@ class RandarTask(Task[RandarConfig]):
         return self._artist(model).samples(indices)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        try:
-            return self._artist(model).previews(batch)
-        except UserError as error:
-            log.warning("No previews: %s", error)
-            return iter(())
+        return self._artist(model).previews(batch)
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
         """A `guidance` replaces the scale at the last code, as in the original's search."""

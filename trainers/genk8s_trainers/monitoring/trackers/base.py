@@ -76,9 +76,9 @@ class Recorder:
     def catch_up(self) -> None:
         """Record what earlier attempts put in the run's history but not in a segment, because they were killed."""
         run, recorded = self._context.run, self._newest_step
-        rows = {row["step"]: row for row in run.history() if row["attempt"] < self._context.attempt}
-        previews = run.previews() if rows else {}
-        for step in sorted(step for step in {*rows, *previews} if step > recorded):
+        rows = {row["step"]: row for row in run.stream_history(recorded) if row["attempt"] < self._context.attempt}
+        previews = run.previews(step for step in run.preview_steps() if step > recorded)
+        for step in sorted({*rows, *previews}):
             if step in rows:
                 self.scalars(step, rows[step])
             try:

@@ -1,0 +1,40 @@
+"""Building a task's model, the same way each time."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from genk8s_trainers.engine.frozen import Frozen, classify
+from genk8s_trainers.engine.seeding import seed_all
+from genk8s_trainers.engine.task import Task
+from genk8s_trainers.errors import UserError
+
+
+def build_model(task: Task[Any], device: torch.device, seed: int) -> nn.Module:
+    seed_all(seed, "model")
+    try:
+        model = task.build_model()
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in ("allocate memory", "overflow")):
+            raise
+        raise UserError("The model does not fit this machine's memory. Check the settings of its size.") from None
+    model = model.to(device)
+    if task.config.train.channels_last:
+        # A convolution's output takes its weight's layout, so the images follow.
+        nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+    return model
+
+
+def classify_frozen(task: Task[Any], model: nn.Module, seed: int, known: Mapping[str, str] | None = None) -> Frozen:
+    """Which of the frozen tensors must be stored, of a model that was built with `seed`."""
+
+    def build_again() -> nn.Module:
+        # The task may hold on to what it has built, or seed a generator of its own from the config.
+        config = copy.deepcopy(task.config)
+        config.train.seed += 1
+        return build_model(type(task)(config, task.derived), torch.device("cpu"), seed + 1)
+
+    return classify(model, build_again, known)

@@ -1,0 +1,118 @@
+"""The parts of a model that do not train: their mode, which of their tensors are saved, and checking the others."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.wording import some_of
+
+STORED, CHANGING = "stored", "changing"
+Frozen = dict[str, str]
+"""For each frozen tensor, `STORED`, `CHANGING`, or the digest of one that `build_model` gives alike each time."""
+
+_SMALL_BYTES, _LOOSE_BYTES = 4 * 2**20, 64 * 2**20
+
+
+def enter_training_mode(model: nn.Module) -> None:
+    """A part whose parameters are all frozen keeps the mode that `build_model` gave it."""
+    modes = {module: module.training for part in _frozen_parts(model) for module in part.modules()}
+    model.train()
+    for module, mode in modes.items():
+        module.training = mode
+
+
+def saved_weights(model: nn.Module, frozen: Mapping[str, str] | None = None) -> dict[str, Tensor]:
+    """The trainable parameters, the persistent buffers, and the frozen tensors that are stored."""
+    weights = {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if isinstance(tensor, Tensor) and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+    }
+    stored = {name for name, kind in (frozen or {}).items() if kind in (STORED, CHANGING)}
+    return weights | {name: tensor for name, tensor in frozen_tensors(model).items() if name in stored}
+
+
+def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: parameter.detach() for name, parameter in named if not parameter.requires_grad}
+
+
+def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The frozen parameters, and the buffers and attributes that a state dict leaves out."""
+    state = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, Tensor)}
+    others = dict(model.named_buffers())
+    for prefix, module in model.named_modules():
+        attributes = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+        others |= {f"{prefix}.{name}".lstrip("."): value for name, value in attributes.items()}
+    # The hooks of weight and spectral norm leave attributes that only stand for parameters.
+    memory = {tensor.data_ptr() for tensor in state.values() if tensor.layout == torch.strided}
+    return frozen_parameters(model) | {
+        name: tensor
+        for name, tensor in others.items()
+        if name not in state and tensor.layout == torch.strided
+        if not (tensor.requires_grad or tensor.data_ptr() in memory)
+    }
+
+
+def classify(model: nn.Module, build_again: Callable[[], nn.Module], known: Mapping[str, str] | None = None) -> Frozen:
+    """Decide which frozen tensors to store. `known` holds what an earlier checkpoint decided.
+
+    A second build with another seed shows which ones were drawn at random, or came from `init.path`.
+    """
+    parameters, tensors = frozen_parameters(model), frozen_tensors(model)
+    frozen = {name: kind for name, kind in (known or {}).items() if name in tensors}
+    # Small tensors cost nothing to store, and a computed table may differ in its last bits on another machine.
+    in_parts = {parameter.data_ptr() for part in _frozen_parts(model) for parameter in part.parameters()}
+    loose = {name: tensor for name, tensor in parameters.items() if tensor.data_ptr() not in in_parts}
+    for group, limit in ((parameters, _SMALL_BYTES), (loose, _LOOSE_BYTES)):
+        if sum(tensor.nbytes for tensor in group.values()) <= limit:
+            frozen = dict.fromkeys(group, STORED) | frozen
+    if undecided := [name for name in (tensors if known is None else parameters) if name not in frozen]:
+        again = frozen_tensors(build_again())
+        for name in undecided:
+            digest = digest_of(tensors[name])
+            if name not in again or digest_of(again[name]) != digest:
+                frozen[name] = STORED
+            elif name in parameters:
+                frozen[name] = digest
+    return frozen
+
+
+def differing(model: nn.Module, frozen: Mapping[str, str] | None) -> list[str]:
+    """The frozen parameters that are known only by a digest, and do not match it."""
+    digests = {name: kind for name, kind in (frozen or {}).items() if kind not in (STORED, CHANGING)}
+    parameters = frozen_parameters(model)
+    return [name for name, digest in digests.items() if name in parameters and digest_of(parameters[name]) != digest]
+
+
+def check_frozen(model: nn.Module, frozen: Mapping[str, str] | None, source: str) -> None:
+    if names := differing(model, frozen):
+        raise UserError(
+            f"The frozen weights here are not those of {source}, in {some_of(names)}.\n"
+            "Let build_model load the same ones. To train on with these instead, start a new run with init.path."
+        )
+
+
+def digest_of(tensor: Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(_bytes_of(tensor).cpu().numpy().data)
+
+
+def quick_sum(tensor: Tensor) -> Tensor:
+    """A checksum that stays on the device. A tensor's version counter would miss a write through `.data`."""
+    content = _bytes_of(tensor)
+    is_aligned = len(content) % 8 == content.storage_offset() % 8 == 0
+    return (content.view(torch.int64) if is_aligned else content).sum()
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().flatten().view(torch.uint8)
+
+
+def _frozen_parts(model: nn.Module) -> list[nn.Module]:
+    trains = [parameter.requires_grad for parameter in model.parameters()]
+    if trains and not any(trains):
+        return [model]
+    return [part for child in model.children() for part in _frozen_parts(child)] if not all(trains) else []
