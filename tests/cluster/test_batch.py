@@ -46,7 +46,8 @@ def test_prepare_train_sample_and_score_a_family_given_by_code(bare_desk, monkey
     submit("draw", "sample", "paint", "sample.batch=2", "--count", 5, "--family", family)
     submit("score", "eval", "paint", "eval.count=0", "--family", family)
     finish("draw"), finish("score")
-    assert len(bucket.sizes("runs/paint/samples/draw/")) == 5
+    assert len(bucket.read_json("runs/paint/samples/draw/.genk8s-samples.json")["files"]) == 5
+    assert len([key for key in bucket.sizes("runs/paint/samples/draw/") if "/part-" in key]) == 5
     (report,) = bucket.sizes("runs/paint/evaluations/")
     assert json.loads(bucket.read(report))["scores"]["loss"] == pytest.approx((8 / 255) ** 2, rel=0.3)
     assert "held-out loss" in desk.genk8s("logs", "score").stdout

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +18,7 @@ from genk8s_trainers.batch.meeting import Meeting, StoredModel
 from genk8s_trainers.batch.sample import Sample
 from genk8s_trainers.batch.score import Score
 from genk8s_trainers.engine.sharing import even_ranges
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.store import open_store
 from tests.support.painter import PAINTER
@@ -51,19 +53,53 @@ def test_a_stopped_pod_leaves_its_part_to_the_others(painted, bucket, proxy, tmp
 
     model = StoredModel(str(run), None, ["sample.batch=2"])
     assert Sample(model, f"{run}/jobs/j", 9, bucket)()["files"] == 9
-    assert len([path for method, path in proxy.seen if method == "PUT"]) == 5
+    assert len([path for method, path in proxy.seen if method == "PUT" and ".genk8s-samples" not in path]) == 5
     Sample(model, f"{run}/jobs/alone", 9, str(tmp_path / "alone"))()
     assert files_in(bucket) == files_in(tmp_path / "alone")
-    assert len(set(files_in(bucket).values())) == 9
+    assert len({content for key, content in files_in(bucket).items() if key.startswith("part-")}) == 9
 
 
 def test_a_small_job_draws_what_the_desk_draws(painted, tmp_path):
     Sample(StoredModel(str(painted), 1, []), str(tmp_path / "meeting"), 3, str(tmp_path / "job"))()
     invoke("sample", painted, "--count", 3, "--step", 1, "--out", tmp_path / "desk")
     at_the_desk = files_in(tmp_path / "desk")
-    listed = json.loads(at_the_desk.pop(".genk8s-samples.json"))["files"]
     assert files_in(tmp_path / "job") == at_the_desk
-    assert listed == sorted(at_the_desk)
+    listed = json.loads(at_the_desk.pop(".genk8s-samples.json"))["files"]
+    assert list(listed) == sorted(at_the_desk)
+
+
+def test_jobs_and_the_desk_replace_each_others_draws_whole(painted, location, tmp_path):
+    def job(name, count):
+        Sample(StoredModel(str(painted), None, ["sample.batch=2"]), str(tmp_path / name), count, location)()
+
+    def drawn():
+        return sorted(key.partition("/")[0] for key in files_in(location) if key.endswith(".png"))
+
+    open_store(location).write("part-00002/notes.txt", b"mine")
+    job("first", 6)
+    job("second", 3)
+    assert drawn() == ["part-00000", "part-00000", "part-00001"]
+    invoke("sample", painted, "--count", 2, "--out", location)
+    assert len(drawn()) == 2 and not any(name.startswith("part-") for name in drawn())
+    job("third", 4)
+    assert drawn() == ["part-00000", "part-00000", "part-00001", "part-00001"]
+    assert files_in(location)["part-00002/notes.txt"] == b"mine"
+
+
+def test_a_job_is_refused_at_once_if_its_joined_file_is_the_users(painted, location, tmp_path, monkeypatch):
+    monkeypatch.setattr(find_family(PAINTER).load_task(), "sample_part", lambda *_: iter([("y.csv", b"y\n1\n")]))
+    open_store(location).write("y.csv", b"mine")
+    with pytest.raises(UserError, match=r"y\.csv exists"):
+        Sample(StoredModel(str(painted), None, ["sample.batch=4"]), str(tmp_path / "meeting"), 10, location)()
+    assert files_in(location) == {"y.csv": b"mine"}
+
+
+@pytest.mark.parametrize("count", [0, -1, 10**12])
+def test_an_absurd_count_is_refused(count):
+    with pytest.raises(UserError, match="--count"):
+        Sample(StoredModel("run", None, []), "meeting", count, "out")
+    for command in (["sample", "run"], ["submit", "sample", "s3://bucket/run", "--dry-run"]):
+        assert invoke(*command, "--count", count).exit_code == 2
 
 
 def test_without_a_count_a_job_takes_the_familys(painted, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from genk8s.describe import describe_run
 from genk8s.progress import showing_progress
 from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import merge, parse_overrides
+from genk8s_trainers.counts import MOST_SAMPLES
 from genk8s_trainers.family import find_family, find_stored_family
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
@@ -47,7 +48,9 @@ def inspect(
 def sample(
     location: RunLocation,
     overrides: Overrides = None,
-    count: Annotated[int | None, typer.Option(min=1, help="Samples to draw; by default 16 in most families.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=MOST_SAMPLES, help="Samples to draw; by default 16 in most families.")
+    ] = None,
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
     companions: Annotated[

@@ -16,6 +16,7 @@ from genk8s.describe import printable
 from genk8s.submission.checks.finding import Level
 from genk8s.submission.placement import OPTIONS
 from genk8s.submission.work import GRACE_SECONDS
+from genk8s_trainers.counts import MOST_SAMPLES
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.wording import counted
 
@@ -45,7 +46,9 @@ def submit(
     image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
     code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="For sample: samples to draw, as at the desk.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=MOST_SAMPLES, help="For sample: samples to draw, as at the desk.")
+    ] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
     companions: Annotated[
         list[str] | None, typer.Option("--with", metavar="RUN", help="For sample: another run to compose with.")

@@ -89,7 +89,7 @@ def test_runs_compose_alike_at_the_desk_and_in_a_job_whose_pods_agree_on_the_ste
 
     def job(name):
         Sample(StoredModel("ring", None, [], None, ["bar"]), str(tmp_path / name), 3, str(tmp_path / f"{name}.out"))()
-        return {file.name: file.read_bytes() for file in (tmp_path / f"{name}.out").iterdir()}
+        return {file.name: file.read_bytes() for file in (tmp_path / f"{name}.out").glob("[!.]*")}
 
     assert job("first") == desk
     assert json.loads((tmp_path / "first/step.json").read_text()) == {"step": 4, "with": [4]}

@@ -8,20 +8,25 @@ import mmap
 import re
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from genk8s_trainers.batch.meeting import Meeting, Report, StoredModel
-from genk8s_trainers.engine.sampling import evaluating
+from genk8s_trainers.counts import MOST_SAMPLES
+from genk8s_trainers.engine.sampling import evaluating, open_ledger
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.sharing import MOST_PARTS, Sharing, even_ranges
 from genk8s_trainers.engine.stored import Trained
+from genk8s_trainers.engine.task import File
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.progress import LoggedProgress
 from genk8s_trainers.store import Store, open_store
 from genk8s_trainers.wording import counted
+
+_JOINED = (".npz", ".csv")
 
 
 @dataclasses.dataclass
@@ -32,6 +37,10 @@ class Sample:
     """None takes the family's usual count."""
     out: str
 
+    def __post_init__(self) -> None:
+        if self.count is not None and not 1 <= self.count <= MOST_SAMPLES:
+            raise UserError(f"--count must be between 1 and {MOST_SAMPLES:,}, not {self.count}.")
+
     def __call__(self) -> Report:
         return Meeting(self.meeting).hold(self.model, self._sample)
 
@@ -41,14 +50,19 @@ class Sample:
         batches = even_ranges(-(-count // size), MOST_PARTS)
         parts = [range(part.start * size, min(part.stop * size, count)) for part in batches]
         has_folders = len(parts) > 1 and not task.has_distinct_parts()
+        ledger = open_ledger(task, out)
+
+        def files_of(number: int) -> Iterator[File]:
+            for name, content in task.sample_part(trained.model, parts[number]):
+                if has_folders and name.endswith(_JOINED):
+                    # The joined file comes last, and its name should not fail the job only then.
+                    ledger.check_free([name])
+                yield f"part-{number:05d}/{name}" if has_folders else name, content
 
         def draw(number: int) -> bytes:
-            folder, keys = f"part-{number:05d}/" if has_folders else "", []
             seed_all(task.config.sample.seed, "sample", number)
             with evaluating(trained.model):
-                for name, content in task.sample_part(trained.model, parts[number]):
-                    out.write(folder + name, content)
-                    keys.append(folder + name)
+                keys = ledger.write(files_of(number))
             progress(parts[number].stop, count)
             return json.dumps(keys).encode()
 
@@ -57,15 +71,24 @@ class Sample:
             raise UserError("No part gave a file. The warnings in the log say why; correct --input.")
         arrays = collections.defaultdict(list)
         for key in keys:
-            if has_folders and key.endswith((".npz", ".csv")):
+            if has_folders and key.endswith(_JOINED):
                 arrays[key.partition("/")[2]].append(key)
         whole = [name for name, pieces in arrays.items() if len(pieces) == len(parts)]
 
         def join(number: int) -> bytes:
             name = whole[number]
-            return (_join_tables if name.endswith(".csv") else _join_arrays)(out, arrays[name], name)
+            pieces = arrays[name]
+            ledger.write(
+                [(name, _join_tables(out, pieces) if name.endswith(".csv") else _join_arrays(out, pieces, name))]
+            )
+            return b""
+
+        def finish(_: int) -> bytes:
+            ledger.finish([*keys, *whole])
+            return b""
 
         sharing.map("arrays", len(whole), join)
+        sharing.map("ledger", 1, finish)
         return {"step": trained.step, "out": out.url, "files": len(keys) + len(whole)}
 
     @staticmethod
@@ -73,18 +96,17 @@ class Sample:
         return f"Wrote {counted(report['files'], 'file')} from step {report['step']} to {report['out']}"
 
 
-def _join_tables(store: Store, pieces: list[str], key: str) -> bytes:
+def _join_tables(store: Store, pieces: list[str]) -> memoryview:
     """One CSV of the parts' rows, under the header that each of them has."""
     joined = bytearray()
     for piece in pieces:
         content = store.read(piece)
         # A name in quotes may hold a line break.
         joined += re.sub(rb'\A(?:[^"\n]|"[^"]*")*+\n', b"", content) if joined else content
-    store.write(key, memoryview(joined))
-    return b""
+    return memoryview(joined)
 
 
-def _join_arrays(store: Store, pieces: list[str], key: str) -> bytes:
+def _join_arrays(store: Store, pieces: list[str], key: str) -> memoryview:
     """One .npz of the parts' arrays, end to end, as ADM's evaluator wants. It may be larger than a pod's memory."""
 
     def read(piece: str) -> Any:
@@ -107,5 +129,4 @@ def _join_arrays(store: Store, pieces: list[str], key: str) -> bytes:
                     for piece in pieces:
                         member.write(read(piece)[name].tobytes())
         file.flush()
-        store.write(key, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-    return b""
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,8 @@ from torch import nn
 from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.seeding import seed_all, seed_of
 from genk8s_trainers.engine.task import Dataset, File, Task
-from genk8s_trainers.errors import UserError
-from genk8s_trainers.store import Store
-
-_LEDGER = ".genk8s-samples.json"
+from genk8s_trainers.ledger import Ledger
+from genk8s_trainers.store import Store, is_remote, open_store
 
 
 @contextlib.contextmanager
@@ -41,23 +40,24 @@ def draw_previews(task: Task[Any], model: nn.Module, dataset: Dataset, device: t
         return list(task.preview(model, batch))
 
 
+def open_ledger(task: Task[Any], out: Store) -> Ledger:
+    """Where a new draw goes. It must not replace the samples that it starts from."""
+    ledger = Ledger(out)
+    if source := getattr(task.config.sample, "input", None):
+        given, folder = (
+            PurePosixPath(url) if is_remote(url) else Path(url).resolve() for url in (open_store(source).url, out.url)
+        )
+        if given.is_relative_to(folder):
+            ledger.check_not_input("/".join(given.relative_to(folder).parts))
+    return ledger
+
+
 def write_samples(task: Task[Any], model: nn.Module, count: int, out: Store) -> list[str]:
-    """Draw `count` samples, and return the keys written. Only earlier samples are ever replaced."""
-    earlier = set((out.read_json(_LEDGER) or {}).get("files", ()))
-    taken, listed, keys = set(out.children()), set[str](), []
+    """Draw `count` samples in place of the earlier draw, and return the keys written."""
+    ledger = open_ledger(task, out)
     seed_all(task.config.sample.seed, "sample", 0)
-    try:
-        with evaluating(model):
-            for name, content in task.sample(model, count):
-                top, slash, _ = name.partition("/")
-                if slash and top in taken and top not in listed:
-                    taken.update(out.sizes(top + slash))
-                    listed.add(top)
-                if name in taken and name not in earlier:
-                    raise UserError(f"{out.url}/{name} exists, and is not an earlier sample. Choose another --out.")
-                out.write(name, content)
-                keys.append(name)
-    finally:
-        if keys:
-            out.write_json(_LEDGER, {"format_version": 1, "files": sorted({*earlier, *keys})})
+    with evaluating(model):
+        keys = ledger.write(task.sample(model, count))
+    if keys:
+        ledger.finish(keys)
     return keys

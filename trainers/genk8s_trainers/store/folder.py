@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import BinaryIO
 from genk8s_trainers.store.base import MissingKeyError, Store, StoreAccessError, StoreError
 
 _PARTIAL = ".partial"
+_STAGED = re.compile(r"\.[0-9a-f]{32}\.partial")
 _FOLDER_RETRIES = 20
-_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 class FolderStore(Store):
@@ -46,14 +48,14 @@ class FolderStore(Store):
         found = {}
         with self._explained("list", prefix):
             for path in self._files(self._root / prefix):
-                if path.suffix != _PARTIAL:
+                if not _STAGED.fullmatch(path.name):
                     with contextlib.suppress(FileNotFoundError):
                         found[path.relative_to(self._root).as_posix()] = path.stat().st_size
         return dict(sorted(found.items()))
 
     def children(self, prefix: str = "") -> list[str]:
         with self._explained("list", prefix):
-            return sorted(path.name for path in _entries(self._root / prefix) if path.suffix != _PARTIAL)
+            return sorted(path.name for path in _entries(self._root / prefix) if not _STAGED.fullmatch(path.name))
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -63,7 +65,7 @@ class FolderStore(Store):
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         with self._explained("list", prefix):
             for path in self._files(self._root / prefix):
-                if path.suffix == _PARTIAL and not (keep and keep in path.relative_to(self._root).as_posix()):
+                if _STAGED.fullmatch(path.name) and not (keep and keep in path.relative_to(self._root).as_posix()):
                     _remove(path)
 
     def _files(self, folder: Path) -> Iterator[Path]:
