@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 _CHUNK_BYTES = 16 * 2**20
 _SPARE_BYTES = 2**30
 _RECHECK_SECONDS = 30.0
+# GENK8S_CACHE may name a folder that has other files under shards/, which must not be evicted.
+_CACHED = "[0-9a-f]" * 32 + ".bin"
 
 
 class ShardCache:
@@ -73,9 +75,9 @@ class ShardCache:
         """Fetch the shards that are kept, for as long as the process `parent` lives. The caller holds the lock."""
         store = open_store(self._url, RETRY_SECONDS)
         partial = self._folder / "partial"
-        others = set(self._folder.glob("*.bin")) - {self.path(shard) for shard in self._kept}
+        others = set(self._folder.glob(_CACHED)) - {self.path(shard) for shard in self._kept}
         evictable = sorted(others, key=lambda path: path.stat().st_mtime, reverse=True)
-        used = sum(path.stat().st_size for path in self._folder.glob("*.bin"))
+        used = sum(path.stat().st_size for path in self._folder.glob(_CACHED))
         for shard in (shard for shard in self._kept if not self.path(shard).exists()):
             while evictable and used + shard.size > self._limit:
                 used -= evictable[-1].stat().st_size

@@ -1,6 +1,7 @@
 """Prepare a source. Any number of processes may do so at once, and any of them may be killed and started again."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from genk8s_trainers.data.writer import ShardWriter, check_same_fields, write_pa
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.progress import LoggedProgress, Progress
-from genk8s_trainers.store import Store, open_store
+from genk8s_trainers.store import DamagedError, Store, open_store
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 MARK = "genk8s-prepare.json"
 BROKEN = "broken.json"
 MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
+# What abandoned preparations leave. Anything else in these folders is the user's.
+_SHARD = re.compile(rf"shards/({TRAIN}|{HELD_OUT})-\d{{5,}}-\d{{3,}}-[0-9a-f]{{12}}\.bin")
+_WORK = re.compile(r"work/[0-9a-f]{16}/(claims|done)/\d{5,}(\.after-[0-9a-f]*)?")
 
 
 class Preparation:
@@ -112,12 +116,12 @@ class Preparation:
             "splits": splits,
         }
         if self._broken:
-            store.write_json(BROKEN, {"broken": [item for receipt in receipts for item in receipt["broken"]]})
+            _write_broken(store, [item for receipt in receipts for item in receipt["broken"]])
         if not store.create_json(MANIFEST, manifest):
             return read_manifest(store) or manifest
         used = {shard["key"] for split in splits.values() for shard in split["shards"]}
-        store.delete([key for key in store.sizes("shards/") if key not in used])
-        store.delete([key for key in store.sizes("work/") if not key.startswith(self._work)])
+        store.delete([key for key in store.sizes("shards/") if _SHARD.fullmatch(key) and key not in used])
+        store.delete([key for key in store.sizes("work/") if _WORK.fullmatch(key) and not key.startswith(self._work)])
         return manifest
 
 
@@ -126,6 +130,16 @@ def _mark_place(store: Store) -> None:
     if names and store.read_json(MARK) is None:
         raise UserError(f"{store.url} already holds other files. Give --out a new or empty place.")
     store.create_json(MARK, {"format": FORMAT})
+
+
+def _write_broken(store: Store, items: list[dict[str, str]]) -> None:
+    try:
+        is_ours = (earlier := store.read_json(BROKEN)) is None or set(earlier) == {"broken"}
+    except DamagedError:
+        is_ours = False
+    if not is_ours:
+        raise UserError(f"{store.url}/{BROKEN} was not written by genk8s. Move it away, and run the command again.")
+    store.write_json(BROKEN, {"broken": items})
 
 
 def _joined(pieces: list[Mapping[str, Any]]) -> dict[str, Any]:

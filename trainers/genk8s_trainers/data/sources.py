@@ -11,17 +11,21 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from genk8s_trainers.data import archives
+from genk8s_trainers.data import archives, outputs
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS, nothing_at, split_url
+from genk8s_trainers.ledger import LEDGER, RECORDS
+from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import MissingKeyError, Store, is_remote, open_store
+from genk8s_trainers.wording import counted
 
 log = logging.getLogger(__name__)
 
 MAX_FOLDER_DEPTH = 64
 MAX_ARCHIVE_DEPTH = 2
 _STRAYS = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_Inode = tuple[int, int]
 
 
 class Source:
@@ -41,16 +45,25 @@ class Source:
 
         Archives count as folders, unless such files lie loose beside them, as they do after unpacking one.
         Where an extension says too little, `pick` chooses among all the files instead.
+        What genk8s wrote is left out, unless the source is the folder of a draw and has nothing else to offer.
         """
         pick = pick or (lambda files: [file for file in files if file.suffix in suffixes])
-        found = list(_list_bucket(self.location) if is_remote(self.location) else _list_path(self.location))
+        listed = list(_list_bucket(self.location) if is_remote(self.location) else _list_path(self.location))
+        found, draw = _users_files(listed, self.location)
         for _ in range(MAX_ARCHIVE_DEPTH):
             if not pick(found):
                 found = _open_archives(found, pick) or found
-        wanted = pick(found)
+        wanted = pick(found) or pick(found := found + draw)
         picked = set(map(id, wanted))
+        if draw and picked.isdisjoint(map(id, draw)):
+            log.info("Passing over %s that genk8s drew, as %s says.", counted(len(draw), "file"), LEDGER)
         others = collections.Counter(file.suffix or "no extension" for file in found if id(file) not in picked)
         kinds = ", ".join(f"{count} {suffix[:20]}" for suffix, count in others.most_common(4))
+        if not wanted and not others and any(outputs.ledger_folder(file.name) for file in listed):
+            raise UserError(
+                f"{self.location} holds only samples that genk8s drew. "
+                f"Give the folder of one draw, or remove each {LEDGER} to make them your own files."
+            )
         if not wanted:
             raise UserError(
                 f"{self.location} holds {f'only other files ({kinds})' if kinds else 'no files'}. "
@@ -65,7 +78,21 @@ class Source:
         return wanted
 
 
+def _users_files(listed: list[SourceFile], location: str) -> tuple[list[SourceFile], list[SourceFile]]:
+    """Those that genk8s did not write, and apart from them the samples that were drawn into the top folder."""
+    listed = outputs.without_outputs(listed)
+    samples = outputs.samples_among(listed, location)
+    files = [file for file in listed if outputs.ledger_folder(file.name) is None]
+    # An archive of a draw usually holds the draw's folder, so the top is whatever all the files share.
+    top = posixpath.commonprefix([file.name for file in listed]) if samples else ""
+    draw = [file for file in files if file.name in samples and top.startswith(samples[file.name])]
+    return [file for file in files if file.name not in samples], draw
+
+
 def _is_stray(name: str) -> bool:
+    """A ledger is hidden too, but is needed to tell the samples."""
+    if (folder := outputs.ledger_folder(name)) is not None:
+        name = folder
     return any(part.startswith(".") or part.lower() in _STRAYS for part in name.split("/"))
 
 
@@ -83,6 +110,8 @@ def _open_archives(files: list[SourceFile], pick: Callable[[list[SourceFile]], l
     for file in files:
         if (folder := archives.stem(file.name)) is not None:
             members = [member for member in archives.members(file) if not _is_stray(member.name)]
+            members, draw = _users_files(members, file.name)
+            members += draw if len(files) == 1 and not pick(members) else []
             # cats.zip often holds just cats/ and perhaps a README. That folder is not a second level.
             own = posixpath.basename(folder) + "/"
             telling = pick(members) or [member for member in members if archives.stem(member.name)] or members
@@ -115,7 +144,8 @@ def _list_path(location: str) -> Iterator[SourceFile]:
     root = Path(open_store(location).url)
     try:
         if root.is_dir():
-            yield from _walk(str(root), "", ())
+            cache = str(cache_folder(""))
+            yield from _walk(str(root), "", (), _inode(cache) if os.access(cache, os.F_OK) else None)
         elif root.exists():
             yield _local_file(str(root), root.name)
         else:
@@ -124,20 +154,38 @@ def _list_path(location: str) -> Iterator[SourceFile]:
         raise UserError(f"Cannot list {error.filename}: {error.strerror}. Check the path and its rights.") from None
 
 
-def _walk(folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> Iterator[SourceFile]:
-    status = Path(folder).stat()
-    if (status.st_dev, status.st_ino) in above:
+def _inode(path: str) -> _Inode:
+    status = Path(path).stat()
+    return status.st_dev, status.st_ino
+
+
+def _walk(folder: str, prefix: str, above: tuple[_Inode, ...], cache: _Inode | None) -> Iterator[SourceFile]:
+    if (inode := _inode(folder)) in above:
         return
     if len(above) > MAX_FOLDER_DEPTH:
         raise UserError(f"Folders are nested over {MAX_FOLDER_DEPTH} deep below {prefix[:100]}. Flatten them.")
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if _is_stray(entry.name):
-                continue
-            if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, (status.st_dev, status.st_ino)))
-            else:
-                yield _local_file(entry.path, prefix + entry.name)
+    with os.scandir(folder) as scan:
+        entries = {entry.name: entry for entry in scan}
+    # Our own folders are not entered at all: they can be large, and change while they are listed.
+    ours = set[str]()
+    for mark in outputs.MARKS & entries.keys():
+        ours |= outputs.entries_marked_by(_local_file(entries[mark].path, mark))
+    is_cache = inode == cache
+    if above and (is_cache or outputs.CACHE_TAG in entries):
+        return
+    if is_cache:
+        ours |= outputs.CACHE_ENTRIES
+    for name, entry in entries.items():
+        if name in ours or _is_stray(name):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{name}/", (*above, inode), cache)
+        else:
+            yield _local_file(entry.path, prefix + name)
+    # These come last, so that they cover all that a draw under way has written meanwhile.
+    if RECORDS.rstrip("/") in entries:
+        records = (RECORDS + name for name in open_store(folder).children(RECORDS))
+        yield from (_local_file(f"{folder}/{key}", prefix + key) for key in records if not _is_stray(key))
 
 
 def _local_file(path: str, name: str) -> SourceFile:
