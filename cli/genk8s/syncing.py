@@ -1,14 +1,15 @@
 """Fetching what the trackers kept in a run, and sending its offline W&B segments on."""
 
 import io
+import os
 import subprocess
 import sys
 import zipfile
 from pathlib import Path, PurePosixPath
 
-from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
-from genk8s_trainers.store import DamagedError
+from genk8s_trainers.store import DamagedError, open_store
 
 _WANDB, _SYNCED, _TENSORBOARD = "trackers/wandb/", "trackers/wandb-synced/", "trackers/tensorboard/"
 _LARGEST_SEGMENT_BYTES = 4 * 2**30
@@ -27,7 +28,12 @@ def unpack_wandb(run: Run, segment: str, folder: Path) -> Path:
         with zipfile.ZipFile(io.BytesIO(run.store.read(key))) as archive:
             if sum(member.file_size for member in archive.infolist()) > _LARGEST_SEGMENT_BYTES:
                 raise zipfile.BadZipFile("it unpacks to over 4 GiB")
-            archive.extractall(target)
+            for member in archive.infolist():
+                parts = PurePosixPath(member.filename).parts
+                if member.filename.startswith("/") or ".." in parts:
+                    raise zipfile.BadZipFile("a member points outside it")
+                if not member.is_dir():
+                    _put(target.joinpath(*parts), archive.read(member))
     except zipfile.BadZipFile as error:
         raise DamagedError(f"{run.url}/{key} is damaged: {error}. Remove it to sync the others.") from None
     return target
@@ -36,9 +42,16 @@ def unpack_wandb(run: Run, segment: str, folder: Path) -> Path:
 def fetch_tensorboard(run: Run, folder: Path) -> int:
     names = [name for name in run.store.children(_TENSORBOARD) if name.startswith("events.")]
     for name in names:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(run.store.read(_TENSORBOARD + name))
+        _put(folder / name, run.store.read(_TENSORBOARD + name))
     return len(names)
+
+
+def _put(path: Path, content: bytes) -> None:
+    """What a tracker stored never changes, so a file with other content is not from an earlier sync of this run."""
+    if not os.path.lexists(path):
+        open_store(str(path.parent)).write(path.name, content)
+    elif path.read_bytes() != content:
+        raise UserError(f"{path} exists, and differs from the run's file. Move it away, or choose another --to.")
 
 
 def send_to_wandb(run: Run, segments: list[str], scratch: Path) -> None:

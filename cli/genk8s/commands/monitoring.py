@@ -9,9 +9,10 @@ import typer
 
 from genk8s import syncing
 from genk8s.commands.options import KubeContext, Namespace, RunLocation, open_run
+from genk8s.replacing import check_report_may_go, locate, sealed
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import missing_extra
-from genk8s_trainers.store import open_store
+from genk8s_trainers.store import is_remote
 from genk8s_trainers.wording import counted
 
 app = typer.Typer()
@@ -27,11 +28,12 @@ def report(
     """Write one self-contained HTML page about these runs: curves, previews, attempts, goodput and settings."""
     from genk8s.report.page import render
 
-    folder, slash, name = out.rpartition("/")
-    if not name.lower().endswith((".html", ".htm")):
+    if not out.lower().endswith((".html", ".htm")) or (is_remote(out) and out.count("/") < 3):
         raise UserError(f"--out must name an .html file, such as {out.rstrip('/')}/report.html.")
+    store, name = locate(out)
+    check_report_may_go(store, name)
     page = render([open_run(location, namespace, context) for location in locations])
-    open_store(folder or slash or ".").write(name, page.encode(errors="replace"))
+    store.write(name, sealed(page.encode(errors="replace")))
     print(f"Open {out} in a browser.")
 
 

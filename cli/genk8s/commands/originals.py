@@ -20,12 +20,12 @@ from genk8s.commands.options import (
     open_run,
     print_json,
 )
+from genk8s.replacing import check_export_may_go, locate
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, find_stored_family
-from genk8s_trainers.inputs import split_url
 from genk8s_trainers.original import Original, split_flags
 from genk8s_trainers.runs import Run
-from genk8s_trainers.store import is_remote, open_store
+from genk8s_trainers.store import is_remote
 
 app = typer.Typer()
 
@@ -73,7 +73,7 @@ def export(
     out: Annotated[str, typer.Option(help="The safetensors file: a path or s3:// URL.")],
     overrides: Overrides = None,
     step: Step = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
     family_file: FamilyFile = None,
     as_json: AsJson = False,
     namespace: Namespace = None,
@@ -86,10 +86,8 @@ def export(
     find_stored_family(run.family)
     if not out.lower().endswith(".safetensors") or (is_remote(out) and out.count("/") < 3):
         raise UserError(f"--out must name a .safetensors file, such as {out.rstrip('/') or '.'}/model.safetensors.")
-    path = Path(open_store(out).url)
-    store, name = split_url(out) if is_remote(out) else (open_store(str(path.parent)), path.name)
-    if name in store.children() and not force:
-        raise UserError(f"{out} exists. Choose another --out, or add --force.")
+    store, name = locate(out)
+    check_export_may_go(store, name, force)
     needs_training_extra()
     from genk8s_trainers.engine.exchange import exported
     from genk8s_trainers.engine.stored import load_trained
