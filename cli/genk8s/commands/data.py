@@ -23,13 +23,16 @@ from genk8s.commands.options import (
 )
 from genk8s.describe import printable
 from genk8s.progress import showing_progress
+from genk8s_trainers.counts import MOST_PROCESSES
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, find_family
 from genk8s_trainers.inputs import check_inputs
 
 app = typer.Typer()
 
-Procs = Annotated[int | None, typer.Option(min=1, help="Processes; by default one for each GPU, or one.")]
+Procs = Annotated[
+    int | None, typer.Option(min=1, max=MOST_PROCESSES, help="Processes; by default one for each GPU, or one.")
+]
 
 
 @app.command()

@@ -6,6 +6,7 @@ from genk8s_trainers.config import setting
 from genk8s_trainers.errors import UserError
 
 GROUPS = 32
+MOST_LEVELS = 14
 USUAL_MULTIPLIERS: dict[int, list[float]] = {
     32: [1, 2, 2, 2],
     64: [1, 2, 3, 4],
@@ -19,20 +20,27 @@ USUAL_MULTIPLIERS: dict[int, list[float]] = {
 class GuidedUNetConfig:
     """A family subclasses this. `image_size` in its methods is the side that the network is designed for."""
 
-    num_channels: int = setting(128, "The base width, of which each level has a multiple.", minimum=2, fixed=True)
+    num_channels: int = setting(
+        128, "The base width, of which each level has a multiple.", minimum=2, maximum=8192, fixed=True
+    )
     channel_mult: list[float] = setting(
         [],
         "Those multiples; every level but the last halves the sides. Empty takes the usual ones for the image size.",
         minimum=0,
+        maximum=64,
         fixed=True,
     )
-    num_res_blocks: int = setting(2, "Residual blocks in a level.", minimum=1, fixed=True)
+    num_res_blocks: int = setting(2, "Residual blocks in a level.", minimum=1, maximum=64, fixed=True)
     attention_resolutions: list[int] = setting(
-        [32, 16, 8], "The levels with attention, by their sides at the image size.", minimum=1, fixed=True
+        [32, 16, 8], "The levels with attention, by their sides at the image size.", minimum=1, maximum=8192, fixed=True
     )
-    num_head_channels: int = setting(64, "Width of an attention head; -1 uses `num_heads`.", minimum=-1, fixed=True)
-    num_heads: int = setting(1, "Attention heads, if `num_head_channels` is -1.", minimum=1, fixed=True)
-    num_heads_upsample: int = setting(-1, "The same on the way up; -1 is `num_heads`.", minimum=-1, fixed=True)
+    num_head_channels: int = setting(
+        64, "Width of an attention head; -1 uses `num_heads`.", minimum=-1, maximum=65536, fixed=True
+    )
+    num_heads: int = setting(1, "Attention heads, if `num_head_channels` is -1.", minimum=1, maximum=1024, fixed=True)
+    num_heads_upsample: int = setting(
+        -1, "The same on the way up; -1 is `num_heads`.", minimum=-1, maximum=1024, fixed=True
+    )
     use_scale_shift_norm: bool = setting(True, "Time scales and shifts a block's features, or is added.", fixed=True)
     resblock_updown: bool = setting(True, "Change size in residual blocks, or else by one convolution.", fixed=True)
     use_group_norm: bool = setting(True, "False leaves out every group norm.", fixed=True)
@@ -60,6 +68,8 @@ class GuidedUNetConfig:
         if not self.channel_mult and image_size not in USUAL_MULTIPLIERS:
             sizes = ", ".join(map(str, USUAL_MULTIPLIERS))
             raise UserError(f"Set {section}.channel_mult: it has defaults for sides of {sizes}, not {image_size}.")
+        if len(self.channel_mult) > MOST_LEVELS:
+            raise UserError(f"{section}.channel_mult must have at most {MOST_LEVELS} levels, as each halves the sides.")
         if self.num_channels % 2:
             raise UserError(f"{section}.num_channels={self.num_channels} must be even.")
         if 0 in (self.num_head_channels, self.num_heads_upsample):

@@ -21,10 +21,10 @@ PLANE_FACTORS = PLANE_TASKS | {name: (name,) for pair in PLANE_TASKS.values() fo
 
 @dataclass
 class MlpConfig:
-    n_layers: int = setting(4, "Residual blocks of the network for 2D points.", minimum=1, fixed=True)
-    h_dim: int = setting(128, "Their width.", minimum=2, fixed=True)
-    emb_dim: int = setting(32, "Width of a level's embedding.", minimum=1, fixed=True)
-    widen: int = setting(2, "A block's inner width over `h_dim`.", minimum=1, fixed=True)
+    n_layers: int = setting(4, "Residual blocks of the network for 2D points.", minimum=1, maximum=1024, fixed=True)
+    h_dim: int = setting(128, "Their width.", minimum=2, maximum=65536, fixed=True)
+    emb_dim: int = setting(32, "Width of a level's embedding.", minimum=1, maximum=65536, fixed=True)
+    widen: int = setting(2, "A block's inner width over `h_dim`.", minimum=1, maximum=64, fixed=True)
 
 
 @dataclass

@@ -43,7 +43,7 @@ class EbmSampleConfig(SampleConfig):
     )
     mcmc_only: bool = setting(False, "Take no reverse steps, and run MCMC at every level.")
     moves: int | None = setting(
-        None, "MCMC moves at a level; null is 20 for ULA and MALA on pictures, or 10.", minimum=1
+        None, "MCMC moves at a level; null is 20 for ULA and MALA on pictures, or 10.", minimum=1, maximum=10_000
     )
     step_size: float | None = setting(
         None,
@@ -51,13 +51,15 @@ class EbmSampleConfig(SampleConfig):
         minimum=1e-12,
     )
     scale_by_beta: bool = setting(True, "Multiply `step_size` and `mass_sqrt` by the level's beta.")
-    leapfrog: int = setting(3, "Leapfrog steps in a move of HMC.", minimum=1)
+    leapfrog: int = setting(3, "Leapfrog steps in a move of HMC.", minimum=1, maximum=10_000)
     damping: float = setting(0.7, "How much of its momentum HMC keeps between moves.", minimum=0, maximum=0.999)
     mass_sqrt: float = setting(1.0, "The root of HMC's mass.", minimum=1e-12)
     target_acceptance: float | None = setting(
         None, "Tune the step size of MALA or HMC toward this rate, such as 0.6.", minimum=0.01, maximum=0.99
     )
-    plot_points: int = setting(1000, "Points in each panel of the plot of a 2D composition; 0 is no plot.", minimum=0)
+    plot_points: int = setting(
+        1000, "Points in each panel of the plot of a 2D composition; 0 is no plot.", minimum=0, maximum=1_000_000
+    )
 
     def chosen_respacing(self, levels: int) -> str:
         return str(min(levels, USUAL_LEVELS)) if self.respacing is None else self.respacing

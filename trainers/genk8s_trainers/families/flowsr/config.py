@@ -23,9 +23,13 @@ _NAMED_TIMES = ("uniform", "t0", "t1", "t0t1")
 
 @dataclass
 class ModelConfig(GuidedUNetConfig):
-    img_size: int = setting(256, "The side that `attention_resolutions` refers to.", minimum=1, fixed=True)
+    img_size: int = setting(
+        256, "The side that `attention_resolutions` refers to.", minimum=1, maximum=8192, fixed=True
+    )
     use_input_skip: bool = setting(False, "Add the network's input to its output.", fixed=True)
-    num_classes: int | None = setting(None, "Tell the network each picture's class folder.", minimum=1, fixed=True)
+    num_classes: int | None = setting(
+        None, "Tell the network each picture's class folder.", minimum=1, maximum=1_000_000, fixed=True
+    )
 
 
 @dataclass
@@ -104,7 +108,9 @@ class FlowSrDataConfig(DataConfig):
 @dataclass
 class FlowSrSampleConfig(SampleConfig):
     input: str | None = setting(None, "A picture, folder or archive to upscale; null degrades held-out pictures.")
-    label: int | None = setting(None, "The class of `sample.input`, for a model with classes.", minimum=0)
+    label: int | None = setting(
+        None, "The class of `sample.input`, for a model with classes.", minimum=0, maximum=1_000_000
+    )
     use_ode_sampler: str = setting(
         "rk45",
         "`one_step` has the best PSNR, and more steps add detail.",
@@ -117,7 +123,7 @@ class FlowSrSampleConfig(SampleConfig):
     noise_var: float = setting(0.0, "Experimental: noise added in each step of `euler`.", minimum=0)
     one_step_t: float = setting(0.99, "For a student: near 0 favours PSNR, and near 1 realism.", minimum=0, maximum=1)
     min_size: int = setting(256, "A result with more pixels than this squared is made in tiles.", minimum=1)
-    refield: int = setting(32, "Tiles overlap by up to this on each side.", minimum=1)
+    refield: int = setting(32, "Tiles overlap by up to this on each side.", minimum=1, maximum=65536)
 
 
 @dataclass

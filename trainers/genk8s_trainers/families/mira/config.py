@@ -25,13 +25,17 @@ class EncoderConfig:
 
 @dataclass
 class ModelConfig:
-    camera_embed_dim: int = setting(1024, "Width of the source camera's embedding.", minimum=1, fixed=True)
-    decoder_hidden_dim: int = setting(1024, "Width of the transformer.", minimum=1, fixed=True)
-    num_layers: int = setting(6, "Layers of the transformer.", minimum=1, fixed=True)
-    num_heads: int = setting(8, "Heads of each attention.", minimum=1, fixed=True)
-    triplane_feat_res: int = setting(32, "Tokens along a plane; it has twice as many texels.", minimum=1, fixed=True)
-    triplane_dim: int = setting(80, "Channels of a plane.", minimum=1, fixed=True)
-    field_dim: int = setting(64, "Width of the MLP that gives density and colour.", minimum=1, fixed=True)
+    camera_embed_dim: int = setting(
+        1024, "Width of the source camera's embedding.", minimum=1, maximum=65536, fixed=True
+    )
+    decoder_hidden_dim: int = setting(1024, "Width of the transformer.", minimum=1, maximum=65536, fixed=True)
+    num_layers: int = setting(6, "Layers of the transformer.", minimum=1, maximum=1024, fixed=True)
+    num_heads: int = setting(8, "Heads of each attention.", minimum=1, maximum=1024, fixed=True)
+    triplane_feat_res: int = setting(
+        32, "Tokens along a plane; it has twice as many texels.", minimum=1, maximum=512, fixed=True
+    )
+    triplane_dim: int = setting(80, "Channels of a plane.", minimum=1, maximum=4096, fixed=True)
+    field_dim: int = setting(64, "Width of the MLP that gives density and colour.", minimum=1, maximum=4096, fixed=True)
     extent: float = setting(1.0, "The planes span the cube from -extent to extent.", minimum=0.01, fixed=True)
     density_gain: float = setting(1.0, "Scales the raw density, so surfaces harden sooner.", minimum=0.01, fixed=True)
     init: str = setting("original", "The first weights; `smooth` ones suit short runs.", choices=("original", "smooth"))
@@ -41,7 +45,9 @@ class ModelConfig:
 @dataclass
 class RenderConfig:
     size: int = setting(128, "Side of the views that are supervised and scored.", minimum=11, maximum=2048)
-    samples_per_ray: int = setting(128, "Half are spread evenly, and half where those found matter.", minimum=8)
+    samples_per_ray: int = setting(
+        128, "Half are spread evenly, and half where those found matter.", minimum=8, maximum=8192
+    )
     chunk_points: int = setting(
         2**21, "Most points evaluated at once. Training computes each chunk again for its gradient.", minimum=1
     )
@@ -52,8 +58,12 @@ class LossConfig:
     lpips_weight: float = setting(2.0, "Weight of LPIPS beside the squared error; it needs weights.", minimum=0)
     lpips_net: str = setting("alex", "The network of LPIPS, in the loss and in `eval`.", choices=NETS)
     mask_weight: float = setting(0.0, "Weight of the squared error between opacity and silhouette.", minimum=0)
-    patch_size: int | None = setting(None, "Supervise a random square of this many pixels a side.", minimum=1)
-    patch_stride: int = setting(1, "That square takes every n-th pixel, and so covers more of the view.", minimum=1)
+    patch_size: int | None = setting(
+        None, "Supervise a random square of this many pixels a side.", minimum=1, maximum=2048
+    )
+    patch_stride: int = setting(
+        1, "That square takes every n-th pixel, and so covers more of the view.", minimum=1, maximum=2048
+    )
 
 
 @dataclass

@@ -12,23 +12,29 @@ PUBLISHED_VOCABULARIES = {"llamagen": 16384, "maskgit": 1024}
 
 @dataclass
 class ModelConfig:
-    dim: int = setting(1024, "Width of the transformer.", minimum=4, fixed=True)
-    n_layer: int = setting(24, "Blocks.", minimum=1, fixed=True)
-    n_head: int = setting(16, "Attention heads; each must be a multiple of 4 wide.", minimum=1, fixed=True)
-    n_kv_head: int | None = setting(None, "Key and value heads; null gives each head its own.", minimum=1, fixed=True)
+    dim: int = setting(1024, "Width of the transformer.", minimum=4, maximum=65536, fixed=True)
+    n_layer: int = setting(24, "Blocks.", minimum=1, maximum=1024, fixed=True)
+    n_head: int = setting(
+        16, "Attention heads; each must be a multiple of 4 wide.", minimum=1, maximum=1024, fixed=True
+    )
+    n_kv_head: int | None = setting(
+        None, "Key and value heads; null gives each head its own.", minimum=1, maximum=1024, fixed=True
+    )
     multiple_of: int = setting(
-        256, "The feed-forward width is rounded up to a multiple of this.", minimum=1, fixed=True
+        256, "The feed-forward width is rounded up to a multiple of this.", minimum=1, maximum=65536, fixed=True
     )
     ffn_dim_multiplier: float | None = setting(
-        None, "Scales the feed-forward width, 8/3 of `dim`.", minimum=0.1, fixed=True
+        None, "Scales the feed-forward width, 8/3 of `dim`.", minimum=0.1, maximum=64, fixed=True
     )
     rope_base: float = setting(10000.0, "Base of the rotary frequencies.", minimum=1, fixed=True)
     norm_eps: float = setting(1e-5, "Epsilon of the RMS norms.", minimum=0, fixed=True)
-    vocab_size: int | None = setting(None, "Distinct codes; null takes the data's.", minimum=1, fixed=True)
-    block_size: int | None = setting(
-        None, "Codes in a picture, a square; null takes the data's.", minimum=1, fixed=True
+    vocab_size: int | None = setting(
+        None, "Distinct codes; null takes the data's.", minimum=1, maximum=2**22, fixed=True
     )
-    num_classes: int | None = setting(None, "Classes; null takes the data's.", minimum=1, fixed=True)
+    block_size: int | None = setting(
+        None, "Codes in a picture, a square; null takes the data's.", minimum=1, maximum=2**18, fixed=True
+    )
+    num_classes: int | None = setting(None, "Classes; null takes the data's.", minimum=1, maximum=1_000_000, fixed=True)
     class_dropout_prob: float = setting(
         0.1, "Share of labels replaced by the null class, which guidance needs.", minimum=0, maximum=1, fixed=True
     )
@@ -91,23 +97,27 @@ class RandarDataConfig(DataConfig):
 @dataclass
 class RandarSampleConfig(SampleConfig):
     classes: list[str] = setting([], "Names or numbers of the classes to draw, in turn; empty is all of them.")
-    steps: int = setting(88, "Decoding steps; -1 decodes one code a step.", minimum=-1)
+    steps: int = setting(88, "Decoding steps; -1 decodes one code a step.", minimum=-1, maximum=2**20)
     cfg_scales: list[float] = setting([1.0, 4.0], "Guidance at the first and last code, or one scale; 1 is none.")
     temperature: float = setting(1.0, "Divides the logits; 0 takes the likeliest code.", minimum=0)
-    top_k: int = setting(0, "Draw from this many of the likeliest codes; 0 is all.", minimum=0)
+    top_k: int = setting(0, "Draw from this many of the likeliest codes; 0 is all.", minimum=0, maximum=2**22)
     top_p: float = setting(1.0, "Draw from the likeliest codes that hold this much probability.", minimum=0, maximum=1)
     extrapolate: bool = setting(False, "Draw at twice the resolution that the model was trained on.")
     spatial_cfg_scales: list[float] = setting([2.5, 2.5], "When extrapolating, guidance towards the coarse picture.")
     spatial_masking_ratio: float = setting(
         0.5, "Share of the coarse codes that are hidden for that guidance.", minimum=0, maximum=1
     )
-    ntk_boundary: int = setting(2, "Rotary frequencies that extrapolation leaves unstretched.", minimum=0)
+    ntk_boundary: int = setting(
+        2, "Rotary frequencies that extrapolation leaves unstretched.", minimum=0, maximum=65536
+    )
     input: str | None = setting(None, "A picture to complete, as `sample.mask`, `sample.box` and `sample.extend` say.")
     mask: str | None = setting(None, "A picture of the input's shape, white or transparent where to draw anew.")
     box: list[int] = setting(
-        [], "Left, top, right and bottom of a part to draw anew, in the input's pixels.", minimum=0
+        [], "Left, top, right and bottom of a part to draw anew, in the input's pixels.", minimum=0, maximum=1_000_000
     )
-    extend: list[int] = setting([], "How many of the input's pixels to add left, above, right and below.", minimum=0)
+    extend: list[int] = setting(
+        [], "How many of the input's pixels to add left, above, right and below.", minimum=0, maximum=1_000_000
+    )
     size: int | None = setting(None, "Resize the samples to this short side.", minimum=1, maximum=8192)
     npz: bool = setting(False, "Also write samples.npz, which ADM's evaluator reads.")
 

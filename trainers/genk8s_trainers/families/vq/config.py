@@ -9,17 +9,22 @@ from genk8s_trainers.errors import UserError
 
 @dataclass
 class ModelConfig:
-    ch: int = setting(128, "Width of the first level, a multiple of 32.", minimum=32, fixed=True)
+    ch: int = setting(128, "Width of the first level, a multiple of 32.", minimum=32, maximum=8192, fixed=True)
     encoder_ch_mult: list[int] = setting(
         [1, 1, 2, 2, 4],
         "Each level's width over `ch`. Every level but the last halves the sides.",
         minimum=1,
+        maximum=64,
         fixed=True,
     )
-    decoder_ch_mult: list[int] = setting([1, 1, 2, 2, 4], "The same for the decoder.", minimum=1, fixed=True)
-    z_channels: int = setting(256, "Width at which the encoder ends and the decoder begins.", minimum=1, fixed=True)
-    codebook_size: int = setting(16384, "Distinct codes.", minimum=2, fixed=True)
-    codebook_embed_dim: int = setting(8, "Width of a code's vector.", minimum=1, fixed=True)
+    decoder_ch_mult: list[int] = setting(
+        [1, 1, 2, 2, 4], "The same for the decoder.", minimum=1, maximum=64, fixed=True
+    )
+    z_channels: int = setting(
+        256, "Width at which the encoder ends and the decoder begins.", minimum=1, maximum=65536, fixed=True
+    )
+    codebook_size: int = setting(16384, "Distinct codes.", minimum=2, maximum=2**22, fixed=True)
+    codebook_embed_dim: int = setting(8, "Width of a code's vector.", minimum=1, maximum=65536, fixed=True)
     codebook_l2_norm: bool = setting(True, "Compare vectors at unit length, which keeps more codes in use.", fixed=True)
     commit_loss_beta: float = setting(0.25, "Weight of the term that pulls the encoder to its codes.", minimum=0)
     entropy_loss_ratio: float = setting(0.0, "Weight of the term that spreads a batch over the codes.", minimum=0)
@@ -37,7 +42,7 @@ class AdversarialConfig:
     enabled: bool = setting(False, "Train a patch discriminator, and the tokenizer against it.", fixed=True)
     weight: float = setting(0.5, "Weight of both sides' terms.", minimum=0)
     start: int = setting(20000, "Updates before which both terms are zero.", minimum=0)
-    width: int = setting(64, "Width of the discriminator's first layer.", minimum=1, fixed=True)
+    width: int = setting(64, "Width of the discriminator's first layer.", minimum=1, maximum=4096, fixed=True)
     layers: int = setting(3, "How often the discriminator halves the sides.", minimum=1, maximum=8, fixed=True)
 
 
