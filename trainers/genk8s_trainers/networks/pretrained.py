@@ -1,6 +1,8 @@
 """Pretrained models of `transformers`, by hub name, folder or s3:// URL. Code that comes with one is never run."""
 
 import contextlib
+import json
+import os
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,9 @@ from safetensors import SafetensorError
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import needing_extra
 from genk8s_trainers.inputs import fetch, is_hub_name
+from genk8s_trainers.networks.hub import HubModel, HubRefusal
+
+_UNUSABLE = (HubRefusal, OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError)
 
 
 class Pretrained:
@@ -23,8 +28,10 @@ class Pretrained:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._transformers, self._location, self._advice = transformers, location, advice
-        place: Path | str = location if is_hub_name(location) else fetch(location)
-        self._place = place.parent if isinstance(place, Path) and place.is_file() else place
+        with self._explained():
+            self._hub = HubModel(location) if is_hub_name(location) else None
+        place = self._hub.folder if self._hub else fetch(location)
+        self._place = place.parent if place.is_file() else place
         with self._explained():
             self.config: Any = transformers.AutoConfig.from_pretrained(self._place, trust_remote_code=False)
 
@@ -34,6 +41,7 @@ class Pretrained:
     def network(self, unused: tuple[str, ...] = (), only_safetensors: bool = True) -> Any:
         """Frozen, in float32. It may lack the tensors whose names begin with `unused`."""
         with self._explained():
+            self._fetch_weights(only_safetensors)
             network, loading = self._transformers.AutoModel.from_pretrained(
                 self._place,
                 config=self.config,
@@ -49,16 +57,33 @@ class Pretrained:
         return network.to(torch.float32).eval().requires_grad_(False)
 
     def normalisation(self) -> tuple[list[float], list[float]] | None:
-        """The mean and deviation of each channel, if the model comes with a preprocessor_config.json that has them."""
-        with contextlib.suppress(OSError, KeyError):
-            settings, _ = self._transformers.ImageProcessingMixin.get_image_processor_dict(self._place)
-            return settings["image_mean"], settings["image_std"]
-        return None
+        """The mean and deviation of each channel, if the model comes with a preprocessor's settings that have them."""
+        with self._explained():
+            if (file := self._first_of("preprocessor_config.json", "processor_config.json")) is None:
+                return None
+            settings = json.loads(file.read_bytes())
+            if not isinstance(settings, dict):
+                raise ValueError(f"its {file.name} is not a JSON object.")
+        settings = settings.get("image_processor", settings)
+        mean, deviation = settings.get("image_mean"), settings.get("image_std")
+        return (mean, deviation) if mean and deviation else None
+
+    def _first_of(self, *files: str) -> Path | None:
+        if self._hub:
+            return self._hub.first_of(*files)
+        return next((self._place / file for file in files if os.path.lexists(self._place / file)), None)
+
+    def _fetch_weights(self, only_safetensors: bool) -> None:
+        kinds = ["model.safetensors"] if only_safetensors else ["model.safetensors", "pytorch_model.bin"]
+        found = self._first_of(*(file for kind in kinds for file in (kind, f"{kind}.index.json")))
+        if found and found.suffix == ".json":
+            for shard in sorted(set(json.loads(found.read_bytes()).get("weight_map", {}).values())):
+                self._first_of(shard)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
+        except _UNUSABLE as error:
             reason = str(error).strip().partition("\n")[0][:200]
             raise UserError(f"Cannot load the encoder {self._location}: {reason}\n{self._advice}") from None

@@ -1,0 +1,94 @@
+"""Files of a model on the Hugging Face hub. A node downloads each once, and a passing error is retried."""
+
+import hashlib
+import logging
+import random
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.places import cache_folder
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 15.0
+
+
+class HubError(Genk8sError):
+    """The hub did not deliver. It says nothing about whether the model exists."""
+
+
+class HubRefusal(UserError):
+    """The message is only the reason, as the caller knows which setting names the model."""
+
+
+class HubModel:
+    """Fetches file by file: in an outage `snapshot_download` hands back whatever part of a model is in the cache."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._revision: str | None = None
+        config = self._download("config.json")
+        if config is None:
+            raise HubRefusal("the hub has no such model, or the model has no config.json.")
+        self.folder = config.parent
+        # All the other files are those of the same commit.
+        self._revision = self.folder.name
+
+    def first_of(self, *files: str) -> Path | None:
+        """One of these files, from the cache if any is there. None only if the hub has said that it has none."""
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = {file: try_to_load_from_cache(self._name, file, revision=self._revision) for file in files}
+        if path := next((path for path in cached.values() if isinstance(path, str)), None):
+            return Path(path)
+        # The cache also remembers which files a commit lacks.
+        return next(filter(None, (self._download(file) for file, known in cached.items() if known is None)), None)
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import constants, errors, hf_hub_download
+
+        lock = cache_folder("hub") / f"{hashlib.sha256(self._name.encode()).hexdigest()[:32]}.lock"
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        deadline, pause = None, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                with FileLock(lock):
+                    return Path(hf_hub_download(self._name, file, revision=self._revision))
+            except errors.HFValidationError:
+                raise HubRefusal("that is neither a folder nor a valid name on the hub.") from None
+            except Exception as error:
+                # The client's transports share no base class for their failures.
+                status = next(_statuses(error), None)
+                if status == 404:
+                    return None
+                if status in (401, 403):
+                    raise HubRefusal(
+                        f"the hub answered {status}, so the name is wrong or the model needs an HF_TOKEN with access."
+                    ) from None
+                if constants.HF_HUB_OFFLINE:
+                    raise HubRefusal(f"HF_HUB_OFFLINE is set, and its {file} is not in the cache.") from None
+                # Only the kind of failure is told, because the client's message may quote a signed URL.
+                cause = error.__cause__ or error
+                reason = f"it answered {status}" if status else getattr(cause, "strerror", None) or type(cause).__name__
+            deadline = deadline or time.monotonic() + RETRY_SECONDS
+            if time.monotonic() + pause > deadline:
+                raise HubError(
+                    f"Cannot fetch {file} of {self._name} from the model hub: {reason}. "
+                    "Try again later; without access to the hub, give the model as a folder or an s3:// URL."
+                )
+            log.warning("Retrying to fetch %s of %s from the model hub: %s", file, self._name, reason)
+            time.sleep(pause * (0.5 + random.SystemRandom().random() / 2))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _statuses(error: BaseException | None) -> Iterator[int]:
+    """The client wraps most of the hub's answers in an error about its own cache."""
+    while error is not None:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            yield status
+        error = error.__cause__
