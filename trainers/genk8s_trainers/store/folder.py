@@ -12,9 +12,9 @@ from typing import BinaryIO
 from genk8s_trainers.store.base import MissingKeyError, Store, StoreAccessError, StoreError
 
 _PARTIAL = ".partial"
-_STAGED_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+_STAGED = re.compile(r"\.[0-9a-f]{32}\.partial")
 _FOLDER_RETRIES = 20
-_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 class FolderStore(Store):
@@ -48,14 +48,14 @@ class FolderStore(Store):
         found = {}
         with self._explained("list", prefix):
             for path in self._files(self._root / prefix):
-                if path.suffix != _PARTIAL:
+                if not _STAGED.fullmatch(path.name):
                     with contextlib.suppress(FileNotFoundError):
                         found[path.relative_to(self._root).as_posix()] = path.stat().st_size
         return dict(sorted(found.items()))
 
     def children(self, prefix: str = "") -> list[str]:
         with self._explained("list", prefix):
-            return sorted(path.name for path in _entries(self._root / prefix) if path.suffix != _PARTIAL)
+            return sorted(path.name for path in _entries(self._root / prefix) if not _STAGED.fullmatch(path.name))
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -65,8 +65,7 @@ class FolderStore(Store):
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         with self._explained("list", prefix):
             for path in self._files(self._root / prefix):
-                is_kept = keep and keep in path.relative_to(self._root).as_posix()
-                if _STAGED_NAME.fullmatch(path.name) and not is_kept:
+                if _STAGED.fullmatch(path.name) and not (keep and keep in path.relative_to(self._root).as_posix()):
                     _remove(path)
 
     def _files(self, folder: Path) -> Iterator[Path]:
