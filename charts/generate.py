@@ -12,7 +12,7 @@ import yaml
 from genk8s.submission import manifests
 from genk8s.submission.component import train
 from genk8s.submission.scheduler import Genk8sScheduler
-from genk8s_trainers import __version__
+from genk8s_trainers import __version__, secrets
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.family import family_names, find_family
 
@@ -29,6 +29,8 @@ def generated_files() -> Iterator[tuple[Path, str]]:
     families = {name: find_family(name) for name in family_names()}
     known = {name: {"presets": each.presets, "keys": list(settings_of(each.schema))} for name, each in families.items()}
     yield CHARTS / "genk8s-job/families.yaml", _NOTICE + yaml.safe_dump(known, default_flow_style=None, width=110)
+    rules = secrets.RULES | {"shape": "|".join(f"(?:{shape})" for shape in secrets.SHAPES)}
+    yield CHARTS / "genk8s-job/secret-rules.yaml", _NOTICE + yaml.safe_dump(rules, width=2**20)
     for kind in ("pytorchjob", "job", "trainjob"):
         yield CHARTS.parent / f"k8s/examples/{kind}.yaml", _example(kind)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from genk8s_trainers.runs.goodput import describe_goodput
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.wording import counted, duration
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -13,8 +14,8 @@ _MOST_CHECKPOINTS_SHOWN = 12
 
 
 def printable(text: str) -> str:
-    """Stored text must not steer the terminal."""
-    return _CONTROL_CHARACTERS.sub("?", text)
+    """Stored text must not steer the terminal, nor show a secret."""
+    return _CONTROL_CHARACTERS.sub("?", mask(text))
 
 
 def describe_run(summary: Mapping[str, Any]) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import io
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from genk8s_trainers import family_files
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import fetch
 from genk8s_trainers.places import cache_folder
+from genk8s_trainers.secrets import has_private_key, line_of_secret
 from genk8s_trainers.store import open_store
 
 MAX_BYTES = 32 * 2**20
@@ -22,10 +24,18 @@ MAX_FILES = 10_000
 MAX_DEPTH = 64
 FOLDER = "code"
 
-# Whatever .gitignore says: caches, and the usual homes of secrets.
-_NEVER = GitIgnoreSpec.from_lines(
-    [".git", "__pycache__/", ".*_cache/", ".DS_Store", ".env", ".env.*", ".envrc", ".netrc", ".aws/", ".ssh/", ".kube/"]
+# These hold whatever .gitignore says.
+_NEVER = GitIgnoreSpec.from_lines([".git", "__pycache__/", ".*_cache/", ".DS_Store"])
+_CREDENTIAL_FOLDER = re.compile(r"\.(aws|azure|docker|gnupg|huggingface|kaggle|kube|oci|ssh|secrets|env|config)")
+_CREDENTIAL_FILE = re.compile(
+    r"(.*\.)?env|\.env[-._].*|\.envrc|[._]netrc|\.(boto|dockercfg|git-credentials|htpasswd|my\.cnf|npmrc|pgpass|pypirc)"
+    r"|\.s3cfg|\.passwd-s3fs|rclone\.conf|kaggle\.json|\..*_history|id_(rsa|dsa|ecdsa|ed25519)[-\w]*(\.bak|\.old)?"
+    r"|.*\.(jks|kdbx|key|keystore|keytab|p8|p12|pem|pfx|ppk|tfstate|tfvars)|(.*\.)?kubeconfig([-._].*)?"
+    r"|(.*[-_.])?(credentials?|secrets?|passwords?|api[-_]?keys?|access[-_]?keys?)(\.(cfg|conf|csv|ini|json|toml|txt|ya?ml))?"
+    r"|(\.|\.?(access|api|auth|github|hf|vault|wandb)[-_.])?token(\.txt|\.json)?|\.?wandb[-_]key(\.txt)?"
+    r"|(client_secret|service[-_]account).*\.json"
 )
+_SOURCES = (".py", ".pyi", ".pyx", ".sh", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 _LEAVE_OUT = "List what the pods do not need in .gitignore; data and weights belong in the bucket."
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -36,6 +46,8 @@ _Rules = list[tuple[Path, GitIgnoreSpec]]
 class Code:
     names: list[str]
     archive: bytes
+    left_out: list[str] = dataclasses.field(compare=False)
+    """The files and folders of keys and credentials."""
 
     @property
     def key(self) -> str:
@@ -44,20 +56,24 @@ class Code:
 
 
 def pack_code(folder: Path) -> Code:
-    """The files that git would not ignore, as a zip that depends on their names and contents alone."""
+    """The files that git would not ignore, less credentials, as a zip that depends on names and contents alone."""
     if not folder.is_dir():
         raise UserError(f"--code {folder} is not a folder. Give the folder that holds the family's file.")
     root, archive = folder.resolve(), io.BytesIO()
+    left_out: list[str] = []
     try:
-        files = _within_limits(root, _walk(root, root, _rules_above(root)))
+        files = _within_limits(root, _walk(root, root, _rules_above(root), left_out))
         with zipfile.ZipFile(archive, "w") as packed:
             for name in files:
-                packed.writestr(zipfile.ZipInfo(name), (root / name).read_bytes(), zipfile.ZIP_DEFLATED)
+                if _holds_credentials(root / name, content := (root / name).read_bytes()):
+                    left_out.append(name)
+                else:
+                    packed.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Mend it, or list it in .gitignore.") from None
     except UnicodeError:
         raise UserError(f"A file's name in {folder} is not UTF-8. Rename it, or list it in .gitignore.") from None
-    return Code(files, archive.getvalue())
+    return Code(packed.namelist(), archive.getvalue(), sorted(left_out))
 
 
 def reference_in(code: Code, folder: Path, reference: str) -> str:
@@ -110,12 +126,15 @@ def _within_limits(root: Path, paths: Iterator[Path]) -> list[str]:
     return list(sizes)
 
 
-def _walk(root: Path, folder: Path, rules: _Rules) -> Iterator[Path]:
+def _walk(root: Path, folder: Path, rules: _Rules, left_out: list[str]) -> Iterator[Path]:
     if len(folder.relative_to(root).parts) > MAX_DEPTH:
         raise UserError(f"Folders in {root} are nested over {MAX_DEPTH} deep.\n{_LEAVE_OUT}")
     rules = rules + _read_rules(folder, ".gitignore")
     for path in sorted(folder.iterdir()):
         if _is_ignored(path, rules):
+            continue
+        if _is_named_as_credentials(path):
+            left_out.append(path.relative_to(root).as_posix())
             continue
         if path.is_symlink():
             # An editor's lock is a link to nothing.
@@ -123,10 +142,40 @@ def _walk(root: Path, folder: Path, rules: _Rules) -> Iterator[Path]:
                 continue
             if path.is_dir() or not path.resolve().is_relative_to(root):
                 raise UserError(f"{path} links to a folder or out of --code. Copy its target in, or git-ignore it.")
+            target = path.resolve().relative_to(root)
+            if any(_is_named_as_credentials(root / part) for part in (target, *target.parents[:-1])):
+                left_out.append(path.relative_to(root).as_posix())
+                continue
         if path.is_file():
             yield path
         elif path.is_dir() and not _is_environment_or_run(path):
-            yield from _walk(root, path, rules)
+            yield from _walk(root, path, rules, left_out)
+
+
+def _is_named_as_credentials(path: Path) -> bool:
+    if path.is_dir():
+        return bool(_CREDENTIAL_FOLDER.fullmatch(path.name))
+    is_among_secrets = path.parent.name in ("secrets", "credentials") and path.suffix not in _SOURCES
+    return is_among_secrets or bool(_CREDENTIAL_FILE.fullmatch(path.name.lower()))
+
+
+def _holds_credentials(path: Path, content: bytes) -> bool:
+    """Source with a secret is refused instead, as the pods could not run without it."""
+    text = _decode(content)
+    line = None if "\0" in text else line_of_secret(text)
+    if path.suffix not in _SOURCES:
+        return line is not None or has_private_key(text)
+    if line is not None:
+        raise UserError(
+            f"Line {line} of {path} holds a secret, which --code would store for all who can read the run.\n"
+            "Read it from an environment variable instead, and pass --secret; or list the file in .gitignore."
+        )
+    return False
+
+
+def _decode(content: bytes) -> str:
+    # PowerShell's `>` writes UTF-16.
+    return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
 
 
 def _is_environment_or_run(folder: Path) -> bool:
@@ -155,9 +204,7 @@ def _rules_above(root: Path) -> _Rules:
 def _read_rules(folder: Path, name: str) -> _Rules:
     if not (file := folder / name).is_file():
         return []
-    content = file.read_bytes()
-    # PowerShell's `>` writes UTF-16.
-    text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
+    text = _decode(file.read_bytes())
     try:
         return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
     except ValueError as error:

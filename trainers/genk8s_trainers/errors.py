@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from genk8s_trainers.secrets import mask
+
 
 class Genk8sError(Exception):
     """A failure that is fully described by its message. Trying again may help."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return mask(super().__str__())
 
 
 class UserError(Genk8sError):
@@ -18,7 +23,7 @@ class UserError(Genk8sError):
 
 def unknown(kind: str, name: str, known: Iterable[str], hint: str | None = None) -> UserError:
     """The error for a name that does not exist, with the nearest one that does."""
-    names = sorted(known)
+    names, name = sorted(known), mask(name)
     nearest = difflib.get_close_matches(name[:200], names, n=1)
     suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UserError(f"Unknown {kind} {name[:200]!r}.{suggestion} {hint or 'Choose from: ' + ', '.join(names) + '.'}")

@@ -1,21 +1,73 @@
-"""Log lines of the launcher, the rendezvous and the workers."""
+"""What a process prints: its log lines, and the masking of all its output."""
 
+import collections
+import contextlib
 import logging
 import sys
 import time
+from typing import TextIO
 
-from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.secrets import LineMasker, mask
+
+_MOST_WAITING_PIECES = 4096
 
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return without_secrets(f"{time.strftime('%H:%M:%S')} {level}{super().format(record)}")
+        return mask(f"{time.strftime('%H:%M:%S')} {level}{super().format(record)}")
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record))
+
+
+class _MaskedWriter:
+    """Holds a stream's text back until its line ends or it is flushed, as a secret may be written in pieces."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._write, self._flush, self._mask = stream.write, stream.flush, LineMasker()
+        # It needs no lock, which a fork or a signal handler could find held.
+        self._waiting: collections.deque[str] = collections.deque()
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            # Click tells a text stream from a binary one by this error.
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        end = len(text) if len(self._waiting) > _MOST_WAITING_PIECES else text.rfind("\n") + 1
+        if end:
+            self._pass_on(text[:end])
+        if text[end:]:
+            self._waiting.append(text[end:])
+        return len(text)
+
+    def flush(self) -> None:
+        self._pass_on("")
+        self._flush()
+
+    def _pass_on(self, ending: str) -> None:
+        pieces = []
+        with contextlib.suppress(IndexError):
+            while True:
+                pieces.append(self._waiting.popleft())
+        if text := "".join(pieces) + ending:
+            self._write(self._mask(text))
+
+
+def mask_output() -> None:
+    """Mask all that Python code prints in this process from now on, tracebacks included."""
+    for stream in (sys.stdout, sys.stderr):
+        # The stream is changed in place, because libraries' log handlers already hold it.
+        if stream is not None and "write" not in vars(stream):
+            writer = _MaskedWriter(stream)
+            vars(stream).update(write=writer.write, flush=writer.flush)
+
+
+def print_verbatim(text: str) -> None:
+    """For a document that a program will read, and that has been masked value by value or checked for secrets."""
+    sys.stdout.flush()
+    type(sys.stdout).write(sys.stdout, text)
 
 
 def say(line: str) -> None:
@@ -29,6 +81,7 @@ def say(line: str) -> None:
 
 
 def log_to_stdout(warnings_only: bool = False) -> None:
+    mask_output()
     handler = _Handler()
     handler.setFormatter(_Formatter())
     logger = logging.getLogger("genk8s_trainers")

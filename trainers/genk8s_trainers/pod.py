@@ -5,14 +5,14 @@ import signal
 import sys
 from pathlib import Path
 
-from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.secrets import mask
 
 FAILED, TRY_AGAIN, LEFT = 2, 128, 128 + signal.SIGTERM
 _TERMINATION_LOG = Path("/dev/termination-log")
 
 
 def fail(message: str, code: int) -> int:
-    message = without_secrets(message)
+    message = mask(message)
     print(f"genk8s: {message}", file=sys.stderr)
     if _TERMINATION_LOG.exists():
         with contextlib.suppress(OSError):

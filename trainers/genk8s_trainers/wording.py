@@ -1,4 +1,13 @@
-"""Quantities in words, for logs and reports."""
+"""Quantities and values in words, for logs and reports."""
+
+import reprlib
+
+from genk8s_trainers.secrets import mask_values
+
+
+def quoted(value: object) -> str:
+    """A user's value, shortened for a message. It is masked first, as part of a secret would not be recognised."""
+    return reprlib.repr(mask_values(value))
 
 
 def duration(seconds: float) -> str:

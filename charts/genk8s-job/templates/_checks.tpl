@@ -10,11 +10,6 @@
   {{- if and .gpus (gt .procs .gpus) }}
     {{- fail (printf "procs is more than the %d GPUs of a node. Leave it out." .gpus) }}
   {{- end }}
-  {{- range list "AWS_SECRET_ACCESS_KEY" "AWS_SESSION_TOKEN" "HF_TOKEN" "WANDB_API_KEY" }}
-    {{- if hasKey $.env . }}
-      {{- fail (printf "env would show %s to all who can read the job. Put it in a Secret, and name that in secrets." .) }}
-    {{- end }}
-  {{- end }}
 
   {{- $mounted := list "/dev/shm" "/tmp" }}
   {{- $lasts := hasPrefix "s3://" .out }}
@@ -36,6 +31,62 @@
   {{- if not $lasts }}
     {{- fail (printf "A run at %s would be lost with its pod. Set out to an s3:// URL, or to a path on a writable volume." .out) }}
   {{- end }}
+{{- end }}
+
+{{/* Takes the root. It follows genk8s_trainers/secrets.py, from which `make charts` writes secret-rules.yaml. */}}
+{{- define "job.checkSecrets" }}
+  {{- $rules := .Files.Get "secret-rules.yaml" | fromYaml }}
+  {{- range $name, $value := .Values.env }}
+    {{- include "job.checkVariable" (list $rules $name $value) }}
+  {{- end }}
+  {{- range .Values.overrides }}
+    {{- include "job.checkValue" (list $rules (splitList "=" . | first) (splitList "=" . | rest | join "=")) }}
+  {{- end }}
+  {{- include "job.checkValue" (list $rules "out" .Values.out) }}
+  {{- include "job.checkValue" (list $rules "podPatch" .Values.podPatch) }}
+{{- end }}
+
+{{/* Takes the rules, a place, and the text, list or map that is there. */}}
+{{- define "job.checkValue" }}
+  {{- $rules := index . 0 }}
+  {{- $place := index . 1 }}
+  {{- $value := index . 2 }}
+  {{- if kindIs "map" $value }}
+    {{- if and (hasSuffix ".env" $place) $value.value }}
+      {{- include "job.checkVariable" (list $rules (toString $value.name) $value.value) }}
+    {{- end }}
+    {{- range $key, $item := $value }}
+      {{- include "job.checkValue" (list $rules (print $place "." $key) $item) }}
+    {{- end }}
+  {{- else if kindIs "slice" $value }}
+    {{- range $value }}
+      {{- include "job.checkValue" (list $rules $place .) }}
+    {{- end }}
+  {{- else if regexMatch $rules.shape (regexReplaceAll $rules.reference (toString $value) " ") }}
+    {{- include "job.refuseSecret" $place }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes the rules, and an environment variable's name and value. */}}
+{{- define "job.checkVariable" }}
+  {{- $rules := index . 0 }}
+  {{- $name := index . 1 }}
+  {{- $value := include "job.text" (index . 2) }}
+  {{- include "job.checkValue" (list $rules $name $value) }}
+  {{- if not (regexMatch $rules.harmlessValue $value) }}
+    {{- if and (regexMatch $rules.name $name) (not (regexMatch $rules.harmlessName $name)) (not (regexMatch $rules.reference $value)) }}
+      {{- include "job.refuseSecret" $name }}
+    {{- end }}
+    {{- range regexMatch $rules.opaqueValue $value | ternary (regexFindAll $rules.run $value -1) list }}
+      {{- if and (ne . (lower .)) (ne . (upper .)) (gt (mul 3 (len (regexReplaceAll $rules.word . ""))) (len .)) }}
+        {{- include "job.refuseSecret" $name }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- define "job.refuseSecret" }}
+  {{- fail (printf "The job would show %s to all who can read it. Put it in a Secret, and name that in secrets, as --secret does." .) }}
 {{- end }}
 
 {{/* Takes the root. families.yaml is written by `make charts`. */}}

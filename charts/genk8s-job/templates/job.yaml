@@ -1,4 +1,5 @@
 {{- /* All objects are in one file because they share the job's id, which may be random. */}}
+{{- include "job.checkSecrets" . }}
 {{- if .Values.checkSettings }}
   {{- include "job.checkSettings" . }}
 {{- end }}

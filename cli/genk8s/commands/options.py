@@ -9,6 +9,8 @@ import typer
 
 from genk8s.cluster.lookup import find_run, job_names
 from genk8s_trainers.family import family_names, missing_extra
+from genk8s_trainers.logs import print_verbatim
+from genk8s_trainers.secrets import mask_values
 
 if TYPE_CHECKING:
     from genk8s_trainers.runs import Run
@@ -39,7 +41,7 @@ RunLocation = Annotated[
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print_verbatim(json.dumps(mask_values(value), indent=2) + "\n")
 
 
 def open_run(location: str, namespace: str | None = None, context: str | None = None) -> "Run":

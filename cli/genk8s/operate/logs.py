@@ -22,6 +22,7 @@ from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.records import read_all
+from genk8s_trainers.secrets import LineMasker
 
 _POLL_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 5.0
@@ -45,7 +46,7 @@ def merge_by_clock(logs: dict[int, list[str]]) -> Iterator[str]:
 
     def timed(rank: int) -> Iterator[tuple[float, str]]:
         latest, place = start, -math.inf
-        for line in logs[rank]:
+        for line in map(LineMasker(), logs[rank]):
             if (clock := _clock(line)) is not None:
                 # Past midnight the clock falls by most of a day, and between threads or nodes by seconds.
                 place = latest = latest + (clock - latest + _HOUR) % _DAY - _HOUR

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from genk8s.cluster.client import POD, Cluster, RefusedError
 from genk8s.operate.job import Pod
+from genk8s_trainers.secrets import LineMasker
 
 _LONGEST_LINE = 2**20
 _NOT_STARTED, _GONE = 400, 404
@@ -31,7 +32,7 @@ def read_log(
         if error.status not in (_NOT_STARTED, _GONE):
             raise
         return
-    rest = b""
+    rest, mask = b"", LineMasker()
     with contextlib.closing(response), contextlib.suppress(HTTPError, OSError):
         for chunk in response.stream(2**16):
             *lines, rest = (rest + chunk).split(b"\n")
@@ -40,4 +41,4 @@ def read_log(
                 time, _, text = line.decode(errors="replace").partition(" ")
                 # The kubelet reports a container that has just gone in a line without a time.
                 if time[:4].isdecimal():
-                    yield Line(time, text.rstrip("\r"))
+                    yield Line(time, mask(text.rstrip("\r")))

@@ -13,6 +13,7 @@ from genk8s.report.previews import Preview, previews_of
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
+from genk8s_trainers.secrets import mask_values
 from genk8s_trainers.wording import duration
 
 _NOT_CURVES = ("step", "time", "attempt")
@@ -46,8 +47,8 @@ def render(runs: Sequence[Run]) -> str:
 
 
 def _gather(run: Run, name: str) -> _Shown:
-    summary = summarize(run)
-    settings = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(run.config()).items()}
+    summary, config = mask_values(summarize(run)), mask_values(run.config())
+    settings = {key: json.dumps(value, ensure_ascii=False) for key, value in flatten(config).items()}
     return _Shown(name, summary, run.history(), settings, previews_of(run))
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import PurePosixPath
 
 from genk8s_trainers.runs import Run
+from genk8s_trainers.secrets import mask
 
 MOST_STEPS, MOST_FILES = 6, 4
 LARGEST_FILE_BYTES = 4 * 2**20
@@ -49,7 +50,7 @@ def previews_of(run: Run) -> dict[str, list[Preview]]:
 def _read(run: Run, step: int, key: str) -> Preview:
     media_type = _MEDIA_TYPES.get(PurePosixPath(key).suffix.lower())
     if media_type is None:
-        return Preview(step, "text", run.store.read_range(key, 0, _LONGEST_TEXT_BYTES).decode(errors="replace"))
+        return Preview(step, "text", mask(run.store.read_range(key, 0, _LONGEST_TEXT_BYTES).decode(errors="replace")))
     content = run.store.read_range(key, 0, LARGEST_FILE_BYTES + 1)
     if len(content) > LARGEST_FILE_BYTES:
         return Preview(step, "text", f"Too large for this page: {key}")

@@ -1,13 +1,16 @@
 """From the flags that every kind of job shares to its `Work`."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from genk8s.describe import printable
 from genk8s.submission import syntax
 from genk8s.submission.work import Work, new_name
 from genk8s_trainers import family_files
 from genk8s_trainers.code import pack_code, reference_in
+from genk8s_trainers.config.merge import refuse_secret
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 
@@ -35,6 +38,8 @@ class Flags:
 
     def work(self, family: str, overrides: Sequence[str], task: str = "train") -> Work:
         """`family` is a name, or `path/to/file.py:Name`."""
+        for key, _, value in (override.partition("=") for override in overrides):
+            refuse_secret(key, value)
         min_nodes, max_nodes = syntax.node_range(self.nodes)
         folder, key, file = self._code_of(family)
         family = find_family(family).name if file else family
@@ -69,4 +74,7 @@ class Flags:
             raise UserError(f"The pods do not have {family}. Add --code with its folder, to upload that.")
         folder = Path(self.code).expanduser()
         code = pack_code(folder)
+        if code.left_out:
+            note = f"--code leaves out keys and credentials: {', '.join(code.left_out)}. Pods get those from --secret."
+            print(printable(f"genk8s: {note}"), file=sys.stderr)
         return str(folder.resolve()), code.key, reference_in(code, folder, family)

@@ -9,6 +9,7 @@ import yaml
 
 from genk8s_trainers.config.files import MAX_BYTES, read_config_file
 from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.secrets import holds_secret, is_secret_variable
 
 OWN_CONTAINER = "worker"
 """What a patch calls our container, whose real name depends on the kind of job."""
@@ -49,7 +50,23 @@ def read_patch(path: Path) -> dict[str, Any]:
         plain: dict[str, Any] = json.loads(json.dumps(patch, default=str, allow_nan=False))
     except (TypeError, ValueError):
         raise _not_plain(path) from None
+    _refuse_secrets(plain, "", path)
     return plain
+
+
+def _refuse_secrets(value: Any, place: str, path: Path) -> None:
+    is_secret = isinstance(value, str) and holds_secret(value)
+    if isinstance(value, dict) and place.endswith(".env") and "value" in value:
+        place = str(value.get("name"))
+        is_secret = is_secret_variable(place, "" if value["value"] is None else str(value["value"]))
+    if is_secret:
+        raise UserError(f"{path} would show {place} to all who can read the job. Put it in a Secret; pass --secret.")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _refuse_secrets(item, f"{place}.{key}" if place else key, path)
+    elif isinstance(value, list):
+        for item in value:
+            _refuse_secrets(item, place, path)
 
 
 def _not_plain(path: Path) -> UserError:

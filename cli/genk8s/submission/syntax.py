@@ -2,13 +2,14 @@
 
 import posixpath
 import re
-import reprlib
 from collections.abc import Iterable
 from typing import Any
 
 from genk8s.cluster.labels import GPU, MOST_NODES
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.secrets import holds_secret, is_secret_variable
 from genk8s_trainers.store import is_remote
+from genk8s_trainers.wording import quoted
 
 _OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
@@ -16,13 +17,12 @@ _LABEL_KEY = rf"({_OBJECT_NAME}/)?{_LABEL_VALUE}"
 # A value in TorchX's -cfg cannot hold "=".
 _IS = "[=:]"
 _EFFECTS = "NoSchedule|PreferNoSchedule|NoExecute"
-_SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "WANDB_API_KEY")
 
 
 def _match(pattern: str, text: str, flag: str, wanted: str) -> re.Match[str]:
     if found := re.fullmatch(pattern, text, re.ASCII | re.DOTALL):
         return found
-    raise UserError(f"{flag} cannot be {reprlib.repr(text)}. Write {wanted}.")
+    raise UserError(f"{flag} cannot be {quoted(text)}. Write {wanted}.")
 
 
 def node_range(text: str) -> tuple[int, int]:
@@ -66,7 +66,7 @@ def environment(pairs: Iterable[str]) -> dict[str, str]:
     for pair in pairs:
         name, equals, value = pair.partition("=")
         _match(r"[A-Za-z_]\w*=", name + equals, "--env", "NAME=VALUE")
-        if name in _SECRET_VARIABLES:
+        if is_secret_variable(name, value):
             raise UserError(f"--env would show {name} to all who can read the job. Put it in a Secret; pass --secret.")
         variables[name] = value
     return variables
@@ -109,7 +109,7 @@ def location(text: str) -> str:
     """One spelling for each place, by which two jobs on one run are recognised."""
     if is_remote(text):
         bucket, *parts = text[len("s3://") :].split("/")
-        if "@" in bucket or ("@" in text and ":" in bucket):
+        if "@" in bucket or ("@" in text and ":" in bucket) or ("?" in text and holds_secret(text)):
             raise UserError("An s3:// URL cannot hold credentials. Put them in a Secret, and pass --secret.")
         _match(r"[-\w.]+", bucket, "The bucket's name", "s3://bucket/prefix")
         return "/".join(["s3:/", bucket, *filter(None, parts)])

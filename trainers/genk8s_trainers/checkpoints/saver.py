@@ -15,7 +15,7 @@ from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.attempts import Attempt, SupersededError
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest, checkpoint_folder
-from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import StoreError
 
 log = logging.getLogger(__name__)
@@ -209,4 +209,4 @@ def _commit(writer: Writer, step: int, samples: int, parts: list[dict[str, Any]]
 
 
 def _describe(error: Exception) -> str:
-    return without_secrets(str(error) if isinstance(error, Genk8sError) else f"{type(error).__name__}: {error}.")
+    return mask(str(error) if isinstance(error, Genk8sError) else f"{type(error).__name__}: {error}.")

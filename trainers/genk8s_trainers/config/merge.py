@@ -4,7 +4,6 @@ import dataclasses
 import decimal
 import math
 import re
-import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
@@ -16,13 +15,14 @@ from genk8s_trainers.config.files import parse_yaml
 from genk8s_trainers.config.schema import Config
 from genk8s_trainers.config.settings import Setting, flatten, settings_of
 from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.secrets import is_secret_setting
+from genk8s_trainers.wording import quoted
 
 C = TypeVar("C", bound=Config)
 
 _NULLS = (None, "", "~", "null", "Null", "NULL", "None")
 _KIND_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
-_URL_WITH_PASSWORD = re.compile(r"://[^/@\s:]*:[^@\s]*@")
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, str]:
@@ -31,16 +31,20 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, str]:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
-            raise UserError(f"{reprlib.repr(override)} is not an override. Write key=value, such as train.steps=100.")
+            raise UserError(f"{quoted(override)} is not an override. Write key=value, such as train.steps=100.")
         layer[key] = value
     return layer
 
 
 def merge(schema: type[C], *layers: Mapping[str, Any]) -> C:
-    """Build a checked config from `schema`'s defaults and `layers`, nested or dotted; later ones win."""
+    """Build a checked config from `schema`'s defaults and `layers`, nested or dotted; later ones win.
+
+    A secret is refused, unless the first layer holds it: that is the place for what a run has already stored.
+    """
     settings = settings_of(schema)
     merged = OmegaConf.structured(schema)
     given: set[str] = set()
+    stored = _leaves(layers[0], settings) if layers else {}
     for layer in layers:
         values = {key: _prepare(key, value, settings[key]) for key, value in _leaves(layer, settings).items()}
         for key, other in _ALTERNATIVES.items():
@@ -62,9 +66,19 @@ def merge(schema: type[C], *layers: Mapping[str, Any]) -> C:
         setattr(owner, name, _unquote(getattr(owner, name)))
     for key, value in flatten(dataclasses.asdict(config)).items():
         for item in value if isinstance(value, list) else [value]:
+            if value != stored.get(key):
+                refuse_secret(key, item)
             _check_rules(key, item, settings[key])
     config.check()
     return config
+
+
+def refuse_secret(key: str, value: object) -> None:
+    if isinstance(value, str) and is_secret_setting(key, value):
+        raise UserError(
+            f"{key} holds a password or another secret, and settings are stored for all who can read the run.\n"
+            "Read it from an environment variable instead; a job gets those from --secret."
+        )
 
 
 def _leaves(layer: Mapping[str, Any], settings: Mapping[str, Setting], prefix: str = "") -> dict[str, Any]:
@@ -122,19 +136,17 @@ def _unquote(value: Any) -> Any:
 def _wrong_type(key: str, value: Any, leaf: Setting) -> UserError:
     wanted = _KIND_NAMES[leaf.kind]
     wanted = f"a list such as [1, 2], each item {wanted}" if leaf.is_list else wanted
-    return UserError(f"{key} must be {wanted}{' or null' * leaf.optional}, not {reprlib.repr(value)}.")
+    return UserError(f"{key} must be {wanted}{' or null' * leaf.optional}, not {quoted(value)}.")
 
 
 def _check_rules(key: str, value: Any, leaf: Setting) -> None:
     rules = leaf.rules
     if isinstance(value, str):
-        if _URL_WITH_PASSWORD.search(value):
-            raise UserError(f"{key} holds a password, and a config is stored. Pass credentials in the environment.")
         if rules.choices is not None and value not in rules.choices:
             raise unknown(f"value of {key}:", value, rules.choices)
     elif value is not None:
         if abs(value) >= 2**63 or math.isnan(value):
-            raise UserError(f"{key} must be a finite number below 2^63, not {reprlib.repr(value)}.")
+            raise UserError(f"{key} must be a finite number below 2^63, not {quoted(value)}.")
         if rules.minimum is not None and value < rules.minimum:
             raise UserError(f"{key} must be at least {rules.minimum:g}, not {value}.")
         if rules.maximum is not None and value > rules.maximum:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, needing_extra
-from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.logs import log_to_stdout, mask_output
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending
 
@@ -47,6 +47,7 @@ class Assignment:
 
 def probe(family: str, device: str, answer: Connection) -> None:
     """Load what a worker will need, and send the number of GPUs or what is wrong."""
+    mask_output()
     try:
         with needing_extra("train"):
             import torch

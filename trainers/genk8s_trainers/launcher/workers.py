@@ -20,7 +20,7 @@ from genk8s_trainers.monitoring.status import Status
 from genk8s_trainers.request import Request
 from genk8s_trainers.runs.attempts import Ending, Failure
 from genk8s_trainers.runs.causes import Cause
-from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.secrets import LineMasker
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _LONGEST_LINE = 2**16
@@ -148,9 +148,10 @@ class WorkerProcess:
                     self.phase, self._progressed = Phase(message["phase"]), self._heard - message["idle"]
 
     async def _read_output(self, lines: asyncio.StreamReader) -> None:
+        mask = LineMasker()
         with contextlib.suppress(OSError):
             async for line in _split_lines(lines):
-                text = without_secrets(line.decode(errors="replace").rstrip())
+                text = mask(line.decode(errors="replace").rstrip())
                 # What came before a stack is in the log, and would bury it here.
                 if text.startswith("Fatal Python error") or STEP_LINE.match(text):
                     self._lines.clear()

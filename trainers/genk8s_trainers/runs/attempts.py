@@ -9,7 +9,8 @@ from typing import Any
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.journal import Journal, read_lines
-from genk8s_trainers.runs.records import read_record, without_secrets
+from genk8s_trainers.runs.records import read_record
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import MissingKeyError, Store
 
 PROGRESS_SECONDS = 5.0
@@ -61,6 +62,9 @@ class Failure:
     step: int | None = None
     traceback: str = ""
 
+    def __post_init__(self) -> None:
+        self.message, self.traceback = mask(self.message), mask(self.traceback)
+
 
 @dataclasses.dataclass
 class Ending:
@@ -102,8 +106,7 @@ class Attempt:
     def end(self, cause: Cause, failure: Failure | None = None) -> None:
         """Any node may report the end. The first cause and the first failure stand."""
         if failure:
-            texts = {"message": without_secrets(failure.message), "traceback": without_secrets(failure.traceback)}
-            self.store.create_json(self._key("error.json"), dataclasses.asdict(failure) | texts)
+            self.store.create_json(self._key("error.json"), dataclasses.asdict(failure))
         self.store.create_json(self._key("end.json"), dataclasses.asdict(End(cause, time.time())))
 
     def read(self, is_latest: bool) -> AttemptRecord | None:

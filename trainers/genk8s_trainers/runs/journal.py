@@ -3,6 +3,7 @@
 import threading
 
 from genk8s_trainers.runs.records import read_all
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import Store
 
 _LINES_PER_PART = 1000
@@ -19,6 +20,7 @@ class Journal:
         self._lines_lock, self._flush_lock = threading.Lock(), threading.Lock()
 
     def append(self, line: str) -> None:
+        line = mask(line) if self._suffix == ".log" else line
         with self._lines_lock:
             number = self._appended // _LINES_PER_PART
             self._parts.setdefault(number, []).append(line)

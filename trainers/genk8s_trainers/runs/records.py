@@ -2,8 +2,6 @@
 
 import dataclasses
 import logging
-import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,9 +12,6 @@ from genk8s_trainers.store import DamagedError, Store
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
-
-_SECRET_NAME = re.compile("SECRET|TOKEN|PASSWORD|API_KEY|ACCESS_KEY")
-_SHORTEST_SECRET = 8
 
 
 def read_record(store: Store, key: str, kind: type[T]) -> T | None:
@@ -44,11 +39,3 @@ def read_all(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Many small reads at once, as each costs a round trip to S3."""
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(read, items))
-
-
-def without_secrets(text: str) -> str:
-    """Mask the credentials of this process's environment, which a family or a library may have printed."""
-    for name in os.environ:
-        if _SECRET_NAME.search(name) and len(value := os.environ[name]) >= _SHORTEST_SECRET:
-            text = text.replace(value, "***")
-    return text

@@ -14,7 +14,8 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.attempts import Attempt, AttemptRecord
 from genk8s_trainers.runs.catalog import Catalog
 from genk8s_trainers.runs.manifest import SNAPSHOTS
-from genk8s_trainers.runs.records import check_format, read_all, read_record, without_secrets
+from genk8s_trainers.runs.records import check_format, read_all, read_record
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import DESK_RETRY_SECONDS, open_store
 
 FORMAT_VERSION = 1
@@ -131,7 +132,7 @@ class Run:
         return read_record(self.store, _outcome_key(job), Outcome)
 
     def record_outcome(self, job: str, outcome: Outcome) -> None:
-        fields = dataclasses.asdict(outcome) | {"message": without_secrets(outcome.message)}
+        fields = dataclasses.asdict(outcome) | {"message": mask(outcome.message)}
         self.store.create_json(_outcome_key(job), fields)
 
     def note_false_start(self, job: str, host: str) -> int:

@@ -13,6 +13,7 @@ from tensorboardX import SummaryWriter
 from tensorboardX.proto.summary_pb2 import Summary
 
 from genk8s_trainers.monitoring.trackers.base import PICTURES, TEXTS, Context, Tracker
+from genk8s_trainers.secrets import mask, mask_values
 
 
 class TensorBoardTracker(Tracker):
@@ -22,7 +23,7 @@ class TensorBoardTracker(Tracker):
         super().__init__(context, run_id)
         self._folder = context.scratch / "events"
         self._writer: SummaryWriter | None = None
-        self._add_text("config", json.dumps(context.config, indent=2, ensure_ascii=False), context.attempt)
+        self._add_text("config", json.dumps(mask_values(context.config), indent=2, ensure_ascii=False), context.attempt)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -37,7 +38,7 @@ class TensorBoardTracker(Tracker):
                 pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
                 self._open().add_image(f"previews/{name}", pixels, step, dataformats="HWC")
             elif kind in TEXTS:
-                self._add_text(f"previews/{name}", content.decode(errors="replace"), step)
+                self._add_text(f"previews/{name}", mask(content.decode(errors="replace")), step)
 
     def end_segment(self, label: str) -> dict[str, bytes]:
         if self._writer is None:

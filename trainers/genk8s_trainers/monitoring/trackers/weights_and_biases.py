@@ -13,6 +13,7 @@ from typing import Any, Literal
 import wandb
 
 from genk8s_trainers.monitoring.trackers.base import PICTURES, TEXTS, Context, Tracker
+from genk8s_trainers.secrets import mask, mask_values
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ class WandbTracker(Tracker):
                 x_save_requirements=False,
             ),
         )
-        run.config.update(self.context.config, allow_val_change=True)
+        run.config.update(mask_values(self.context.config), allow_val_change=True)
         run.define_metric("global_step")
         run.define_metric("*", step_metric="global_step")
         return run
@@ -103,7 +104,7 @@ class WandbTracker(Tracker):
     def _media(self, name: str, content: bytes) -> object | None:
         kind = Path(name).suffix.lower()
         if kind in TEXTS:
-            return wandb.Html(f"<pre>{html.escape(content.decode(errors='replace'))}</pre>")
+            return wandb.Html(f"<pre>{html.escape(mask(content.decode(errors='replace')))}</pre>")
         if kind not in (*PICTURES, *VIDEOS):
             return None
         path = self.context.scratch / "previews" / Path(name).name
