@@ -23,12 +23,10 @@ from genk8s_trainers.wording import quoted
 from tests.secrets.made_up import HUB_TOKEN, TOKENS, key_lines, opaque, private_key, url
 
 DIGEST = hashlib.sha256(b"weights").hexdigest()
+NAMES = "hf_token OPENAI_KEY PGPASSWORD db.passwd apiKey MY_CREDENTIALS X_AUTH Cookie SENTRY_DSN SMTP_PASS MYSQL_PWD"
 
 
-@pytest.mark.parametrize(
-    "name",
-    "hf_token OPENAI_KEY PGPASSWORD db.passwd apiKey MY_CREDENTIALS X_AUTH Cookie SENTRY_DSN SMTP_PASS MYSQL_PWD".split(),  # noqa: SIM905
-)
+@pytest.mark.parametrize("name", NAMES.split())
 @pytest.mark.parametrize("value", ["made-up-aaaaaaaa", "hunter2", "madeupword", "20261229"])
 def test_a_credentials_name_is_enough(monkeypatch, name, value):
     assert mask(f"got '{value}'.") == f"got '{value}'."

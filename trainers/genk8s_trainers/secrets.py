@@ -178,7 +178,7 @@ def _is_literal(value: str, before: str) -> bool:
         return False
     if before not in "\"':" and re.fullmatch(r"[\w.]+", value):
         return _looks_random(value) or bool(re.fullmatch("[0-9a-f]{20,}", value))
-    return not re.fullmatch(r"[a-z_.]+_\d{1,3}|[A-Z_]+\d?", value)
+    return not re.fullmatch(r"[a-z_.]+_\d{1,3}|[A-Z_]+\d?|[A-Z][A-Z0-9]*_[A-Z0-9_]*", value)
 
 
 def _is_named_secret(name: str, value: str) -> bool:
