@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.logs import log_to_stdout, mask_output
 from genk8s_trainers.progress import Progress
 
 
@@ -20,5 +20,7 @@ def showing_progress(label: str, as_json: bool) -> Iterator[Progress | None]:
             return
         columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
         with progress.Progress(*columns, transient=True) as bar:
+            # The bar has replaced the streams, and would wrap a secret over two lines.
+            mask_output()
             line = bar.add_task(label, total=None)
             yield lambda done, total: bar.update(line, completed=done, total=total)

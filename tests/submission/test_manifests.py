@@ -52,7 +52,10 @@ def test_the_bare_command_takes_the_rest_from_the_platform(kind):
     container, options = container_of(submission), launcher_options(submission)
     assert container["image"] == "registry.example.com/team/genk8s-randar:20260101"
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "8"}
-    assert container["envFrom"] == [{"secretRef": {"name": "s3"}}]
+    assert container["envFrom"] == [
+        {"secretRef": {"name": "s3"}},
+        {"secretRef": {"name": "s3"}, "prefix": "GENK8S_SECRET_"},
+    ]
     assert {"name": "GENK8S_BUCKET", "value": "s3://team/ml"} in container["env"]
     assert {"name": "shared-memory", "emptyDir": {"medium": "Memory"}} in pod_of(submission)["volumes"]
     assert (options.out, options.preset, options.default_preset) == ("s3://team/ml/runs/r", None, "main")

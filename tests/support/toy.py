@@ -80,6 +80,7 @@ class Regressor(nn.Module):
 
 
 class Toy(Task[ToyConfig]):
+    has_stepped = False
     presets = {  # noqa: RUF012
         "demo": {
             "train": {"steps": 30, "global_batch": 16, "micro_batch": 4},
@@ -102,6 +103,13 @@ class Toy(Task[ToyConfig]):
     def build_model(self):
         return Regressor(self.config.width, self.derived["offset"])
 
+    def begin_step(self, model, step):
+        self.has_stepped = True
+
     def sample(self, model, count):
-        _hold("preview")
+        # The trial of the preview at a job's start is let through.
+        if self.has_stepped:
+            _hold("preview")
+            if _fires("segfault-in-preview"):
+                ctypes.string_at(0)
         yield "outputs.txt", repr(model.layers(torch.randn(count, 4)).tolist()).encode()

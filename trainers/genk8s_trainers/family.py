@@ -82,22 +82,23 @@ class Family:
 
         An existing run's `own` settings, by dotted key, take the place of the preset.
         """
-        base = self.preset(preset)
-        if own is not None:
-            base = {key: value for key, value in flatten(base).items() if key in PER_INVOCATION}
-            # The family's code may have dropped a setting since.
-            base |= {key: value for key, value in own.items() if key in settings_of(self.schema)}
-        return merge(
-            self.schema, base, read_config_file(config_file) if config_file else {}, parse_overrides(overrides)
-        )
+        from_preset = self.preset(preset)
+        given = (read_config_file(config_file) if config_file else {}, parse_overrides(overrides))
+        if own is None:
+            return merge(self.schema, {}, from_preset, *given)
+        per_invocation = {key: value for key, value in flatten(from_preset).items() if key in PER_INVOCATION}
+        return merge(self.schema, per_invocation | self._known(own), *given)
 
     def pin_code(self) -> PinnedCode:
         return PinnedCode.of(self.task.partition(":")[0], self.origin and family_files.module_of(self.origin))
 
     def restore(self, stored: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
         """A config as a run stored it, then the `key=value` overrides."""
-        known = {key: value for key, value in flatten(stored).items() if key in settings_of(self.schema)}
-        return merge(self.schema, known, parse_overrides(overrides))
+        return merge(self.schema, self._known(stored), parse_overrides(overrides))
+
+    def _known(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The family's code may have dropped a setting since it was stored."""
+        return {key: value for key, value in flatten(stored).items() if key in settings_of(self.schema)}
 
     def load_task(self) -> "type[Task[Any]]":
         try:

@@ -1,4 +1,4 @@
-"""Limits that the system sets on a process."""
+"""Limits on what a command may ask of a machine, and that the system sets on a process."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import resource
 
 from genk8s_trainers.errors import UserError
 
+MOST_SAMPLES = 10_000_000
+"""Far above real use. It catches a slip before that fills a disk."""
 _ENOUGH_OPEN_FILES = 2**16
 _PROCESSES_ALWAYS_ALLOWED = 32
 

@@ -150,6 +150,7 @@ env:
 envFrom:
   {{- range . }}
   - secretRef: {name: {{ quote . }}}
+  - {secretRef: {name: {{ quote . }}}, prefix: GENK8S_SECRET_}
   {{- end }}
 {{- end }}
 volumeMounts:

@@ -22,8 +22,8 @@ from genk8s.describe import describe_run
 from genk8s.progress import showing_progress
 from genk8s_trainers.config.schema import PER_INVOCATION
 from genk8s_trainers.config.settings import flatten
-from genk8s_trainers.counts import MOST_SAMPLES
 from genk8s_trainers.family import MAIN_PRESET, find_family, find_stored_family
+from genk8s_trainers.limits import MOST_SAMPLES
 from genk8s_trainers.request import complete_paths
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize

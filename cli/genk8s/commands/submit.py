@@ -16,8 +16,9 @@ from genk8s.describe import printable
 from genk8s.submission.checks.finding import Level
 from genk8s.submission.placement import OPTIONS
 from genk8s.submission.work import GRACE_SECONDS
-from genk8s_trainers.counts import MOST_SAMPLES
 from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.limits import MOST_SAMPLES
+from genk8s_trainers.logs import print_verbatim
 from genk8s_trainers.wording import counted
 
 if TYPE_CHECKING:
@@ -129,7 +130,7 @@ def submit(
             print(f"genk8s: shown without the namespace's defaults. {missed}", file=sys.stderr)
         if code:
             print("genk8s: a dry run uploads no code, so these objects would not find it.", file=sys.stderr)
-        print(shown, end="")
+        print_verbatim(shown)
         return
     scheduler.schedule(planned)
     print(_describe(planned.request, namespace, context), flush=True)

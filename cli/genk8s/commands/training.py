@@ -12,7 +12,9 @@ from genk8s.commands.options import AsJson, ConfigFile, FamilyName, Overrides, n
 from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET, family_names, find_family
+from genk8s_trainers.logs import log_to_stdout, print_verbatim
 from genk8s_trainers.request import DEFAULT_PRESET_HELP, resolve_request
+from genk8s_trainers.secrets import mask_values
 
 app = typer.Typer()
 
@@ -52,7 +54,7 @@ def config(
             choices = f" One of {', '.join(rules.choices)}." if rules.choices else ""
             print(f"# {rules.doc}{choices}\n{key}: {json.dumps(value, ensure_ascii=False)}")
     else:
-        print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+        print_verbatim(yaml.safe_dump(mask_values(values), sort_keys=False, allow_unicode=True))
 
 
 @app.command()
@@ -68,7 +70,6 @@ def run(
     request = resolve_request(family, preset, config_file, overrides or (), out)
     needs_training_extra()
     from genk8s_trainers.launcher.node import Placement, launch
-    from genk8s_trainers.logs import log_to_stdout
 
     log_to_stdout()
     outcome = launch(request, Placement(procs))

@@ -13,6 +13,7 @@ from genk8s.report import curves
 from genk8s.report.previews import Preview, previews_of
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
+from genk8s_trainers.secrets import mask_values
 from genk8s_trainers.wording import duration
 
 _NOT_CURVES = {"step", "time", "attempt"}
@@ -46,7 +47,7 @@ def render(runs: Sequence[Run]) -> str:
 
 
 def _gather(run: Run, name: str) -> _Shown:
-    summary = summarize(run)
+    summary = mask_values(summarize(run))
     settings = {key: _value(value) for key, value in summary["settings"].items()}
     series: dict[str, curves.Series] = collections.defaultdict(curves.Series)
     for row in run.stream_history():

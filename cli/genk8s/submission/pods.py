@@ -14,6 +14,7 @@ from genk8s.submission.patch import OWN_CONTAINER, apply_patch
 from genk8s.submission.placement import Placement
 from genk8s.submission.work import GRACE_SECONDS, OWN_MOUNTS, Work
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.secrets import FROM_SECRET
 from genk8s_trainers.store import is_remote
 
 SPOT_NODES = {
@@ -116,7 +117,9 @@ def _pod(job: Job, role: Role, role_label: str, container_name: str) -> Manifest
         "command": [_escape(role.entrypoint)],
         "args": [_escape(argument) for argument in role.args],
         "env": _environment(job, role),
-        "envFrom": [{"secretRef": {"name": name}} for name in secrets],
+        "envFrom": [
+            {"secretRef": {"name": name}} | named for name in secrets for named in ({}, {"prefix": FROM_SECRET})
+        ],
         "ports": [{"name": name, "containerPort": port} for name, port in role.port_map.items()],
         "resources": _resources(role),
         "volumeMounts": mounts,

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from genk8s_trainers.batch.meeting import Meeting, Report, StoredModel
-from genk8s_trainers.counts import MOST_SAMPLES
 from genk8s_trainers.engine.sampling import evaluating, open_ledger
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.sharing import MOST_PARTS, Sharing, even_ranges
@@ -22,6 +21,7 @@ from genk8s_trainers.engine.stored import Trained
 from genk8s_trainers.engine.task import File
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.limits import MOST_SAMPLES
 from genk8s_trainers.progress import LoggedProgress
 from genk8s_trainers.store import Store, open_store
 from genk8s_trainers.wording import counted

@@ -18,7 +18,7 @@ from genk8s_trainers.errors import Genk8sError, describe_error
 from genk8s_trainers.runs.attempts import Attempt, SupersededError
 from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest, checkpoint_folder
-from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import StoreAccessError, StoreError
 
 log = logging.getLogger(__name__)
@@ -278,7 +278,7 @@ def _commit(writer: Writer, position: Position, parts: list[dict[str, Any]]) -> 
 def _failure(error: Exception) -> dict[str, Any]:
     """An error in the form in which it crosses to the other ranks."""
     return {
-        "error": without_secrets(describe_error(error)),
+        "error": mask(describe_error(error)),
         "is_superseded": isinstance(error, SupersededError),
         "is_refused": isinstance(error, StoreAccessError),
     }

@@ -15,6 +15,7 @@ from typing import Any, cast
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.family import Family, find_family
+from genk8s_trainers.logs import mask_output
 
 STEPS = 8
 RANKS = 2
@@ -93,6 +94,7 @@ def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answ
     os.environ["OMP_NUM_THREADS"] = "1"
     # What the family prints must not end up in the report.
     os.dup2(2, 1)
+    mask_output()
     from genk8s_trainers.conformance.trials import Trials
     from genk8s_trainers.engine.world import is_peer_failure
 

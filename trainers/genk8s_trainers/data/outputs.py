@@ -6,12 +6,9 @@ from collections.abc import Iterable
 
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.ledger import LEDGER, RECORD_NAME, RECORDS, parse_ledger
+from genk8s_trainers.runs.run import RUN_ENTRIES
 
-# Only these entries are left out, because the user's own files may lie in the same folder.
-RUN_ENTRIES = frozenset(
-    {"run.json", "attempts", "checkpoints", "snapshots", "previews", "samples", "evaluations"}
-    | {"trackers", "jobs", "code", "compiled"}
-)
+# Only these entries, and those of a run, are left out, because the user's own files may lie in the same folder.
 CACHE_ENTRIES = frozenset(
     {"code", "compiled", "families", "features", "hub", "inputs", "prepared", "scratch", "shards"}
 )

@@ -15,6 +15,7 @@ from genk8s_trainers.data.files import BrokenItem
 from genk8s_trainers.data.layout import OFFSET, Codec, Fields, Shard, fields_of
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer, Record
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import Store
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def write_part(
     for item, records in loaded(preparer, items):
         if isinstance(records, BrokenItem):
             log.warning("Skipping %r: %s", item.name, records)
-            broken.append({"name": item.name, "reason": str(records)})
+            broken.append({"name": item.name, "reason": mask(str(records))})
         else:
             for position, record in enumerate(records):
                 writers[split_of(item, position, held_out)].add(record)

@@ -32,6 +32,7 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
     config = merge(family.schema, base, *layers)
     original.check_required({key for layer in layers for key in layer})
     if weights is None:
+        run.check_is_vacant()
         if not run.create(family.name, dataclasses.asdict(config)):
             raise taken
         return

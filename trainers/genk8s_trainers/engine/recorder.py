@@ -22,7 +22,7 @@ from genk8s_trainers.monitoring.trackers import Trackers
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, Progress, SupersededError
 from genk8s_trainers.runs.past import Past
-from genk8s_trainers.runs.records import without_secrets
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.wording import duration
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Recorder:
         """Record how a `preview` or an `evaluation` went."""
         errors = {other: message for other, message in self._evaluation_errors.items() if other != kind}
         if error:
-            errors[kind] = without_secrets(f"The {kind} of step {self._training.state.step} failed: {error}")
+            errors[kind] = mask(f"The {kind} of step {self._training.state.step} failed: {error}")
             self._evaluation_failures[kind] += 1
             if self._world.rank == 0:
                 log.error("%s", errors[kind])

@@ -48,7 +48,9 @@ def begin_seeded_run(run: Run, family: str, config: Config, forked_from: dict[st
     """Begin a run whose first checkpoint comes from elsewhere."""
     if run.lacks_its_seed():
         run.store.delete(["run.json"])
-    if run.exists() or run.has_begun() or not run.create(family, dataclasses.asdict(config), is_seeded=True):
+    elif not run.exists():
+        run.check_is_vacant()
+    if run.exists() or not run.create(family, dataclasses.asdict(config), is_seeded=True):
         raise UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
     return _claim(run, config, _new_claim(config, uuid.uuid4().hex, 0, time.time(), forked_from=forked_from))
 

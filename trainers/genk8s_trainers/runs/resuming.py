@@ -12,14 +12,18 @@ _EXACT_KEYS = ("train.global_batch", "train.micro_batch")
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
-def check_resumable(run: Run, family: str, config: Config, is_named: bool = True) -> Manifest | None:
-    """Raise `UserError`, or return the checkpoint to go on from. `is_named` is false for a default `--out`."""
+def check_resumable(run: Run, family: str, config: Config, is_named: bool = True) -> None:
+    """Raise `UserError` if it may not. `is_named` is false for a default `--out`."""
     if run.exists() and run.family != family:
         raise UserError(f"{run.url} is a run of {run.family}, not of {family}. Choose another --out.")
     newest = run.checkpoints.newest()
     if newest is None:
-        _check_is_new(run)
-        return None
+        try:
+            return _check_is_new(run)
+        except UserError:
+            # The other nodes of the same job may have stored its first checkpoint just now.
+            if (newest := run.checkpoints.newest()) is None:
+                raise
     is_exact = config.train.exact and newest.config["train"]["exact"]
     if fixed := changed_fixed_keys(newest.config, config, _EXACT_KEYS if is_exact else ()):
         raise UserError(
@@ -39,7 +43,6 @@ def check_resumable(run: Run, family: str, config: Config, is_named: bool = True
         )
     same_length = all(change.key not in (*_LENGTH_KEYS, "train.global_batch") for change in changes)
     check_length(run, config, newest, config.train.steps or (newest.total_steps if same_length else None))
-    return newest
 
 
 def check_length(run: Run, config: Config, saved: Manifest, total_steps: int | None) -> None:
@@ -84,6 +87,8 @@ def _check_is_new(run: Run) -> None:
             f"{run.url} has trained before, and its checkpoints or their manifests are gone.\n"
             "Put checkpoints/ back whole, or start anew with another --out."
         )
+    if not (run.exists() or attempts):
+        run.check_is_vacant()
     if run.lacks_its_seed():
         raise UserError(f"The fork or import that began {run.url} did not finish. Run that command again.")
 

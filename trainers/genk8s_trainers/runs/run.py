@@ -15,10 +15,17 @@ from genk8s_trainers.runs.history import Row, read_history
 from genk8s_trainers.runs.index import NEWEST_LEFT_OUT, Index
 from genk8s_trainers.runs.leases import Leases
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
-from genk8s_trainers.runs.records import check_format, read_all, read_record, without_secrets
+from genk8s_trainers.runs.records import check_format, read_all, read_record
+from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import DESK_RETRY_SECONDS, open_store
 
 FORMAT_VERSION = 1
+WRITTEN_FIRST = frozenset({"code", "jobs", "leases"})
+"""What a job may write before it has created its run."""
+RUN_ENTRIES = WRITTEN_FIRST | {
+    *("run.json", SAVED_MARKER, "attempts", "checkpoints", "snapshots", "index"),
+    *("previews", "samples", "evaluations", "trackers", "compiled"),
+}
 
 
 @dataclasses.dataclass
@@ -58,6 +65,13 @@ class Run:
 
     def exists(self) -> bool:
         return self._header() is not None
+
+    def check_is_vacant(self) -> None:
+        """A new run may share its folder with the user's files, but not with any under a name that it writes to."""
+        taken = sorted(RUN_ENTRIES.intersection(self.store.children()) - WRITTEN_FIRST)
+        # Another node of the same job may have created the run just now.
+        if taken and "run.json" not in taken:
+            raise UserError(f"{self.url} holds {', '.join(taken)}, where a run would write. Choose another --out.")
 
     def create(self, family: str, base_config: dict[str, Any] | None = None, is_seeded: bool = False) -> bool:
         """Begin the run, unless it exists. A fork or an import has a `base_config` that stands in for a preset."""
@@ -126,12 +140,12 @@ class Run:
         return read_record(self.store, _outcome_key(job), Outcome)
 
     def record_outcome(self, job: str, outcome: Outcome) -> None:
-        fields = dataclasses.asdict(outcome) | {"message": without_secrets(outcome.message)}
+        fields = dataclasses.asdict(outcome) | {"message": mask(outcome.message)}
         self.store.create_json(_outcome_key(job), fields)
 
     def note_startup_failure(self, job: str, failure: StartupFailure) -> int:
         """Record it, and return how many its host has had. Every new attempt begins the count anew."""
-        self.store.write_json(_startup_failure_key(job), vars(failure) | {"message": without_secrets(failure.message)})
+        self.store.write_json(_startup_failure_key(job), vars(failure) | {"message": mask(failure.message)})
         host = quote(failure.host, safe="")
         folder = f"jobs/{quote(job, safe='')}/false-starts/{len(self.attempt_numbers())}-{host}/"
         self.store.write(folder + uuid.uuid4().hex, b"")

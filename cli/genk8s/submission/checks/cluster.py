@@ -8,6 +8,7 @@ from genk8s.cluster.lookup import workloads
 from genk8s.operate.job import Job as LiveJob
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.pods import Job
+from genk8s_trainers.secrets import FROM_SECRET
 
 _NAMESPACE = Resource("v1", "Namespace", "namespaces", namespaced=False)
 _PRIORITY_CLASS = Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
@@ -50,7 +51,9 @@ def check_references(cluster: Cluster, pod: Manifest) -> Iterator[Finding]:
     """A pod waits without end for any of these."""
     spec = pod["spec"]
     sources = [source for container in spec["containers"] for source in container.get("envFrom", ())]
-    secrets = [source["secretRef"] for source in sources if "secretRef" in source]
+    secrets = [
+        source["secretRef"] for source in sources if "secretRef" in source and source.get("prefix") != FROM_SECRET
+    ]
     claims = filter(None, (volume.get("persistentVolumeClaim") for volume in spec.get("volumes", ())))
     wanted = [
         *((client.SECRET, secret["name"], "--secret") for secret in secrets if not secret.get("optional")),
