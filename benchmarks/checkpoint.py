@@ -24,6 +24,7 @@ from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.engine.world import World
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.manifest import Origin
 from tests.support.minio import start_minio
 
 ROUNDS = 5
@@ -45,7 +46,10 @@ def measure(folder):
         bucket, client = minio.new_bucket(), minio.client()
         name = bucket.removeprefix("s3://")
         saver = Saver(
-            Writer(Run(f"{bucket}/ours"), 1, config, None, None), state, World.alone(torch.device("cpu")), None
+            Writer(Run(f"{bucket}/ours"), 1, config, None, None, Origin(1), 0),
+            state,
+            World.alone(torch.device("cpu")),
+            None,
         )
 
         def plain_copy():

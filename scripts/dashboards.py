@@ -177,13 +177,15 @@ def health() -> list[Any]:
 
 
 def training() -> list[Any]:
-    skipped = {"{{reason}}": of_run("genk8s_skipped_updates_total", "reason")}
+    skipped = {"{{reason}}": of_run("genk8s_skipped_updates_total", "reason"), "diverged": of_run("genk8s_diverged")}
+    failed = {"{{kind}}": of_run("genk8s_evaluation_failures_total", "kind")}
     return [
         lines("Loss", "The mean over the last logging interval.", {"loss": of_run("genk8s_loss")}, span=12),
         lines("Other scalars", "What the family reports.", {"{{name}}": of_run("genk8s_scalar", "name")}, span=12),
         lines("Gradient norm", "Before clipping.", {"norm": of_run("genk8s_gradient_norm")}),
         lines("Learning rate", "As scheduled.", {"rate": of_run("genk8s_learning_rate")}, "sci"),
         lines("Skipped updates", "Gradients that were not finite, or spiked.", skipped).min(0).decimals(0),
+        lines("Failed previews and evaluations", "Since the run began.", failed, span=24).min(0).decimals(0).height(5),
     ]
 
 

@@ -59,7 +59,7 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if held := summary["held_checkpoints"]:
         yield (
             "held",
-            f"{', '.join(str(stored['step']) for stored in held)}: kept only while a command or job reads them",
+            f"{', '.join(str(stored['step']) for stored in held)}: kept for a command, job or run that uses them",
         )
     for damaged in summary["damaged_checkpoints"]:
         yield "DAMAGED", f"step {damaged['step']}: {damaged['damage']}"

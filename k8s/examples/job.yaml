@@ -71,6 +71,8 @@ spec:
         - "8"
         - --grace
         - "115"
+        - --gpus
+        - "8"
         - --rendezvous
         - example-rdzv:29400
         - --out
@@ -80,6 +82,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_NODE
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
         - name: GENK8S_CORES
           valueFrom:
             resourceFieldRef:
@@ -87,6 +93,9 @@ spec:
         envFrom:
         - secretRef:
             name: s3-keys
+        - secretRef:
+            name: s3-keys
+          prefix: GENK8S_SECRET_
         ports:
         - name: metrics
           containerPort: 9400
@@ -178,6 +187,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_NODE
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
         - name: GENK8S_CORES
           valueFrom:
             resourceFieldRef:
@@ -185,6 +198,9 @@ spec:
         envFrom:
         - secretRef:
             name: s3-keys
+        - secretRef:
+            name: s3-keys
+          prefix: GENK8S_SECRET_
         ports:
         - name: rendezvous
           containerPort: 29400

@@ -55,6 +55,8 @@ spec:
             - "8"
             - --grace
             - "115"
+            - --gpus
+            - "8"
             - --rendezvous
             - example-rdzv:29400
             - --out
@@ -64,6 +66,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
+            - name: GENK8S_NODE
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
             - name: GENK8S_CORES
               valueFrom:
                 resourceFieldRef:
@@ -71,6 +77,9 @@ spec:
             envFrom:
             - secretRef:
                 name: s3-keys
+            - secretRef:
+                name: s3-keys
+              prefix: GENK8S_SECRET_
             ports:
             - name: metrics
               containerPort: 9400
@@ -167,6 +176,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_NODE
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
         - name: GENK8S_CORES
           valueFrom:
             resourceFieldRef:
@@ -174,6 +187,9 @@ spec:
         envFrom:
         - secretRef:
             name: s3-keys
+        - secretRef:
+            name: s3-keys
+          prefix: GENK8S_SECRET_
         ports:
         - name: rendezvous
           containerPort: 29400

@@ -99,6 +99,8 @@ spec:
                   - "8"
                   - --grace
                   - "115"
+                  - --gpus
+                  - "8"
                   - --rendezvous
                   - example-rdzv:29400
                   - --out
@@ -108,6 +110,10 @@ spec:
                     valueFrom:
                       fieldRef:
                         fieldPath: status.podIP
+                  - name: GENK8S_NODE
+                    valueFrom:
+                      fieldRef:
+                        fieldPath: spec.nodeName
                   - name: GENK8S_CORES
                     valueFrom:
                       resourceFieldRef:
@@ -115,6 +121,9 @@ spec:
                   envFrom:
                   - secretRef:
                       name: s3-keys
+                  - secretRef:
+                      name: s3-keys
+                    prefix: GENK8S_SECRET_
                   ports:
                   - name: metrics
                     containerPort: 9400
@@ -206,6 +215,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: status.podIP
+        - name: GENK8S_NODE
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
         - name: GENK8S_CORES
           valueFrom:
             resourceFieldRef:
@@ -213,6 +226,9 @@ spec:
         envFrom:
         - secretRef:
             name: s3-keys
+        - secretRef:
+            name: s3-keys
+          prefix: GENK8S_SECRET_
         ports:
         - name: rendezvous
           containerPort: 29400

@@ -3,7 +3,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from genk8s_trainers.config.schema import TrainConfig
-from genk8s_trainers.engine.order import Slice, planned_steps, sample_indices, slices_of
+from genk8s_trainers.engine.order import Slice, origin_after, planned_steps, sample_indices, slices_of
+from genk8s_trainers.runs.manifest import Origin
 
 
 def batch_of(train, set_size, step, ranks=1):
@@ -42,6 +43,31 @@ def test_the_order_is_shuffled_anew_by_epoch_and_seed():
 def test_a_set_smaller_than_a_batch_is_repeated_evenly_and_a_huge_one_needs_no_table():
     assert np.bincount(batch_of(TrainConfig(global_batch=12), 3, 5)).tolist() == [4, 4, 4]
     assert batch_of(TrainConfig(), 10**15, 10**9).max() > 10**14
+
+
+@given(st.integers(40, 200), st.lists(st.tuples(st.integers(1, 40), st.integers(1, 9)), min_size=1, max_size=4))
+def test_new_batch_sizes_keep_the_place_in_the_data_and_the_number_of_epochs(set_size, stages):
+    epochs, step, seen = 40, 0, []
+    origin = Origin(stages[0][0])
+    for number, (batch, steps) in enumerate(stages, 1):
+        train = TrainConfig(steps=None, epochs=epochs, global_batch=batch)
+        origin = origin_after(origin, step, train, set_size)
+        end = planned_steps(train, set_size, origin) if number == len(stages) else step + steps
+        seen += [
+            index for n in range(step, end) for index in sample_indices(train, set_size, n, Slice(0, batch), origin)
+        ]
+        step = end
+    # Each epoch is the beginning of its permutation, and lacks less than one batch.
+    for epoch in range(epochs):
+        whole = batch_of(TrainConfig(global_batch=set_size), set_size, epoch).tolist()
+        length = next((n for n, pair in enumerate(zip(seen, whole, strict=False)) if pair[0] != pair[1]), set_size)
+        assert min(length, len(seen)) > set_size - 40
+        following = batch_of(TrainConfig(global_batch=set_size), set_size, epoch + 1).tolist()
+        # The next epoch may begin with the very sample that this one left out.
+        while epoch + 1 < epochs and seen[length] != following[0]:
+            length -= 1
+        seen = seen[length:]
+    assert seen == []
 
 
 def test_epochs_become_steps():

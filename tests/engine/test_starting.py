@@ -23,7 +23,7 @@ from genk8s_trainers.weights import read_weights
 from tests.support.programs import genk8s
 from tests.support.training import TOY, train, undisturbed_weights, weights_of
 
-SNAPSHOTS = ("checkpoint.snapshot_every=10", "checkpoint.keep_last=1")
+SNAPSHOTS = ("checkpoint.snapshot_every=10", "checkpoint.keep_last=1", "checkpoint.keep_trail=false")
 STILL = ("optim.lr=0", "train.steps=1", "train.seed=5")
 
 
@@ -99,7 +99,7 @@ def test_fine_tuning_begins_at_step_0_from_the_averages(source, tmp_path, step):
     assert state.step == state.groups["optimizer"]["layers.0.weight.step"] == 1
 
 
-def test_the_first_weights_are_needed_only_until_the_first_checkpoint(source, tmp_path, caplog):
+def test_the_first_weights_are_needed_only_until_the_first_checkpoint(source, tmp_path):
     (file := tmp_path / "first.safetensors").write_bytes(exported(load_trained(source)))
     run, start = tmp_path / "run", f"init.path={file}"
     train(run, start, "train.stop_at=10")
@@ -111,9 +111,8 @@ def test_the_first_weights_are_needed_only_until_the_first_checkpoint(source, tm
     train(run, start)
     train(tmp_path / "whole", f"init.path={source.url}")
     assert weights_of(run) == weights_of(tmp_path / "whole") != undisturbed_weights()
-    assert "is not read" not in caplog.text
-    train(run, f"init.path={source.url}")
-    assert "init.path is not read, as the run is at step 30" in caplog.text
+    with pytest.raises(UserError, match=r"at step 30, so it would never read init.path"):
+        train(run, f"init.path={source.url}")
 
 
 def test_a_step_that_the_run_lacks_is_found_before_training(source):

@@ -103,13 +103,14 @@ def test_a_stored_model_is_the_average_unless_asked_otherwise(tmp_path):
 
 
 def test_given_weights_become_a_run_and_ones_that_do_not_fit_are_named(tmp_path):
-    groups, config = train(tmp_path / "source").training.state.groups, find_family(TOY).resolve("demo")
-    create_run(Run(str(tmp_path / "good")), "toy", config, groups["model"], groups["derived"])
+    state, config = train(tmp_path / "source").training.state, find_family(TOY).resolve("demo")
+    groups = state.groups
+    create_run(Run(str(tmp_path / "good")), "toy", config, groups["model"], groups["derived"], state.frozen)
     training = train(tmp_path / "good", "train.stop_at=1").training
     # The first update has rate 0.
     torch.testing.assert_close(training.ema.tensors["layers.0.bias"], groups["model"]["layers.0.bias"])
     weights = groups["model"] | {"spare": torch.ones(1), "offset": torch.ones(2)}
     del weights["layers.0.bias"]
-    create_run(Run(str(tmp_path / "bad")), "toy", config, weights, groups["derived"])
+    create_run(Run(str(tmp_path / "bad")), "toy", config, weights, groups["derived"], state.frozen)
     with pytest.raises(UserError, match=r"missing: layers.0.bias; 1 extra: spare; 1 of another shape: offset"):
         train(tmp_path / "bad")

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import signal
 import subprocess
 import threading
 
@@ -116,6 +117,31 @@ def test_a_run_cannot_succeed_without_its_final_checkpoint(new_job, out, proxy):
     summary = job.summary()
     assert (summary["state"], summary["step"]) == ("failed", None)
     assert "checkpoint of step 2 could not be stored" in summary["error"]["message"]
+    assert causes(summary) == ["error"]
+
+
+def test_a_job_that_may_not_save_gives_up_at_its_first_save(new_job, out, proxy):
+    proxy.rule = lambda exchange: refusal(403, "AccessDenied") if exchange.writes_checkpoint else None
+    job = new_job(out, "checkpoint.retry_seconds=0.3", "checkpoint.every_steps=2")
+    assert job.add_node(procs=2).exit_code() == 2
+    assert (causes(job.summary()), job.step < 30) == (["error"], True)
+
+
+@pytest.mark.parametrize("event", ["join", "kill", pytest.param("preempt", marks=chaos)])
+def test_a_group_keeps_its_unsaved_steps_until_the_store_is_back(new_job, out, proxy, event):
+    job = new_job(out, "checkpoint.retry_seconds=0", "checkpoint.keep_steps=[2]", nodes="1:2")
+    nodes = [job.add_node("--grace", "2") for _ in range(1 if event == "join" else 2)]
+    job.wait_until_training(len(nodes))
+    wait_for(lambda: job.summary()["step"], "a checkpoint")
+    proxy.rule = lambda exchange: refusal(503, "SlowDown") if exchange.writes_checkpoint else None
+    job.wait_for_steps(2)
+    {"join": job.add_node, "kill": nodes[-1].kill, "preempt": nodes[-1].terminate}[event]()
+    job.wait_for_output("until the store takes it")
+    if event == "preempt":
+        nodes[-1].exit_code()
+    proxy.rule = lambda exchange: None
+    job.wait_until_training(3 - len(nodes))
+    assert job.finish()["checkpoint_failures"] >= 1
 
 
 @chaos
@@ -138,11 +164,23 @@ def test_a_full_disk(new_job, tmp_path):
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_of_two_jobs_on_one_run_only_the_later_commits(new_job, out):
-    earlier, later = new_job(out, "checkpoint.every_steps=2"), new_job(out, "checkpoint.keep_last=1000")
-    node = earlier.add_node("checkpoint.keep_last=1000")
+def test_a_job_is_refused_a_live_run_and_fences_off_one_that_it_took_for_dead(new_job, out, tmp_path, monkeypatch):
+    earlier = new_job(out, "checkpoint.every_steps=2", "checkpoint.keep_last=1000")
+    node = earlier.add_node()
     earlier.wait_for_output("Saved step 2")
+    refused = new_job(out).add_node()
+    assert (refused.exit_code(), "is training" in refused.output) == (2, True)
+
+    # To another machine, a job that has been frozen for long looks dead.
+    node.signal_all(signal.SIGSTOP)
+    store = Run(out).store
+    for key in store.sizes("leases/"):
+        store.write_json(key, store.read_json(key) | {"time": 0})
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    later = new_job(out, "checkpoint.every_steps=0")
     later.add_node()
+    later.wait_until_training(1)
+    node.signal_all(signal.SIGCONT)
     assert node.exit_code() == 2
     assert "Another job has taken over" in node.output
     summary = later.finish(may_redo=True)

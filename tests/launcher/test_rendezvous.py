@@ -82,3 +82,18 @@ def test_a_node_of_another_kind_is_left_out_even_if_it_is_the_oldest():
     for number, kind in enumerate(["CPUs", "GPUs", "GPUs"]):
         rounds.hear(dataclasses.replace(presence(number), member=Member(str(number), "", 1, number, kind)), 0)
     assert [member.node for member in rounds.decide(LAST_CALL_SECONDS).round.members] == ["1", "2"]
+
+
+def test_nodes_of_another_kind_never_take_over_a_job_that_has_begun():
+    def of_kind(number, kind, **fields):
+        return dataclasses.replace(presence(number, **fields), member=Member(f"node-{number}", "", 1, number, kind))
+
+    rounds = Rounds()
+    for number in range(2):
+        rounds.hear(of_kind(number, "old"), 0)
+    running = dataclasses.replace(rounds.decide(100).round, start=Start(1, 1234))
+    for number in range(2):
+        rounds.hear(of_kind(number, "old", round=running, is_busy=True), 100)
+    for number in range(2, 6):
+        rounds.hear(of_kind(number, "new"), 100)
+    assert rounds.decide(200).round == running

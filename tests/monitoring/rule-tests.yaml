@@ -114,6 +114,21 @@ tests:
               summary: One rank of run bad takes 1.5 times as long as the others.
               runbook_url: docs/monitoring.md#genk8sstraggler
 
+  - name: a run that diverged, also after its pods have gone
+    interval: 1m
+    input_series:
+      - {series: 'genk8s_diverged{run="bad"}', values: 0x5 1}
+      - {series: 'genk8s_diverged{run="good"}', values: 0x30}
+    alert_rule_test:
+      - {alertname: Genk8sRunDiverged, eval_time: 4m}
+      - alertname: Genk8sRunDiverged
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {run: bad, severity: critical}
+            exp_annotations:
+              summary: Run bad has diverged and stopped.
+              runbook_url: docs/monitoring.md#genk8srundiverged
+
   - name: starved of data; a run that stands still is not
     interval: 1m
     input_series:

@@ -32,7 +32,7 @@ def test_each_alert_fires_and_stays_quiet_and_has_advice_in_the_manual():
     promtool("check", "rules", "--lint-fatal", RULES)
     promtool("test", "rules", cases)
     tests = [test for group in yaml.safe_load(cases.read_text())["tests"] for test in group["alert_rule_test"]]
-    assert len(ALERTS) == 7
+    assert len(ALERTS) == 8
     for alert in ALERTS:
         assert {"exp_alerts" in test for test in tests if test["alertname"] == alert["alert"]} == {True, False}
         assert alert["annotations"]["runbook_url"] == f"docs/monitoring.md#{alert['alert'].lower()}"

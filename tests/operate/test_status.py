@@ -8,6 +8,7 @@ from genk8s.operate.progress import Progress, parse_log
 from genk8s.operate.report import describe_jobs, describe_status, status_line
 from genk8s.operate.scene import Scene
 from genk8s.operate.status import assess
+from genk8s_trainers.runs.run import StartupFailure
 from tests.operate.manifests import ago, exited, job, pod
 from tests.support.programs import assert_refused, genk8s
 
@@ -121,3 +122,11 @@ def test_no_kubeconfig(command):
 @pytest.mark.parametrize("arguments", [[], ["2", "--nodes", "3"]])
 def test_scale_needs_one_size(arguments):
     assert_refused(genk8s("scale", "a", *arguments, check=False), "one number of nodes")
+
+
+@pytest.mark.parametrize(("pods", "began", "is_named"), [(2, 20, True), (3, 0, True), (3, 20, False)])
+def test_a_node_that_could_not_start_is_named_until_the_job_is_whole_again(pods, began, is_named):
+    failure = StartupFailure("Node gpu-7 should have 8 GPUs, and torch finds 0.", "a-worker-2", 10)
+    progress = dataclasses.replace(TRAINING, began=began, startup_failure=failure)
+    found = status(job(3), [pod(number) for number in range(pods)], progress)
+    assert ("Node gpu-7" in (found.reason or "")) == is_named

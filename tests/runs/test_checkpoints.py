@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from genk8s_trainers.checkpoints import saver
 from genk8s_trainers.checkpoints.shards import Snapshot, plan_shards, weights_sha256
 from genk8s_trainers.checkpoints.writing import Writer
 from genk8s_trainers.errors import UserError
@@ -51,11 +52,11 @@ def test_every_tensor_is_in_one_shard_and_ranks_share_the_work(mebibytes, ranks)
     assert max(loads) - min(loads) <= max(shard.bytes for shard in shards)
 
 
-def test_the_hash_is_that_of_the_stored_weights_without_frozen_ones(tmp_path):
+def test_the_hash_is_that_of_the_stored_weights(tmp_path):
     model = train(tmp_path).training.model
     (file,) = tmp_path.glob("checkpoints/*/model-*.safetensors")
     stored = safetensors.torch.load_file(file)
-    torch.testing.assert_close(stored, {n: t for n, t in model.state_dict().items() if not n.startswith("frozen")})
+    torch.testing.assert_close(stored, dict(model.state_dict()))
     digests = {name: hashlib.sha256(tensor.numpy().tobytes()).hexdigest() for name, tensor in stored.items()}
     assert weights_of(tmp_path) == weights_sha256(digests)
 
@@ -65,6 +66,7 @@ def test_pruning_keeps_the_newest_and_the_milestones(location):
         location,
         "checkpoint.every_steps=2",
         "checkpoint.keep_last=1",
+        "checkpoint.keep_trail=false",
         "checkpoint.keep_every=12",
         "checkpoint.keep_steps=5",
     )
@@ -174,3 +176,9 @@ def test_any_exception_in_an_upload_is_a_failed_save(tmp_path, monkeypatch, capl
     train(tmp_path, "checkpoint.keep_steps=[5,10]")
     assert steps_of(tmp_path) == [10, 30]
     assert "CHECKPOINT OF STEP 5 FAILED. ZeroDivisionError" in caplog.text
+
+
+def test_a_job_saves_early_until_it_knows_that_it_can(tmp_path, monkeypatch):
+    monkeypatch.setattr(saver, "FIRST_SAVE_SECONDS", 0.0)
+    train(tmp_path, "checkpoint.every_seconds=0", "checkpoint.keep_last=30")
+    assert steps_of(tmp_path) == [1, 30]

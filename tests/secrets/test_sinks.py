@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.settings import latest_settings
 from tests.secrets.made_up import key_lines, private_key, url
 from tests.support.programs import ROOT, genk8s
 from tests.support.training import train
@@ -73,7 +74,7 @@ def test_what_an_old_run_stored_opens_and_is_not_shown(tmp_path):
     (attempt / "error.json").write_text(json.dumps({"message": mirror, "traceback": private_key()}))
     (attempt / "logs").mkdir()
     (attempt / "logs/rank-00000-000000.log").write_text(f"{mirror}\n{private_key()}")
-    assert Run(str(out)).config()["track"]["wandb_entity"] == mirror
+    assert latest_settings(Run(str(out)))["track.wandb_entity"] == mirror
 
     genk8s("report", out, "--out", tmp_path / "page.html")
     summary = genk8s("inspect", out, "--json").stdout

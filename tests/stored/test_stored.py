@@ -3,7 +3,11 @@
 import shutil
 from pathlib import Path
 
+import pytest
+import safetensors.torch
+
 from genk8s_trainers.data import PreparedData
+from genk8s_trainers.engine.exchange import exported
 from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
@@ -34,3 +38,16 @@ def test_prepared_data_of_version_1_open_and_train(tmp_path):
     assert {record["pixels"].shape for record in records} == {(8, 8, 3)}
     training = train(tmp_path, f"data.path={FOLDER / 'data-v1'}", "train.steps=2", family="vq", preset="tiny").training
     assert len(training.dataset) == 18
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_with_frozen_random_weights_keeps_them_under_another_seed(tmp_path, version):
+    run = Run(str(shutil.copytree(FOLDER / f"toy-run-v{version}", tmp_path / "run")))
+    summary = summarize(run)
+    assert (summary["state"], summary["step"], summary["settings"]["train.seed"]) == ("stopped", 10, 3)
+    drawn = train(tmp_path / "fresh", "train.seed=3", "train.steps=1").training.model.frozen.weight
+    assert load_trained(run, None, ["train.seed=4"]).model.frozen.weight.equal(drawn)
+    assert safetensors.torch.load(exported(load_trained(run)))["frozen.weight"].equal(drawn)
+    training = train(run.url, "train.seed=4").training
+    assert (training.restored.step, training.config.optim.lr) == (10, 0.02)
+    assert load_trained(run).model.frozen.weight.equal(drawn)

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import os
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -80,7 +81,6 @@ class Regressor(nn.Module):
 
 
 class Toy(Task[ToyConfig]):
-    has_stepped = False
     presets = {  # noqa: RUF012
         "demo": {
             "train": {"steps": 30, "global_batch": 16, "micro_batch": 4},
@@ -100,15 +100,22 @@ class Toy(Task[ToyConfig]):
         _hold("startup")
         return Points(self.config.points)
 
+    def load_held_out(self):
+        if _fires("raise-in-load"):
+            raise OSError("the toy cannot load")
+        return Points(32)
+
+    def measure(self, model, batch):
+        if _fires("raise-in-measure"):
+            raise ZeroDivisionError("the toy cannot measure")
+        return super().measure(model, batch)
+
     def build_model(self):
         return Regressor(self.config.width, self.derived["offset"])
 
-    def begin_step(self, model, step):
-        self.has_stepped = True
-
     def sample(self, model, count):
         # The trial of the preview at a job's start is let through.
-        if self.has_stepped:
+        if all(frame.name != "try_out" for frame in traceback.extract_stack()):
             _hold("preview")
             if _fires("segfault-in-preview"):
                 ctypes.string_at(0)

@@ -4,6 +4,7 @@ import argparse
 import base64
 import dataclasses
 import json
+import math
 import pickle
 import re
 import warnings
@@ -94,10 +95,13 @@ def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return found
 
 
-def read_weights(location: str, step: int | None = None) -> Weights:
-    """Of a run, the newest checkpoint or that of `step`, averaged if it has an average."""
+def read_weights(location: str, step: int | None = None, keep: bool = False) -> Weights:
+    """Of a run, the newest checkpoint or that of `step`, averaged if it has an average.
+
+    With `keep` that checkpoint is never pruned, for a caller that stores only a reference to it.
+    """
     if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location, RETRY_SECONDS)).exists():
-        return _of_run(run, step)
+        return _of_run(run, step, keep)
     if step is not None and exists(location):
         raise UserError(f"{location} is not a run, so it has no step {step}. Leave the step out.")
     path = fetch(location)
@@ -119,11 +123,13 @@ def read_weights(location: str, step: int | None = None) -> Weights:
         raise UserError(f"{location} is not a whole safetensors or torch file. Copy or download it again.") from None
 
 
-def _of_run(run: Run, step: int | None) -> Weights:
+def _of_run(run: Run, step: int | None, keep: bool) -> Weights:
     world = World.alone(torch.device("cpu"))
 
     def read(manifest: Manifest) -> Weights:
         model, averages, derived = (read_group(run, manifest, world, group) for group in ("model", "ema", "derived"))
+        if keep:
+            run.catalog_of(manifest).hold(manifest, "reference", math.inf)
         facts = (manifest.step, derived, manifest.frozen or {}, manifest.build_seed)
         return Weights(model | averages, flatten(manifest.config), run.url, *facts)
 

@@ -17,7 +17,7 @@ from genk8s_trainers.families.flowsr.importing import original_tensors
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.inputs import check_inputs, default_data_path
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.run import changed_fixed_keys
+from genk8s_trainers.runs.settings import changed_fixed_keys, latest_settings
 from genk8s_trainers.weights import Weights, read_weights
 from tests.families.using import command
 from tests.support.lpips import write_lpips_files
@@ -212,7 +212,7 @@ def test_a_checkpoint_imports_exports_and_fine_tunes_by_its_averages(run, checkp
     train_tiny(tmp_path / "c", f"init.path={checkpoint}", "optim.lr=0", "train.steps=1")
     for copy in (tmp_path / "b", tmp_path / "c"):
         torch.testing.assert_close(read_weights(str(copy)).content, read_weights(str(run)).content, rtol=0, atol=0)
-    assert changed_fixed_keys(Run(str(tmp_path / "b")).config(), FAMILY.resolve("tiny")) == []
+    assert changed_fixed_keys(latest_settings(Run(str(tmp_path / "b"))), FAMILY.resolve("tiny")) == []
     with pytest.raises(UserError, match="Add --input"):
         command("sample", tmp_path / "b", "--out", tmp_path / "out")
     picture(tmp_path / "sharp/a.png", 12, 12)
@@ -242,7 +242,7 @@ def test_a_student_samples_in_one_step_and_does_not_train(checkpoint, tmp_path):
     assert (sharp["nfe"], "loss" in sharp) == (1, False)
     assert sharp["psnr"] != smooth["psnr"]
     with pytest.raises(UserError, match="distilled student"):
-        FAMILY.restore(Run(str(run)).config()).check_world_size(1)
+        FAMILY.restore(latest_settings(Run(str(run)))).check_world_size(1)
 
 
 @torch.no_grad()

@@ -36,7 +36,7 @@ def test_six_updates_match_the_original_with_and_without_accumulation(micro_batc
     monkeypatch.setattr(RandarTask, "load_data", lambda _: batches)
     monkeypatch.setattr(
         "genk8s_trainers.engine.loader.sample_indices",
-        lambda _train, _size, step, part: 3 * step + part.start + torch.arange(part.size).numpy(),
+        lambda _train, _size, step, part, _origin: 3 * step + part.start + torch.arange(part.size).numpy(),
     )
     settings = ["train.steps=6", "train.global_batch=3", f"train.micro_batch={micro_batch}", "log.every_steps=1"]
     train(tmp_path, *settings, family="randar", preset="tiny")

@@ -25,6 +25,7 @@ SAVED_MARKER = "saved.json"
 COMMAND_HOLD_SECONDS, JOB_HOLD_SECONDS = 6 * 3600, 7 * 86400
 """A hold ends by itself after this long, in case its reader was killed."""
 
+_FOR_GOOD = 10**10 - 1
 _MANIFEST = "manifest.json"
 _DAMAGE_NOTE = "damaged.json"
 _HOLD = re.compile(r"hold-(\w+)-(\d+)")
@@ -175,7 +176,7 @@ class Catalog:
 
     def hold(self, manifest: Manifest, holder: str, seconds: float = JOB_HOLD_SECONDS) -> str:
         """Keep pruning from removing this checkpoint, if this reader may write to the run. Returns the hold's key."""
-        key = f"{manifest.folder}hold-{_token(holder)}-{int(time.time() + seconds)}"
+        key = f"{manifest.folder}hold-{_token(holder)}-{int(min(time.time() + seconds, _FOR_GOOD))}"
         with contextlib.suppress(Genk8sError):
             open_store(self._store.url, retry_seconds=0).write(key, b"")
         return key

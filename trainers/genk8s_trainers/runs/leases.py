@@ -95,6 +95,9 @@ class Leases:
                     watched[key] = lease.time, functools.partial(self._time_of_lease, key)
         has_no_lease = latest and not any(key.startswith(_folder_of(latest.claim.job)) for key in leases)
         if latest and has_no_lease and latest.cause is None and latest.claim.job != job:
+            if not latest.progress.time and latest.claim.code is None:
+                # Releases without leases give no sign of life while they start.
+                raise self._refusal("")
             watched["progress"] = latest.progress.time, functools.partial(self._time_of_progress, latest.number)
 
         watched = {

@@ -19,7 +19,8 @@ def check_resumable(run: Run, family: str, config: Config, is_named: bool = True
     newest = run.checkpoints.newest()
     if newest is None:
         try:
-            return _check_is_new(run)
+            _check_is_new(run)
+            return
         except UserError:
             # The other nodes of the same job may have stored its first checkpoint just now.
             if (newest := run.checkpoints.newest()) is None:

@@ -151,7 +151,7 @@ def _configured(settings: TokenizerConfig, name: str | None) -> Origin | None:
 
 
 def _load(origin: Origin, name: str | None) -> Found:
-    weights = read_weights(origin.location, origin.step)
+    weights = read_weights(origin.location, origin.step, keep=True)
     tokenizer = frozen_tokenizer(weights, origin.l2_norm)
     if _differ(name, tokenizer.name):
         raise UserError(f"{origin.location} is a {tokenizer.name} tokenizer, not {name}. Correct tokenizer.path.")
