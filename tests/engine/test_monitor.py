@@ -65,9 +65,13 @@ def test_an_evaluation_that_fails_on_one_rank_restarts_nothing(new_job, tmp_path
     job = new_job(tmp_path / "run", "eval.every_steps=3", "eval.batch=8", "metrics.port=0")
     node = job.add_node(procs=2)
     job.wait_until_training(2)
-    for fault in ("raise-in-load-1", "raise-in-measure-0"):
+
+    def failures():
+        return sum(sample.value for sample in node.metrics().get("genk8s_evaluation_failures_total", ()))
+
+    for count, fault in enumerate(("raise-in-load-1", "raise-in-measure-0"), 1):
         job.fire(fault)
-    wait_for(lambda: sum(sample.value for sample in node.metrics()["genk8s_evaluation_failures_total"]) == 2, "both")
+        wait_for(lambda count=count: failures() == count, "the failure to be counted")
     summary = job.finish()
     assert (causes(summary), summary["evaluation_failures"]["evaluation"]) == (["finished"], 2)
     assert "eval/loss" in summary["metrics"]

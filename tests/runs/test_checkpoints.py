@@ -126,7 +126,7 @@ def test_stray_files_in_a_run_change_nothing(tmp_path):
     run = Run(str(tmp_path))
     assert weights_of(tmp_path) == undisturbed_weights()
     assert [row["step"] for row in run.history()] == list(range(1, 31))
-    assert [len(files) for files in run.previews().values()] == [1, 1]
+    assert [len(files) for files in run.previews().values()] == [1] * 6
 
 
 def test_a_writer_that_passed_its_check_just_before_a_takeover_cannot_commit(location, monkeypatch):

@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that a worker starts in milliseconds instead of seconds."""
 
+import gc
 import importlib
 import os
 import signal
@@ -10,7 +11,11 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 # The usual check for a GPU starts CUDA, which a forked process cannot then use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+# Collecting garbage among the objects that these imports create would take a third of their time, and find none.
+gc.disable()
 for _module in ("launcher.child", "store.s3", "engine.worker"):
     importlib.import_module(f"genk8s_trainers.{_module}")
 # Optimisers import this when they are first used.
 importlib.import_module("torch._dynamo")
+gc.freeze()
+gc.enable()

@@ -94,7 +94,7 @@ class Leases:
                 if is_locked is None:
                     watched[key] = lease.time, functools.partial(self._time_of_lease, key)
         has_no_lease = latest and not any(key.startswith(_folder_of(latest.claim.job)) for key in leases)
-        if latest and has_no_lease and latest.cause is None and latest.claim.job != job:
+        if latest and has_no_lease and latest.cause is None and latest.claim.job != job and latest.claim.world_size:
             if not latest.progress.time and latest.claim.code is None:
                 # Releases without leases give no sign of life while they start.
                 raise self._refusal("")
@@ -141,7 +141,7 @@ class Leases:
 
     def _refusal(self, where: str) -> LiveRunError:
         return LiveRunError(
-            f"Something{where} is training {self._store.url}. Stop that first, or choose another --out."
+            f"Something{where} is training {self._store.url}.\nStop that first, or choose another --out."
         )
 
 
