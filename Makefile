@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Tests spend much of their time waiting for servers and pods, so three workers are needed to keep two cores busy.
+WORKERS ?= 3
 BIN := .venv/bin
 VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
@@ -14,7 +16,7 @@ install: $(VENV) ## Install genk8s and its development tools in .venv
 # The lock is given as constraints, so that pip adds the CUDA libraries only beside a torch build that needs them.
 $(VENV): pyproject.toml requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint requirements.lock --editable '.[dev]'
 	touch $@
 
 $(PROGRAMS): scripts/install-programs.sh
@@ -32,7 +34,7 @@ demo: $(VENV) ## Train RandAR on handwritten digits and draw samples
 	$(BIN)/genk8s report runs/demo --out samples/demo/report.html
 
 test: $(VENV) $(PROGRAMS) $(MODELS) ## Run the tests that need no cluster
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
 
 test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the checkout, and use them (DEMO="family ..." adds demos)
 	$(BIN)/pytest tests/install/check.py $(PYTEST_FLAGS)

@@ -24,7 +24,7 @@ image-requirements: ## Pin the images' requirements from pyproject.toml and the 
 	$(BIN)/python images/pin.py
 
 test-cluster: $(VENV) $(PROGRAMS) ## Train in real pods, on a throwaway local Kubernetes (needs root)
-	k8s/test-cluster/run.sh $(BIN)/pytest -m cluster tests/cluster $(PYTEST_FLAGS)
+	k8s/test-cluster/run.sh $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m cluster tests/cluster $(PYTEST_FLAGS)
 
 test-images: $(VENV) $(PROGRAMS) ## Build each family's image, and train in pods from it (FAMILIES; needs root)
 	GENK8S_TEST_IMAGES="$(FAMILIES)" k8s/test-cluster/run.sh $(BIN)/pytest -m cluster tests/cluster/test_families.py

@@ -20,7 +20,7 @@ defaults:
 
 jobs:
   test:
-    # The cluster's tests need root and cgroup v1, and skip themselves on a hosted runner.
+    # The cluster's tests need root and cgroup v1, which a hosted runner lacks.
     runs-on: ${{ github.event_name == 'push' && vars.CI_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 90
     env:
@@ -39,6 +39,18 @@ jobs:
       - name: Make room for torch's CUDA build
         if: runner.environment == 'github-hosted' && !vars.CPU_TORCH_INDEX
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Let the cluster's tests skip
+        if: runner.environment == 'github-hosted'
+        run: echo "GENK8S_TEST_CLUSTER_REQUIRED=" >>"$GITHUB_ENV"
+      - name: Fetch Kubeflow's CRDs for the cluster's tests
+        if: runner.environment != 'github-hosted'
+        env:
+          SOURCE: https://raw.githubusercontent.com/kubeflow/trainer
+        run: |
+          curl --fail --silent --show-error --fail-early --create-dirs --output-dir "$RUNNER_TEMP/files/crds" \
+            --remote-name-all "$SOURCE/v1.9.4/manifests/base/crds/kubeflow.org_pytorchjobs.yaml" \
+            "$SOURCE/v2.3.0/manifests/base/crds/trainer.kubeflow.org_{trainjobs,trainingruntimes}.yaml"
+          echo "GENK8S_TEST_FILES=$RUNNER_TEMP/files" >>"$GITHUB_ENV"
       - run: .ci/run
       - if: github.ref_type == 'tag'
         run: make test-install

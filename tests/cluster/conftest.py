@@ -1,5 +1,7 @@
+import itertools
 import os
 import threading
+from pathlib import Path
 
 import pytest
 import yaml
@@ -15,29 +17,59 @@ CRDS = {
     "trainjob": ["trainer.kubeflow.org_trainjobs.yaml", "trainer.kubeflow.org_trainingruntimes.yaml"],
     "job": [],
 }
+CRD_FOLDER = TEST_FILES / "crds"
+# No Kueue runs here, so its Workload needs no schema.
+WORKLOAD_CRD = """
+metadata: {name: workloads.kueue.x-k8s.io}
+spec:
+  group: kueue.x-k8s.io
+  scope: Namespaced
+  names: {kind: Workload, plural: workloads}
+  versions:
+    - name: v1beta2
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+
+
+def pytest_collection_modifyitems(items):
+    """The tests that start no pod go last. They are short, so all pytest workers finish at about the same time."""
+    items.sort(key=lambda item: item.path == Path(__file__).with_name("test_submit_checks.py"))
+
+
+def skip_unless_required(reason):
+    if os.environ.get("GENK8S_TEST_CLUSTER_REQUIRED"):
+        pytest.fail(f"GENK8S_TEST_CLUSTER_REQUIRED is set, and this test {reason}.", pytrace=False)
+    pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")
 def api():
-    """The local cluster, as its administrator."""
+    """The local cluster, as its administrator.
+
+    The CRDs are installed before any test starts, because the API server answers 429 to the first requests for a new
+    kind, which would fail a test that runs at that moment.
+    """
     if "GENK8S_TEST_KUBECONFIG" not in os.environ:
-        pytest.skip("needs the local cluster of `make test-cluster`")
-    return Api(os.environ["GENK8S_TEST_KUBECONFIG"])
+        skip_unless_required("needs the local cluster of `make test-cluster`")
+    api = Api(os.environ["GENK8S_TEST_KUBECONFIG"])
+    files = [CRD_FOLDER / name for names in CRDS.values() for name in names]
+    for text in (WORKLOAD_CRD, *(file.read_text() for file in files if file.exists())):
+        api.define(yaml.load(text, yaml.CSafeLoader))
+    return api
 
 
-@pytest.fixture(scope="session")
-def needs_kind(api):
-    """Installs Kubeflow's own CRDs for a kind of job, or skips the test where their files are missing."""
-    folder, installed = TEST_FILES / "crds", set()
+@pytest.fixture
+def needs_kind():
+    """Skips the test if Kubeflow's own CRDs for these kinds of job are missing."""
 
-    def install(*kinds):
-        for name in {name for kind in kinds for name in CRDS[kind]} - installed:
-            if not (folder / name).exists():
-                pytest.skip(f"needs Kubeflow's crds/{name} in the folder that GENK8S_TEST_FILES names")
-            api.define(yaml.load((folder / name).read_text(), yaml.CSafeLoader))
-            installed.add(name)
+    def check(*kinds):
+        for name in (name for kind in kinds for name in CRDS[kind]):
+            if not (CRD_FOLDER / name).exists():
+                skip_unless_required(f"needs Kubeflow's crds/{name} in the folder that GENK8S_TEST_FILES names")
 
-    return install
+    return check
 
 
 @pytest.fixture(scope="session")
@@ -68,15 +100,16 @@ def desk(bare_desk):
 
 @pytest.fixture
 def brake(pod_store):
-    """A job with `brake.options` takes 1.5 s a step until `brake.set()`, however fast or busy the machine is.
+    """A job with `brake.options` trains slowly until `brake.set()`, however fast or busy the machine is.
 
-    It stores a preview at each step, through a proxy that keeps previews waiting.
+    It stores a preview at each step, through a proxy that keeps previews waiting. The wait grows with each step, so
+    that the job does not finish before a test that shares the cores with others has disturbed it.
     """
-    released = threading.Event()
+    released, waits = threading.Event(), itertools.count(1.5, 0.1)
 
     def hold(exchange):
         if "/previews/" in exchange.path:
-            released.wait(1.5)
+            released.wait(next(waits))
 
     with start_proxy(pod_store.endpoint, NODE_IP) as proxy:
         proxy.rule = hold

@@ -118,7 +118,7 @@ class Desk:
             return None
 
         try:
-            return wait_for(check, job, SECONDS, pause=0.5)
+            return wait_for(check, job, SECONDS, pause=1)
         except TimeoutError:
             raise TimeoutError(f"{seen[-1]}\n{self.genk8s('logs', job, '--tail', '60').stdout}") from None
 

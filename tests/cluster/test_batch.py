@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from genk8s.cluster.client import Resource
 from genk8s_trainers import __version__
 from genk8s_trainers.data import PreparedData
 from genk8s_trainers.runs import Run
@@ -16,7 +17,20 @@ from tests.support.programs import invoke
 pytestmark = pytest.mark.cluster
 
 
-def test_prepare_train_sample_and_score_a_family_given_by_code(bare_desk, monkeypatch):
+@pytest.fixture
+def no_crds(monkeypatch):
+    """Commands in this process ask for a version of each CRD that no cluster has, as if none were installed."""
+    served = Resource.root.fget
+
+    def root(resource):
+        return (
+            f"/apis/{resource.group}/v0" if resource.group.endswith(("kubeflow.org", "x-k8s.io")) else served(resource)
+        )
+
+    monkeypatch.setattr(Resource, "root", property(root))
+
+
+def test_prepare_train_sample_and_score_a_family_given_by_code(bare_desk, no_crds, monkeypatch):
     desk, bucket = bare_desk, open_store(bare_desk.bucket)
     source = painter.write_pictures(desk.folder / "pictures", 1100)
     bucket.write("raw/pictures.zip", (desk.folder / shutil.make_archive(source, "zip", source)).read_bytes())

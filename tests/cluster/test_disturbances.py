@@ -10,7 +10,8 @@ from genk8s_trainers.runs import Run
 from tests.cluster.desk import SECONDS
 from tests.support.programs import assert_refused, genk8s, wait_for
 
-pytestmark = pytest.mark.cluster
+# As a group, these long tests start first, and share one undisturbed run.
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("disturbances")]
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,8 @@ from tests.cluster.api import owner_of
 from tests.support.programs import assert_refused
 
 pytestmark = pytest.mark.cluster
+# All tests share one node, so those that depend on its number of GPUs run one after the other.
+counts_gpus = pytest.mark.xdist_group("gpus")
 
 
 def test_no_operator(bare_desk, needs_kind):
@@ -46,6 +48,7 @@ def submit_the_main_job(desk, *flags):
     return job["name"]
 
 
+@counts_gpus
 def test_the_bare_command_waits_for_its_gpus(desk, needs_kind):
     needs_kind("pytorchjob")
     name = submit_the_main_job(desk)
@@ -55,6 +58,7 @@ def test_the_bare_command_waits_for_its_gpus(desk, needs_kind):
     assert asked["limits"] == {"nvidia.com/gpu": "8"}
 
 
+@counts_gpus
 def test_too_few_gpus(desk, needs_kind, eight_gpus):
     needs_kind("pytorchjob")
     told = desk.why(submit_the_main_job(desk, "--cpu", "50m", "--memory", "1Gi"), "Waiting for 24 GPUs")
@@ -114,13 +118,8 @@ def test_a_mistake_that_only_the_pod_can_see(desk, needs_kind):
 
 
 def test_a_queue(bare_desk):
-    """No Kueue runs here. The test makes the Workload that it would, under a CRD with no schema."""
-    desk, version = bare_desk, {"name": "v1beta2", "served": True, "storage": True}
-    version["schema"] = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    names = {"kind": "Workload", "plural": "workloads"}
-    spec = {"group": "kueue.x-k8s.io", "scope": "Namespaced", "names": names, "versions": [version]}
-    desk.api.define({"metadata": {"name": "workloads.kueue.x-k8s.io"}, "spec": spec})
-
+    """No Kueue runs here. The test makes the Workload that it would."""
+    desk = bare_desk
     desk.submit("patient", "--nodes", "1:2", "--kind", "job", "--queue", "shared", "--skip-checks")
     assert "state:       queued" in desk.why("patient", "Waiting in queue shared")
     assert desk.pods("patient") == []

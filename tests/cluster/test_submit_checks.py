@@ -82,7 +82,7 @@ def test_mistakes_are_refused_and_nothing_is_created(bare_desk):
 
 
 def test_a_missing_crd_is_named_with_the_way_round_it(bare_desk, monkeypatch):
-    # Other tests install the real CRD, so this one asks for a version that no cluster has.
+    # The real CRD is installed, so this test asks for a version that no cluster has.
     monkeypatch.setitem(WORKLOADS, "pytorchjob", Resource("kubeflow.org/v0", "PyTorchJob", "pytorchjobs"))
     with pytest.raises(UserError, match=r"no PyTorchJob CRD\. Use --kind job"):
         Genk8sScheduler("test").submit(train(family="randar", preset="tiny", name="job1", nodes="2"), {})
