@@ -1,4 +1,3 @@
-import itertools
 import os
 import threading
 from pathlib import Path
@@ -100,16 +99,15 @@ def desk(bare_desk):
 
 @pytest.fixture
 def brake(pod_store):
-    """A job with `brake.options` trains slowly until `brake.set()`, however fast or busy the machine is.
+    """A job with `brake.options` takes 1.5 s a step until `brake.set()`, however fast or busy the machine is.
 
-    It stores a preview at each step, through a proxy that keeps previews waiting. The wait grows with each step, so
-    that the job does not finish before a test that shares the cores with others has disturbed it.
+    It stores a preview at each step, through a proxy that keeps previews waiting.
     """
-    released, waits = threading.Event(), itertools.count(1.5, 0.1)
+    released = threading.Event()
 
     def hold(exchange):
         if "/previews/" in exchange.path:
-            released.wait(next(waits))
+            released.wait(1.5)
 
     with start_proxy(pod_store.endpoint, NODE_IP) as proxy:
         proxy.rule = hold
