@@ -67,9 +67,8 @@ def test_a_mistake_is_named(override, words):
     "content",
     [
         FILE.encode("utf-8-sig"),
-        FILE.encode("utf-16"),
-        FILE.replace("\n  ", "\n\t").encode(),
-        FILE.replace("\n  ", "\n\xa0\xa0").replace("steps: 7", "steps:\xa07.0").encode(),
+        FILE.replace("steps: 7", "steps: 7.0").encode(),
+        FILE.replace("  steps: 7", "  <<: [{steps: 7, micro_batch: 1}, {steps: 8}]\n  micro_batch: 4").encode(),
         FILE.replace("\n", "\r\n").encode(),
         f"---\n# note\n{FILE}\n\n".encode(),
         json.dumps({"train.steps": 7, "data": {"name": "café no"}, "optim": {"lr": 0.0001}}, indent="\t").encode(),
@@ -90,13 +89,36 @@ def test_a_file_as_people_save_it(tmp_path, content):
         ("train:\n  steps: 1\n x", "line 3"),
         ("- a", "key: value"),
         ("\n", "is empty"),
+        (FILE.encode("utf-16"), "not text in the encoding UTF-8"),
+        (FILE.encode("cp1252"), "not text in the encoding UTF-8"),
+        (FILE.replace("  name", "\tname"), "line 4: it has a tab"),
+        (FILE.replace("  name", "\xa0\xa0name"), "line 4: a no-break space"),
+        (FILE.replace("steps: ", "steps:\xa0"), "line 2: a no-break space"),
+        (FILE.replace("steps: 7", 'steps: "7'), "line 2: .* quoted scalar"),
+        (FILE.replace("steps: 7", "steps: [7"), "line 2: .* flow sequence"),
+        (FILE.replace("train:", "train"), "line 1: it lacks the `: `"),
+        (FILE.replace("data:", "data"), "line 3: "),
+        (FILE.replace("no", "\x1b"), "line 4: it has the control character"),
+        ("train:\n  <<: 3", "line 2: `<<` needs a mapping"),
+        ('{"train": {\n"steps": 1,\n}}', "JSON on line 2: a comma follows"),
+        ('{"train": {"steps": 1, "steps": 2}}', "repeats"),
+        ('{"a": ' * 20 + "1" + "}" * 20, "nested"),
+        ('{"a": ' + "[" * 100_000, "nested"),
+        ('{"data.name": "\\ud83d"}', "half of a character"),
     ],
-    ids=range(6),
+    ids=range(22),
 )
 def test_a_bad_file_is_refused(tmp_path, content, words):
-    (tmp_path / "c.yaml").write_text(content)
+    (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(UserError, match=words):
         resolve(file=tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("form", ['{{"data": {{"name": {}}}}}', "data:\n  name: {}"])
+def test_an_escaped_character_comes_back_whole(tmp_path, form):
+    name = "photos \U0001f431/\U00020bb7\t\u2028"
+    (tmp_path / "c").write_text(form.format(json.dumps(name)))
+    assert resolve(file=tmp_path / "c").data.name == name
 
 
 @pytest.mark.timeout(60)

@@ -44,11 +44,13 @@ def test_it_packs_what_git_would(project, below):
     assert sorted(pack_code(project / below).names) == sorted(listed.split("\0")[:-1])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_gitignore_saved_on_windows_means_the_same(project, encoding):
+def test_a_gitignore_saved_on_windows_means_the_same_or_is_refused(project):
     expected = pack_code(project).names
-    (project / ".gitignore").write_bytes(IGNORE.removeprefix("# logs\n").replace("\n", "\r\n").encode(encoding))
+    (project / ".gitignore").write_bytes(IGNORE.removeprefix("# logs\n").replace("\n", "\r\n").encode("utf-8-sig"))
     assert pack_code(project).names == expected
+    (project / ".gitignore").write_bytes(IGNORE.encode("utf-16"))
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        pack_code(project)
 
 
 def test_secrets_environments_runs_and_times_make_no_difference(project):

@@ -141,7 +141,7 @@ def test_a_patch_merges_by_name_and_cannot_hide_the_pods(tmp_path):
     assert "enableServiceLinks" not in pod["spec"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", ["spec:\r\n  priority: 5\r\n", '{\r\n\t"spec": {"priority": 5}\r\n}'])
 def test_a_patch_is_read_as_people_save_it(tmp_path, encoding, text):
     (tmp_path / "patch").write_bytes(text.encode(encoding))

@@ -16,6 +16,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import fetch
 from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import open_store
+from genk8s_trainers.text import decode_text
 
 MAX_BYTES = 32 * 2**20
 MAX_FILES = 10_000
@@ -155,9 +156,7 @@ def _rules_above(root: Path) -> _Rules:
 def _read_rules(folder: Path, name: str) -> _Rules:
     if not (file := folder / name).is_file():
         return []
-    content = file.read_bytes()
-    # PowerShell's `>` writes UTF-16.
-    text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
+    text = decode_text(file.read_bytes(), str(file))
     try:
         return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
     except ValueError as error:

@@ -9,6 +9,7 @@ import yaml
 
 from genk8s_trainers.config.files import MAX_BYTES, read_config_file
 from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.text import decode_text
 
 OWN_CONTAINER = "worker"
 """What a patch calls our container, whose real name depends on the kind of job."""
@@ -18,12 +19,11 @@ _MOST_VALUES = 20_000
 
 def read_patch(path: Path) -> dict[str, Any]:
     try:
-        # That reader bounds size and depth and knows the encodings, but leaves every value as text.
+        # That reader bounds size and depth and explains syntax errors, but leaves every value as text.
         read_config_file(path)
     except UserError as error:
         raise UserError(str(error).replace("--config", "--pod-patch").replace("config file", "patch")) from None
-    content = path.read_bytes()[:MAX_BYTES]
-    text = content.decode(json.detect_encoding(content))
+    text = decode_text(path.read_bytes()[:MAX_BYTES], str(path))
     try:
         patch = json.loads(text) if re.match(r'\s*{\s*"', text) else _load(text)
     except (ValueError, yaml.YAMLError):

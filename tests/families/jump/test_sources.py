@@ -39,11 +39,18 @@ def assert_bags(path, layout, *overrides):
 
 
 def test_a_folder_of_texts(tmp_path):
-    encodings = ("cp1252", "utf-16", "utf-8-sig", "utf-8")
+    encodings = ("utf-8-sig", "utf-8", "utf-8-sig", "utf-8")
     files = {f"{n}.TXT": text.encode(encoding) for n, (text, encoding) in enumerate(zip(TEXTS, encodings, strict=True))}
     assert_bags(write(tmp_path, files | {"README.md": "apples"}), "texts")
     with pytest.raises(UserError, match=r"data\.text\.min_df"):
         read(tmp_path, "data.text.min_df=3")
+
+
+def test_texts_in_another_encoding_are_refused_until_it_is_named(tmp_path):
+    write(tmp_path, {f"{n}.txt": text.encode("cp1252") for n, text in enumerate(TEXTS)})
+    with pytest.raises(UserError, match=r"0\.txt is not text in the encoding UTF-8"):
+        read(tmp_path)
+    assert_bags(tmp_path, "texts", "data.encoding=cp1252")
 
 
 def test_a_column_of_texts(tmp_path):
@@ -80,8 +87,17 @@ def test_a_pickle_is_never_run(tmp_path):
             return open, (str(tmp_path / "touched"), "w")
 
     write(tmp_path, {"data_batch_1": pickle.dumps({"data": PIXELS.reshape(3, -1), "labels": Touch()})})
-    assert np.array_equal(read(tmp_path)[1], PIXELS)
+    with pytest.raises(UserError, match=r"io\.open.* could run code"):
+        read(tmp_path)
     assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1)[2:])
+def test_a_cifar_batch_in_any_binary_protocol(tmp_path, protocol):
+    content = pickle.dumps({"data": PIXELS.reshape(3, -1), "labels": [1, 2, 3]}, protocol)
+    assert np.array_equal(read(write(tmp_path, {"data_batch_1": content}))[1], PIXELS)
+    with pytest.raises(UserError, match="not a whole pickle"):
+        read(write(tmp_path, {"data_batch_1": content[:-50]}))
 
 
 @pytest.mark.parametrize(

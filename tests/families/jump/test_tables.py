@@ -1,7 +1,10 @@
 """Tables as people save them."""
 
+import datetime
 import gzip
 import io
+import json
+import zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +16,13 @@ from hypothesis.extra.numpy import arrays
 from scipy import sparse
 
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.jump import FAMILY
 from genk8s_trainers.families.jump.about import About
-from genk8s_trainers.families.jump.data_config import TableConfig
+from genk8s_trainers.families.jump.data_config import JumpDataConfig, TableConfig
 from genk8s_trainers.families.jump.results import as_csv
 from genk8s_trainers.families.jump.sources.binary_tables import read_array
-from genk8s_trainers.families.jump.sources.text_tables import read_text_table
+from genk8s_trainers.families.jump.sources.preparer import JumpPreparer
+from genk8s_trainers.families.jump.sources.text_tables import read_table
 from tests.families.jump.reading import read
 
 NAMES, VALUES = ["a", "café", "c"], [[0, 1.5, 2], [1200, 0, 3], [7, 0.25, 0]]
@@ -26,8 +31,9 @@ SAVED = {
     "clean": CLEAN,
     "bom, crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "old mac": CLEAN.replace("\n", "\r"),
-    "utf-16, tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "windows-1252": CLEAN.encode("cp1252"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "dates": "a,day,café,c\n0,31.01.2024,1.5,2\n1200,01.02.2024,0,3\n7,02.02.2024,0.25,0\n",
+    "repeated header": CLEAN.replace("\n7", "\na,café,c\n7"),
     "gzip": gzip.compress(CLEAN.encode()),
     "decimal commas": "a;café;c\n0;1,5;2\n1.200;0;3\n7;0,25;0\n",
     "quoted": '"a","café","c"\n"0","1.5","2"\n"1,200","0","3"\n"7","0.25","0"',
@@ -39,7 +45,7 @@ SAVED = {
     "id and text": 'user_id,a,note,café,c\n9,0,"x, y",1.5,2\n4,1200,,0,3\n5,7,z,0.25,0\n',
     "pandas' index": ",a,café,c\n0,0,1.5,2\n1,1200,0,3\n2,7,0.25,0\n",
     "R's row names": "a\tcafé\tc\nx\t0\t1.5\t2\ny\t1200\t0\t3\nz\t7\t0.25\t0\n",
-    "total and note": "who,a,café,c\nx,0,1.5,2\ny,1200,0,3\nz,7,0.25,0\nTotal,1207,1.75,5\nSource: a survey\n",
+    "note": "who,a,café,c\nx,0,1.5,2\ny,1200,0,3\nz,7,0.25,0\nSource: a survey\n",
     "numpy's savetxt": "# a café c\n0e0 1.5e0 2e0\n1.2e3 0e0 3e0\n7e0 2.5e-1 0e0\n",
 }
 
@@ -61,18 +67,23 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
         ("Title\n\na,b\n1,2\n3,-4\n", r"row 5, column 2 \('b'\): the value is -4, below 0"),
         ("a,b\n1,2\n3,\n5,6\n", r"row 3, column 2 \('b'\): the value is missing"),
         ("a,b\n1,NA\n3,NA\n5,6\n", r"row 2, column 2 \('b'\): the value is missing"),
-        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", r"row 3, column 3 \('c'\): the value is missing"),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "row 3: it has more or fewer cells"),
         ("a,b\n1,x\n3,4\n5,6\n", r"row 2, column 2 \('b'\): 'x' is not a number"),
         ("a,b\nkg,m\n1,2\n3,4\n", r"row 2, column 1 \('a'\): 'kg' is not a number"),
         ("a,b\n1,$2\n3,$4\n", r"row 2, column 2 \('b'\): '\$2' is not a number"),
         ("a,b\n1,2\n3,1e400\n", "row 3, column 2 .* too large"),
         ("a;b\n1,5;2\n3;4.5\n", "row 3, column 2 .* another decimal mark"),
-        ("a,b\n1,2\n3,4,5\n6,7\n", "row 3: it has more cells"),
-        ("k,a,b\nx,1,2\nTotal,1,2\ny,3,4\n", "row 3: 'Total' looks like"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "row 3: it has more or fewer cells"),
+        ("k,a,b\nx,1,2\ny,3,4\nSubtotal,4,6\nz,3,4\n", "row 4: 'Subtotal' holds the sums"),
+        ("k,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "row 4: 'Total' holds the sums"),
+        ("a,b\n1,2\nsee below\n3,4\n5,6\n", "row 3, column 1 .* 'see below' is not a number"),
+        ("a,b\n1,2 kg\n3,4 kg\n", "row 2, column 2 .* '2 kg' is not a number"),
+        ('k,a\n"x\ny",1\n\n \nz,-2\n', "row 5, column 2"),
+        ('a,k\n1,x\n2,"y\n', "row 3: a quote opens"),
         ("a,b\nx,y\nz,w\n", "no column of numbers"),
         ("a,b\n", "no row of numbers"),
         ("\n\n", "is empty"),
-        (b"PK\x03\x04", "Save it as CSV"),
+        (b"PK\x03\x04", "cannot be read as a workbook"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_place(tmp_path, content, words):
@@ -109,7 +120,7 @@ def test_an_ambiguous_table_names_the_setting_that_decides(tmp_path, content, se
 def test_what_is_written_reads_back(values):
     names = [f"x{column}" for column in range(values.shape[1])]
     content = as_csv(sparse.csr_array(values), About("table", [len(names)], names), range(len(values)))
-    table = read_text_table("samples.csv", content, TableConfig())
+    table = read_table("samples.csv", content, JumpDataConfig())
     assert (table.names, table.values.toarray().tolist()) == (names, values.tolist())
 
 
@@ -203,15 +214,20 @@ def test_quoted_line_breaks_and_inch_marks_are_read(tmp_path, separator):
     assert read_text(tmp_path, lines(rows, separator).rstrip())[1] == COUNTS
 
 
-@pytest.mark.parametrize("name", ["Total Result", "Gesamtergebnis", "Total sales", "Sales total"])
-def test_a_last_row_named_as_a_total_is_left_out(tmp_path, name):
-    rows = [*labelled(r5="Total Recall", r39="Summer"), [name, 900, 800, 700]]
-    assert read_text(tmp_path, lines(rows))[1] == COUNTS
+@pytest.mark.parametrize("name", ["Total", "Sum", "Gesamtergebnis", "Total Recall", "Sales total"])
+def test_no_row_is_left_out_for_its_label(tmp_path, name):
+    rows = [*labelled(r5=name), [name, 900, 800, 700]]
+    assert read_text(tmp_path, lines(rows))[1] == [*COUNTS, [900, 800, 700]]
 
 
 def test_a_last_row_of_sums_is_left_out_whatever_its_label(tmp_path):
     sums = np.sum(COUNTS, 0).tolist()
-    for rows in ([*labelled(), ["", *sums]], [*labelled(), ["Alle", *sums]], [*COUNTS, sums]):
+    for rows in (
+        [*labelled(), ["", *sums]],
+        [*labelled(), ["Alle", *sums]],
+        [*COUNTS, sums],
+        [*COUNTS, ["Total", *sums[1:]]],
+    ):
         assert read_text(tmp_path, lines(rows))[1] == COUNTS
     assert read_text(tmp_path, lines([*COUNTS, [900, 800, 700]]))[1] == [*COUNTS, [900, 800, 700]]
 
@@ -229,3 +245,130 @@ def test_the_index_of_joined_tables_is_left_out(tmp_path, name):
     assert read(tmp_path)[1].tolist() == COUNTS * 2
     assert read_text(tmp_path, header + body * 2) == (["a", "b", "c"], COUNTS * 2)
     assert read_text(tmp_path, "hour" + header.removeprefix(name) + body * 2)[0] == ["hour", "a", "b", "c"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le", "shift_jis"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
+    content = lines([["Продажи", "Заказы", "Дни"], *COUNTS] if encoding != "utf-16-le" else labelled()).encode(encoding)
+    with pytest.raises(UserError, match=r"not text in the encoding UTF-8.* data\.encoding="):
+        read_text(tmp_path, content)
+    names = ["a", "b", "c"] if encoding == "utf-16-le" else ["Продажи", "Заказы", "Дни"]
+    assert read_text(tmp_path, content, f"data.encoding={encoding}") == (names, COUNTS)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["data.encoding=rot13", "data.encoding=klingon", "model.base_dim=1e9", "model.num_layers=1e6", "eval.count=1e12"],
+)
+def test_an_absurd_setting_is_refused_with_the_config(override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        FAMILY.resolve("tiny", None, [override])
+
+
+def test_the_recipe_of_version_1_is_kept_until_a_new_setting_is_used():
+    """The recipe decides the identity of prepared data, by which a run finds them again."""
+    stored = {
+        "table": {"separator": None, "decimal": None, "header": None, "ignore": [], "keep": []},
+        "text": {"column": None, "min_df": None, "max_df": 0.8, "max_words": 65536, "stop_words": True},
+        "image_size": 32,
+        "layout": "table",
+    }
+    assert json.dumps(JumpPreparer(JumpDataConfig()).recipe()) == json.dumps(stored)
+    JumpPreparer(JumpDataConfig()).check_recipe(stored, "DATA")
+    for settings in (JumpDataConfig(encoding="cp1251"), JumpDataConfig(table=TableConfig(sheet="B"))):
+        assert JumpPreparer(settings).recipe() != stored
+        with pytest.raises(UserError, match="was prepared with"):
+            JumpPreparer(settings).check_recipe(stored, "DATA")
+
+
+def test_booleans_are_0_and_1(tmp_path):
+    assert read_text(tmp_path, "a,sold\n5,TRUE\n2,false\n4,True\n") == (["a", "sold"], [[5, 1], [2, 0], [4, 1]])
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "step"),
+    [
+        ("x", 20240101, 0),
+        ("x", 202401, 0),
+        ("x", 1706659200, 3600),
+        ("x", 45300, 7),
+        ("order_date", 31012024, 0),
+        ("Year", 2024, 0),
+    ],
+)
+def test_a_date_written_as_a_number_is_not_taken_for_a_count(tmp_path, name, first, step):
+    content = lines([["a", name, "b", "c"], *([a, first + step * at, b, c] for at, (a, b, c) in enumerate(COUNTS))])
+    with pytest.raises(UserError, match=f"'{name}' .* looks like dates"):
+        read_text(tmp_path, content)
+    assert read_text(tmp_path, content, f"data.table.ignore={name}") == (["a", "b", "c"], COUNTS)
+    assert read_text(tmp_path, content, f"data.table.keep={name}")[1][0][1] == np.float32(first)
+
+
+def test_large_counts_are_not_taken_for_dates(tmp_path):
+    rows = np.random.default_rng(0).integers(30_001, 60_000, (40, 2)).tolist()
+    assert read_text(tmp_path, lines([["updates", "visits"], *rows]))[1] == rows
+
+
+def test_the_types_of_parquet(tmp_path):
+    columns = {
+        "day": [datetime.date(2024, 1, day) for day in (1, 5, 9)],
+        "took": [datetime.timedelta(days) for days in (1, 5, 9)],
+        "tags": [[1], [], [2]],
+        "sold": [True, False, True],
+        "price": pa.array(["1.250", "0", "2"]).cast(pa.decimal128(6, 3)),
+        "size": pa.array([4, 4, 7]).dictionary_encode(),
+    }
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "t.parquet")
+    info, rows = read(tmp_path)
+    assert (info["names"], rows.tolist()) == (["sold", "price", "size"], [[1, 1.25, 4], [0, 0, 4], [1, 2, 7]])
+
+
+def write_workbook(path, **sheets):
+    """The least that a spreadsheet opens. A date is a count of days whose style has a date's format."""
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+        if isinstance(value, datetime.date):
+            return f'<c s="1"><v>{(value - datetime.date(1899, 12, 30)).days}</v></c>'
+        return f'<c t="b"><v>{value:d}</v></c>' if isinstance(value, bool) else f"<c><v>{value}</v></c>"
+
+    kinds = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
+    links = "".join(f'<Relationship Id="{n}" Type="{kinds}/worksheet" Target="worksheets/{n}.xml"/>' for n in sheets)
+    main = f'<Relationship Id="a" Type="{kinds}/officeDocument" Target="xl/workbook.xml"/>'
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("_rels/.rels", f"<Relationships>{main}</Relationships>")
+        book.writestr("xl/workbook.xml", f'<workbook xmlns:r="{kinds}"><sheets>{listed}</sheets></workbook>')
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        book.writestr(
+            "xl/styles.xml", '<styleSheet><cellXfs><xf numFmtId="0"/><xf numFmtId="14"/></cellXfs></styleSheet>'
+        )
+        for name, rows in sheets.items():
+            body = rows if isinstance(rows, str) else "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{body}</sheetData></worksheet>")
+    return path
+
+
+def test_a_workbook_reads_as_its_csv_does(tmp_path):
+    day = datetime.date(2024, 1, 31)
+    body = [[7, day, 1.125, True, "3"], [], [3, day, 1200, False, 0], [5, day, 0, True, 2], ["Source: a survey"]]
+    write_workbook(tmp_path / "T.XLSX", Empty=[], Sales=[[], ["Sales 2024"], [], ["id", "when", *NAMES], *body])
+    (tmp_path / "~$T.XLSX").write_bytes(b"lock")
+    for overrides in ([], ["data.table.decimal=comma"]):
+        info, rows = read(tmp_path, *overrides)
+        assert (info["names"], rows.tolist()) == (NAMES, [[1.125, 1, 3], [1200, 0, 0], [0, 1, 2]])
+    (tmp_path / "export.csv").write_text(CLEAN)
+    assert read(tmp_path)[1].tolist() == VALUES
+
+
+def test_a_workbook_of_several_sheets_needs_a_choice(tmp_path):
+    path = write_workbook(tmp_path / "t.xlsx", A=[NAMES, *VALUES], B=[[], ["x"], [1], [-2]])
+    assert read(path, "data.table.sheet=A")[1].tolist() == VALUES
+    for overrides, words in [
+        ([], "several sheets: 'A', 'B'"),
+        (["data.table.sheet=B"], "row 4, column 1"),
+        (["data.table.sheet=C"], "Unknown sheet"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            read(path, *overrides)

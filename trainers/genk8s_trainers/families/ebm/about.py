@@ -1,14 +1,12 @@
 """What a run keeps of its labels beside the weights, so that it can sample anywhere."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from genk8s_trainers.errors import UserError
+from genk8s_trainers.json_tensors import from_json_tensor, to_json_tensor
 
 FORMAT = 1
 FACTOR = "factor"
@@ -55,12 +53,8 @@ class About:
         return self.names[int(label[0])] if self.names else " ".join(f"{value:.2g}" for value in label)
 
     def as_derived(self) -> dict[str, Tensor]:
-        note = json.dumps({"format": FORMAT, **dataclasses.asdict(self)})
-        return {"labels": torch.tensor(list(note.encode()), dtype=torch.uint8)}
+        return {"labels": to_json_tensor(self, FORMAT)}
 
     @classmethod
     def of(cls, derived: Mapping[str, Tensor]) -> "About":
-        fields = json.loads(bytes(derived["labels"].tolist()))
-        if fields.pop("format") > FORMAT:
-            raise UserError("The labels of these weights are from a newer genk8s. Upgrade genk8s.")
-        return cls(**fields)
+        return cls(**from_json_tensor(derived["labels"], FORMAT))

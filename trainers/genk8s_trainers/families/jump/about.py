@@ -1,14 +1,12 @@
 """What a run keeps of its data beside the weights, so that it can sample anywhere."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump.schedules import Solved
+from genk8s_trainers.json_tensors import from_json_tensor, to_json_tensor
 
 FORMAT = 1
 TABLE, DOCUMENTS, RATINGS, IMAGES = "table", "documents", "ratings", "images"
@@ -34,12 +32,9 @@ class About:
         return self.names[column] if self.names else f"column_{column + 1}"
 
     def as_derived(self) -> dict[str, Tensor]:
-        content = json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
-        return {"about": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
+        return {"about": to_json_tensor(self, FORMAT)}
 
     @classmethod
     def of(cls, derived: Mapping[str, Tensor]) -> "About":
-        fields = json.loads(derived["about"].cpu().numpy().tobytes())
-        if fields.pop("format") > FORMAT:
-            raise UserError("These weights are from a newer genk8s. Upgrade genk8s.")
+        fields = from_json_tensor(derived["about"], FORMAT)
         return cls(**fields | {"solved": Solved(**fields["solved"])})

@@ -26,13 +26,19 @@ class ModelConfig:
         "softplus", "Keeps a jump's prediction above 0.", choices=("none", "relu", "softplus", "sigmoid"), fixed=True
     )
     drop_rate: float = setting(0.0, "Dropout.", minimum=0, maximum=0.99)
-    temb_dim: int | None = setting(None, "Width of the time's path; null is 4 times the net's.", minimum=1, fixed=True)
-    base_dim: int = setting(128, "MLP: its width.", minimum=4, fixed=True)
-    num_layers: int = setting(3, "MLP: its blocks.", minimum=1, fixed=True)
-    multiplier: list[int] = setting([1], "MLP: times its width, for all blocks or for each.", minimum=1, fixed=True)
-    hid_channels: int = setting(32, "UNet: its width, a multiple of 32.", minimum=NORM_GROUPS, fixed=True)
-    ch_multipliers: list[int] = setting([1, 1, 1], "UNet: times its width, at each level.", minimum=1, fixed=True)
-    num_res_blocks: int = setting(1, "UNet: blocks at each level.", minimum=1, fixed=True)
+    temb_dim: int | None = setting(
+        None, "Width of the time's path; null is 4 times the net's.", minimum=1, maximum=65536, fixed=True
+    )
+    base_dim: int = setting(128, "MLP: its width.", minimum=4, maximum=16384, fixed=True)
+    num_layers: int = setting(3, "MLP: its blocks.", minimum=1, maximum=256, fixed=True)
+    multiplier: list[int] = setting(
+        [1], "MLP: times its width, for all blocks or for each.", minimum=1, maximum=64, fixed=True
+    )
+    hid_channels: int = setting(32, "UNet: its width, a multiple of 32.", minimum=NORM_GROUPS, maximum=4096, fixed=True)
+    ch_multipliers: list[int] = setting(
+        [1, 1, 1], "UNet: times its width, at each level.", minimum=1, maximum=64, fixed=True
+    )
+    num_res_blocks: int = setting(1, "UNet: blocks at each level.", minimum=1, maximum=64, fixed=True)
     apply_attn: list[bool] = setting([False], "UNet: attention, for all levels or for each.", fixed=True)
     scale_shift: bool = setting(False, "UNet: time scales and shifts the features, and is not added.", fixed=True)
     resample_with_conv: bool = setting(False, "UNet: change size with convolutions.", fixed=True)
@@ -60,7 +66,7 @@ class ModelConfig:
 class JumpSampleConfig(SampleConfig):
     use_pred: bool = setting(False, "Give the network's last prediction, not the end of the chain.")
     progress_every: int = setting(0, "Also write the prediction at every this many steps; 0 is off.", minimum=0)
-    top_words: int = setting(10, "Words listed for each document.", minimum=1)
+    top_words: int = setting(10, "Words listed for each document.", minimum=1, maximum=1_000_000)
 
 
 @dataclass
@@ -70,7 +76,9 @@ class JumpPreviewConfig(PreviewConfig):
 
 @dataclass
 class JumpEvalConfig(EvalConfig):
-    count: int = setting(1024, "Samples drawn for the W1 statistics, or for FD-DINOv2; 0 is off.", minimum=0)
+    count: int = setting(
+        1024, "Samples drawn for the W1 statistics, or for FD-DINOv2; 0 is off.", minimum=0, maximum=10_000_000
+    )
 
 
 @dataclass

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 
 from genk8s_trainers.config import DataConfig, setting
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.text import UTF8
 
 BUILTINS = ("digits", "poisson", "nbinom", "bnb", "dbeta", "gamma", "beta", "fcauchy", "fstudent", "cat", "norm")
 ROW_LAYOUTS = ("table", "texts", "20news", "nips", "words", "movielens")
 IMAGE_LAYOUTS = ("pictures", "mnist", "cifar10", "celeba", "dsprites")
 SEPARATORS = {"tab": "\t", "semicolon": ";", "bar": "|", "comma": ",", "space": " "}
+MARKS = {"dot": ".", "comma": ","}
 
 PUBLISHED_IMAGES = {"mnist": (1, 32, 32), "cifar10": (3, 32, 32), "celeba": (3, 64, 64), "dsprites": (1, 64, 64)}
 # The original's constants for the scales `0-1` and `norm`. Its weights were trained under them.
@@ -18,15 +20,16 @@ _PUBLISHED_STATS = {"mnist": (0.1307, 0.9136), "cifar10": (0.4734, 0.4235), "cel
 @dataclass
 class TableConfig:
     separator: str | None = setting(None, "Between a text table's cells; null finds out.", choices=tuple(SEPARATORS))
-    decimal: str | None = setting(None, "Its decimal mark; null finds out.", choices=("dot", "comma"))
+    decimal: str | None = setting(None, "Its decimal mark; null finds out.", choices=tuple(MARKS))
     header: bool | None = setting(None, "Whether its first full row names the columns; null finds out.")
+    sheet: str | None = setting(None, "The sheet to read, if a workbook has several.")
     ignore: list[str] = setting([], "Columns to leave out, by name.")
-    keep: list[str] = setting([], "Columns to train on although they look like ids or text.")
+    keep: list[str] = setting([], "Columns to train on although they look like ids, dates or text.")
 
 
 @dataclass
 class TextConfig:
-    column: str | None = setting(None, "The column of a CSV or Parquet file that holds a document in each row.")
+    column: str | None = setting(None, "The column of a table that holds a document in each row.")
     min_df: float | None = setting(
         None,
         "Fewest documents with a word, or below 1 their share. Null is 2; 0.001 for 20news, 50 for nips.",
@@ -49,14 +52,14 @@ class SmoothConfig:
 class SyntheticConfig:
     size: int = setting(100_000, "Values drawn.", minimum=1, maximum=100_000_000)
     seed: int = setting(1234, "Decides the values.", minimum=0, maximum=2**31)
-    mus: list[float] = setting([1.0, 100.0], "`poisson`: the components' means.", minimum=0)
-    ns: list[float] = setting([1.0, 10.0], "`nbinom`: the components' successes.", minimum=1e-9)
+    mus: list[float] = setting([1.0, 100.0], "`poisson`: the components' means.", minimum=0, maximum=1e15)
+    ns: list[float] = setting([1.0, 10.0], "`nbinom`: the components' successes.", minimum=1e-9, maximum=1e9)
     ps: list[float] = setting([0.9, 0.1], "`nbinom`: their chances of success.", minimum=1e-9, maximum=1)
     mix_coefs: list[float] = setting([], "Weights of components, or of `cat`'s classes; empty is the usual.", minimum=0)
     a: float | None = setting(None, "First shape of `bnb`, `beta`, `dbeta`, `gamma`; null is the usual.", minimum=1e-9)
     b: float | None = setting(None, "Their second shape, or `gamma`'s rate; null is the usual.", minimum=1e-9)
-    n: int = setting(1, "`bnb`: successes.", minimum=1)
-    k: int = setting(10, "`dbeta`: the greatest value.", minimum=1)
+    n: int = setting(1, "`bnb`: successes.", minimum=1, maximum=10**9)
+    k: int = setting(10, "`dbeta`: the greatest value.", minimum=1, maximum=10**9)
     c: float = setting(0.0, "`fcauchy`: the centre before folding.", minimum=0)
     df: float = setting(2.0, "`fstudent`: degrees of freedom.", minimum=1e-9)
     loc: float = setting(0.0, "`norm`: the mean.")
@@ -79,6 +82,7 @@ class JumpDataConfig(DataConfig):
     layout: str | None = setting(
         None, "What the files at `data.path` are; null finds out.", choices=ROW_LAYOUTS + IMAGE_LAYOUTS
     )
+    encoding: str = setting(UTF8, "The encoding of text tables and texts, such as cp1252, cp1251 or utf-16.")
     table: TableConfig = field(default_factory=TableConfig)
     text: TextConfig = field(default_factory=TextConfig)
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
@@ -105,6 +109,10 @@ class JumpDataConfig(DataConfig):
         return 1.0 if self.out_type == "raw" else _PUBLISHED_STATS.get(name, (1.0, 1.0))[self.out_type == "norm"]
 
     def check(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"Unknown data.encoding {self.encoding[:40]!r}. Give one such as cp1252.") from None
         limits = self.smooth.clip_range
         if limits and (len(limits) != 2 or limits[0] >= limits[1]):
             raise UserError("data.smooth.clip_range must be a least and a greater value, such as [0, 255].")

@@ -1,15 +1,14 @@
 """What a set of codes means, and finding the tokenizer that can decode it."""
 
 import dataclasses
-import json
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import PUBLISHED_FILES, ModelConfig, TokenizerConfig
+from genk8s_trainers.json_tensors import from_json_tensor, to_json_tensor
 from genk8s_trainers.networks.frozen import as_derived, digest_of, frozen_tokenizer
 from genk8s_trainers.networks.tokenizer import Tokenizer
 from genk8s_trainers.weights import read_weights
@@ -88,16 +87,13 @@ class About:
     """`tokenizer.path` as it was when the run began, to tell a later override from it."""
 
     def as_derived(self, tokenizer: Tokenizer | None) -> dict[str, Tensor]:
-        text = json.dumps({"format_version": _FORMAT, **dataclasses.asdict(self)})
         tensors = as_derived(tokenizer) if tokenizer else {}
         is_carried = self.origin is None or sum(tensor.nbytes for tensor in tensors.values()) <= CARRIED_BYTES
-        return {"about": torch.tensor(list(text.encode()), dtype=torch.uint8), **(tensors if is_carried else {})}
+        return {"about": to_json_tensor(self, _FORMAT, "format_version"), **(tensors if is_carried else {})}
 
     @classmethod
     def of(cls, stored: Tensor) -> Self:
-        fields: dict[str, Any] = json.loads(stored.numpy().tobytes())
-        if fields["format_version"] > _FORMAT:
-            raise UserError("This run was written by a later genk8s. Upgrade genk8s.")
+        fields = from_json_tensor(stored, _FORMAT, "format_version")
         return cls(Coding(**fields["coding"]), fields["origin"] and Origin(**fields["origin"]), fields["given_path"])
 
     def check_same_codes(self, data: Coding, location: str) -> None:

@@ -6,6 +6,7 @@ import re
 DOT, COMMA = ".", ","
 
 _MISSING = frozenset({"", "-", "--", "\u2013", "\u2014", "?", ".", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"})
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _LONGEST = 400
 
@@ -28,19 +29,17 @@ def marks_of(cell: str) -> list[str]:
     return [mark for mark, pattern in _NUMBERS.items() if len(cell) < _LONGEST and pattern.fullmatch(cell)]
 
 
-def is_number(cell: str) -> bool:
-    return bool(marks_of(cell))
-
-
 def is_missing(cell: str) -> bool:
     return cell.lower() in _MISSING
 
 
 def is_quantity(cell: str) -> bool:
-    """A number, or something meant as one, such as `$5`, which is then refused by name and not left out as text."""
-    return is_number(cell.strip(_DECORATION))
+    """A number, a boolean, or something meant as a number, such as `$5`."""
+    return cell.lower() in _BOOLEANS or bool(marks_of(cell.strip(_DECORATION)))
 
 
 def number(cell: str, mark: str) -> float:
     """NaN if the cell holds none."""
-    return float(cell.translate(_PLAIN[mark])) if len(cell) < _LONGEST and _NUMBERS[mark].fullmatch(cell) else math.nan
+    if len(cell) < _LONGEST and _NUMBERS[mark].fullmatch(cell):
+        return float(cell.translate(_PLAIN[mark]))
+    return _BOOLEANS.get(cell.lower(), math.nan)

@@ -1,5 +1,6 @@
 """Texts as bags of words, and ratings as a row for each user."""
 
+import dataclasses
 import io
 import re
 import warnings
@@ -11,10 +12,10 @@ from scipy import sparse
 from genk8s_trainers.data import SourceFile
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.jump.data_config import JumpDataConfig, TableConfig
-from genk8s_trainers.families.jump.sources.binary_tables import open_parquet, read_array
-from genk8s_trainers.families.jump.sources.pickled import payload, pickled_dict
-from genk8s_trainers.families.jump.sources.sheet import Sheet, encoding_of
+from genk8s_trainers.families.jump.sources.binary_tables import read_array
+from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import Table, check_size, content_of
+from genk8s_trainers.text import decode_text
 
 _FEWEST_DOCUMENTS = {"20news": 0.001, "nips": 50}
 _QUOTED = re.compile(r"^[>|]|^In article|^Quoted from|writes in|(writes|wrote|says|said):")
@@ -27,11 +28,11 @@ def read_documents(layout: str, files: Sequence[SourceFile], settings: JumpDataC
     text = settings.text
     column = text.column or ("paper_text" if layout == "nips" else None)
     if column:
-        documents: Iterable[str] = (cell for file in files for cell in _column(file, column, settings.table))
+        documents: Iterable[str] = (cell for file in files for cell in _column(file, column, settings))
     elif layout == "20news":
-        documents = (_own_words(content_of(file).decode("latin-1")) for file in files)
+        documents = (_own_words(decode_text(content_of(file), file.name, "latin-1")) for file in files)
     else:
-        documents = (content.decode(encoding_of(content), "replace") for content in map(content_of, files))
+        documents = (decode_text(content_of(file), file.name, settings.encoding, "data.encoding") for file in files)
     fewest = _FEWEST_DOCUMENTS.get(layout, 2) if text.min_df is None else text.min_df
     counter = CountVectorizer(
         strip_accents="ascii",
@@ -55,7 +56,7 @@ def read_words(files: Sequence[SourceFile]) -> Table:
     counts, vocabulary = sorted(files, key=lambda file: file.suffix)
     table = read_array(counts.name, content_of(counts), TableConfig())
     words = {
-        column if isinstance(column, int) else int.from_bytes(payload(column), "little"): str(word)
+        column if isinstance(column, int) else int.from_bytes(getattr(column, "content", b""), "little"): str(word)
         for word, column in pickled_dict(vocabulary.name, content_of(vocabulary)).items()
     }
     if sorted(words) != list(range(table.values.shape[1])):
@@ -63,9 +64,9 @@ def read_words(files: Sequence[SourceFile]) -> Table:
     return Table(table.values, [word for _, word in sorted(words.items())])
 
 
-def read_ratings(file: SourceFile) -> Table:
+def read_ratings(file: SourceFile, encoding: str) -> Table:
     """Row and column are the user's and the film's id less 1. Ids that are not used stay as empty ones."""
-    content = content_of(file).removeprefix(b"\xef\xbb\xbf").replace(b"::", b",")
+    content = decode_text(content_of(file), file.name, encoding, "data.encoding").replace("::", ",").encode()
     headers = int(not content.lstrip()[:1].isdigit())
     try:
         with warnings.catch_warnings(action="error"):
@@ -87,24 +88,16 @@ def read_ratings(file: SourceFile) -> Table:
     return Table(ratings, [str(film + 1) for film in range(shape[1])])
 
 
-def _column(file: SourceFile, name: str, settings: TableConfig) -> Iterator[str]:
-    content, hint = content_of(file), f"Correct data.text.column; {file.name} lacks it."
-    if content.startswith(b"PAR1"):
-        table = open_parquet(file.name, content)
-        if name not in table.schema_arrow.names:
-            raise unknown("column", name, table.schema_arrow.names, hint)
-        yield from (str(cell) for batch in table.iter_batches(columns=[name]) for cell in batch[0].to_pylist() if cell)
-        return
-    sheet = Sheet(file.name, content, settings)
-    header = next((row for row in sheet.sample if name in row.cells), None)
-    if header is None:
-        raise unknown("column", name, next(row for row in sheet.sample if len(row.cells) == sheet.width).cells, hint)
-    column = header.cells.index(name)
-    for row in sheet.rows():
-        if row.number > header.number and any(row.cells[len(header.cells) :]):
-            raise UserError(f"{file.name}, row {row.number}: it has more cells than the header. Put text in quotes.")
-        if row.number > header.number and column < len(row.cells) and row.cells[column]:
-            yield row.cells[column]
+def _column(file: SourceFile, name: str, settings: JumpDataConfig) -> Iterator[str]:
+    from genk8s_trainers.families.jump.sources.sheet import is_text, read_sheet
+
+    settings = dataclasses.replace(settings, text=dataclasses.replace(settings.text, column=name))
+    sheet = read_sheet(file.name, content_of(file), settings)
+    if name not in sheet.names:
+        raise unknown("column", name, sheet.names, f"Correct data.text.column; {file.name} lacks it.")
+    if not is_text(column := sheet.columns[sheet.names.index(name)]):
+        raise UserError(f"The column {name[:40]!r} of {file.name} holds no text. Correct data.text.column.")
+    return filter(None, (cell.as_py() for cell in column))
 
 
 def _own_words(post: str) -> str:

@@ -13,7 +13,7 @@ from PIL import Image
 from genk8s_trainers.crops import center_crop
 from genk8s_trainers.data import BrokenItem, SourceFile
 from genk8s_trainers.data.images import decode_picture
-from genk8s_trainers.families.jump.sources.pickled import payload, pickled_dict
+from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import MAX_UNPACKED_BYTES, content_of, damaged
 
 Pixels = NDArray[np.uint8]
@@ -67,7 +67,7 @@ def _cifar(source: str, content: bytes) -> NDArray[np.uint8]:
     stride = _CIFAR_BYTES + 1
     if not source.lower().endswith(".bin"):
         batch = pickled_dict(source, content)
-        content, stride = payload(batch.get("data", batch.get(b"data"))), _CIFAR_BYTES
+        content, stride = getattr(batch.get("data", batch.get(b"data")), "content", b""), _CIFAR_BYTES
     if not content or len(content) % stride:
         raise damaged(source, "CIFAR-10")
     return np.frombuffer(content, np.uint8).reshape(-1, stride)[:, -_CIFAR_BYTES:].reshape(-1, 3, 32, 32)

@@ -5,13 +5,14 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from genk8s_trainers.data import BrokenItem, SourceFile
+from genk8s_trainers.data import BrokenItem, SourceFile, archives
 from genk8s_trainers.data.images import PICTURE_SUFFIXES
 from genk8s_trainers.families.jump.data_config import JumpDataConfig
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz"})
+WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
-SUFFIXES = TABLE_SUFFIXES | TEXT_SUFFIXES | PICTURE_SUFFIXES
+SUFFIXES = TABLE_SUFFIXES | WORKBOOK_SUFFIXES | TEXT_SUFFIXES | PICTURE_SUFFIXES
 
 _PUBLISHED = {
     "mnist": re.compile(r"(^|/)(train|t10k)-images[-.]idx3-ubyte(\.gz)?$"),
@@ -34,6 +35,11 @@ def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataCo
     tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES]
     texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES]
     pictures = [file for file in files if file.suffix in PICTURE_SUFFIXES]
+    # A workbook beside other data is usually their description, or the file that they were exported from.
+    is_alone = len(texts) + len(pictures) <= 1 or settings.layout == "table" or settings.text.column
+    if not tables and is_alone and not any(archives.stem(file.name) for file in files):
+        # Excel keeps a lock file, named with ~$, beside a workbook that is open.
+        tables = [file for file in files if suffix_of(file) in WORKBOOK_SUFFIXES and not _base(file).startswith("~$")]
     # Spreadsheets save tab-separated tables as .txt.
     lone = [file for file in files if len(files) == 1 and suffix_of(file) in (".txt", ".dat", ".data")]
     if settings.text.column:

@@ -15,25 +15,25 @@ from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.jump.about import DOCUMENTS, IMAGES, RATINGS, TABLE
 from genk8s_trainers.families.jump.builtin import builtin_table
 from genk8s_trainers.families.jump.data_config import BUILTINS, IMAGE_LAYOUTS, PUBLISHED_IMAGES, JumpDataConfig
-from genk8s_trainers.families.jump.sources.binary_tables import read_array, read_parquet
+from genk8s_trainers.families.jump.sources.binary_tables import read_array
 from genk8s_trainers.families.jump.sources.documents import read_documents, read_ratings, read_words
 from genk8s_trainers.families.jump.sources.images import read_images, read_sprites
 from genk8s_trainers.families.jump.sources.layouts import SUFFIXES, find_layout, suffix_of
 from genk8s_trainers.families.jump.sources.table import (
     Table,
+    check_no_dates,
     check_size,
     content_of,
     joined,
     without_ids,
     without_total,
 )
-from genk8s_trainers.families.jump.sources.text_tables import read_text_table
+from genk8s_trainers.text import UTF8
 
 log = logging.getLogger(__name__)
 
 BUILTIN_PREFIX = "builtin:"
 _BLOCKS = 64
-_READERS = {".parquet": read_parquet, ".pq": read_parquet, ".npy": read_array, ".npz": read_array}
 _FORMS = {"table": TABLE, "movielens": RATINGS} | dict.fromkeys(IMAGE_LAYOUTS, IMAGES)
 
 
@@ -50,14 +50,19 @@ class JumpPreparer(Preparer):
     def recipe(self) -> Mapping[str, Any]:
         settings = dataclasses.asdict(self._settings)
         recipe = {key: settings[key] for key in ("table", "text", "image_size")} | {"layout": self._layout}
+        # These two count only when set, so that data which were prepared without them keep their identity.
+        if settings["table"]["sheet"] is None:
+            del recipe["table"]["sheet"]
+        if settings["encoding"] != UTF8:
+            recipe["encoding"] = settings["encoding"]
         return recipe | ({"builtin": self._builtin, "synthetic": settings["synthetic"]} if self._builtin else {})
 
     def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
         settings = self._settings
         keys = ["layout", "image_size"] if stored.get("layout") == "pictures" else ["layout"]
-        check_settings(keys, settings, stored, location)
+        check_settings([*keys, "encoding"], settings, {"encoding": UTF8, **stored}, location)
         for name, section in {"table": settings.table, "text": settings.text}.items():
-            check_settings(vars(section), section, stored.get(name, {}), location, f"data.{name}")
+            check_settings(vars(section), section, {"sheet": None, **stored.get(name, {})}, location, f"data.{name}")
 
     def items(self, source: Source) -> Sequence[Item]:
         """A table's blocks are named before it is read, so that finding it already prepared takes no parsing."""
@@ -123,15 +128,21 @@ class JumpPreparer(Preparer):
         if self._builtin:
             return builtin_table(self._builtin, settings.synthetic)
         if self._layout == "movielens":
-            return read_ratings(files[0])
+            return read_ratings(files[0], settings.encoding)
         if self._layout == "words":
             return read_words(files)
         if self._layout != "table":
             return read_documents(self._layout, files, settings)
+        # Training on prepared data should not wait for pyarrow to load.
+        from genk8s_trainers.families.jump.sources.text_tables import read_table
+
         tables: list[Table] = []
         for file in files:
-            reader = _READERS.get(suffix_of(file), read_text_table)
-            tables.append(without_total(file.name, reader(file.name, content_of(file), settings.table)))
+            if suffix_of(file) in (".npy", ".npz"):
+                array = read_array(file.name, content_of(file), settings.table)
+                tables.append(Table(without_total(file.name, array.values), array.names))
+            else:
+                tables.append(read_table(file.name, content_of(file), settings))
             columns = {(tuple(table.names), table.values.shape[1]) for table in (tables[0], tables[-1])}
             if len(columns) > 1 or suffix_of(file) != suffix_of(files[0]):
                 raise UserError(f"{files[0].name} and {file.name} are not parts of one table. Point to one of them.")
@@ -140,4 +151,6 @@ class JumpPreparer(Preparer):
             log.warning("Joining the rows of %d files, from %s to %s.", len(files), files[0].name, files[-1].name)
         name, parts = files[0].name, [table.values for table in tables]
         whole = Table(joined(name, parts), tables[0].names)
-        return without_ids(name, whole, settings.table, [part.shape[0] for part in parts])
+        table = without_ids(name, whole, settings.table, [part.shape[0] for part in parts])
+        check_no_dates(name, table, settings.table)
+        return table

@@ -1,210 +1,256 @@
-"""The rows of a text table as a spreadsheet saves it: its encoding, separator, title and header."""
+"""Split a CSV file, a workbook or a Parquet file into named columns. pyarrow and calamine do the parsing."""
 
-import codecs
 import collections
 import csv
 import io
 import itertools
-import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.jump.data_config import SEPARATORS, TableConfig
-from genk8s_trainers.families.jump.sources.cells import is_missing, is_number, is_quantity
-from genk8s_trainers.families.jump.sources.table import CELLS_AT_ONCE, check_size, damaged
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+from numpy.typing import NDArray
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.families.jump.data_config import MARKS, SEPARATORS, JumpDataConfig
+from genk8s_trainers.families.jump.sources.cells import is_missing, is_quantity, marks_of
+from genk8s_trainers.families.jump.sources.table import check_size, check_unpacked_size, damaged
+from genk8s_trainers.text import decode_text
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_ROWS, _FEWEST_SAMPLE_ROWS, _SEPARATOR_CELLS = 500, 12, 2**14
-_LONGEST_CELL = 2**24
-_DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+Rows = dict[int, list[str]]
+"""Cells by row number. Rows count as in a spreadsheet: from 1, with the title and the empty ones."""
+
+_HEAD_ROWS, _HEAD_CHARACTERS, _LONGEST_ROW = 100, 2**22, 2**26
 _YEARS = range(1800, 2200)
 
 
-class Row(NamedTuple):
-    number: int
-    """As a spreadsheet counts: from 1, with the title and empty rows."""
-    cells: list[str]
+class Sheet(NamedTuple):
+    names: list[str]
+    """Empty if the columns have none."""
+    columns: list[Any]
+    """Arrow arrays without the title and the header. They hold text, or from Parquet also numbers."""
+    row_numbers: NDArray[np.int64]
+    is_dot_likely: bool = False
+    """Whether `1.250` is a fraction unless other cells say otherwise."""
 
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+
+def read_sheet(source: str, content: bytes, settings: JumpDataConfig) -> Sheet:
+    if content.startswith(b"PAR1"):
+        return _read_parquet(source, content, settings.text.column)
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return _read_workbook(source, content, settings)
+    return _read_csv(source, decode_text(content, source, settings.encoding, "data.encoding"), settings)
 
 
-def encoding_of(content: bytes) -> str:
-    """UTF-8, 16 or 32 if it is that, and otherwise what Windows writes in the West."""
-    encoding = json.detect_encoding(content)
-    decoder = codecs.getincrementaldecoder(encoding)()
+def is_text(column: Any) -> bool:
+    return bool(pa.types.is_string(column.type))
+
+
+def _read_parquet(source: str, content: bytes, only: str | None) -> Sheet:
+    def plain(column: Any) -> Any:
+        column = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+        if re.match("u?int|(half)?float|double|decimal|bool", str(column.type)):
+            return column
+        if "string" in str(column.type) and not pa.types.is_nested(column.type):
+            return pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null(""))
+        # Dates, durations, lists and bytes are no numbers, whatever they would be cast to.
+        return pa.repeat(f"<{column.type}>"[:20], len(column))
+
     try:
-        for start in range(0, len(content), 2**20):
-            decoder.decode(content[start : start + 2**20], start + 2**20 >= len(content))
-    except UnicodeDecodeError:
-        return "cp1252" if encoding == "utf-8" else encoding
-    return encoding
+        file = pyarrow.parquet.ParquetFile(pa.BufferReader(content))
+        check_size(source, file.metadata.num_rows, file.metadata.num_columns)
+        names = [name for name in file.schema_arrow.names if name == only] or None
+        check_unpacked_size(source, 8 * file.metadata.num_rows * len(names or file.schema_arrow))
+        table = file.read(names)
+        columns = list(map(plain, table.columns))
+    except (pa.ArrowException, OSError):
+        raise damaged(source, "Parquet") from None
+    return Sheet(table.column_names, columns, np.arange(len(table)) + 1, is_dot_likely=True)
 
 
-class Sheet:
-    def __init__(self, source: str, content: bytes, settings: TableConfig) -> None:
-        self.source, self._content, self._settings = source, content, settings
-        self._encoding = encoding_of(content)
-        first_line = self._text().readline(4096)
-        if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or "\0" in first_line:
-            raise UserError(f"{source} is not text; it may be a workbook. Save it as CSV.")
-        declared = _DECLARED.fullmatch(first_line)
-        self._skipped = int(bool(declared))
-        if settings.separator or declared:
-            self.separator = (
-                declared[1] if declared and not settings.separator else SEPARATORS[settings.separator or ""]
-            )
-        else:
-            self.separator = max(SEPARATORS.values(), key=self._fit)
-        self.sample = self._sample(CELLS_AT_ONCE)
-        if not self.sample:
-            raise UserError(f"{source} is empty. Check the file.")
-        self.width = _usual_width(self.sample)
-        check_size(source, 0, self.width)
+def _read_workbook(source: str, content: bytes, settings: JumpDataConfig) -> Sheet:
+    def as_text(value: object) -> str:
+        if not isinstance(value, float):
+            return str(value).strip()
+        # With a fourth decimal, 1.125 cannot be taken for thousands.
+        text = repr(value).removesuffix(".0")
+        text += "0" * ("." in text and len(marks_of(text)) > 1)
+        return text.replace(".", MARKS[settings.table.decimal or "dot"])
 
-    def rows(self, trial_separator: str | None = None) -> Iterator[Row]:
-        """All that are not empty. Quotes are checked only under the sheet's own separator."""
-        separator = trial_separator or self.separator
-        lines: Iterator[str] = (line.replace("\x1a", "") for line in self._text())
-        if separator == " ":
-            lines = (line.strip().removeprefix("#").strip() for line in lines)
-        taken: list[str] = []
-        is_past_end = False
+    try:
+        if content.startswith(b"PK"):
+            check_unpacked_size(source, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).filelist))
+        book, name = CalamineWorkbook.from_filelike(io.BytesIO(content)), settings.table.sheet
+        if name and name not in book.sheet_names:
+            raise unknown("sheet", name, book.sheet_names)
+        visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = [sheet for sheet in map(book.get_sheet_by_name, [name] if name else visible) if sheet.height]
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise UserError(f"{source} cannot be read as a workbook ({error}). Save it again, with no password.") from None
+    if len(sheets) > 1:
+        choices = ", ".join(repr(sheet.name) for sheet in sheets[:10])
+        raise UserError(f"{source} has several sheets: {choices}. Choose one with data.table.sheet=NAME.")
+    rows = [list(map(as_text, row)) for sheet in sheets for row in sheet.to_python()]
+    top = sheets[0].start[0] + 1 if sheets and sheets[0].start else 1
+    names, first = _find_header(source, _head(rows, top), settings)
+    body = rows[first - top :]
+    columns = [pa.array([row[column] for row in body], pa.string()) for column in range(len(rows[0]))]
+    return Sheet(names, columns, np.arange(len(body)) + first)
 
-        def noted() -> Iterator[str]:
-            nonlocal is_past_end
-            for line in lines:
-                taken.append(line)
-                yield line
-            is_past_end = True
 
-        csv.field_size_limit(_LONGEST_CELL)
-        try:
-            for number, cells in enumerate(csv.reader(noted(), delimiter=separator, skipinitialspace=True), 1):
-                if not trial_separator and (
-                    is_past_end or (len(taken) > 1 and _are_rows(taken, separator, len(cells)))
-                ):
-                    raise UserError(
-                        f"{self.source}, row {number}: a quote opens a cell that "
-                        f"{'never ends' if is_past_end else f'swallows the next {len(taken) - 1} rows'}.\n"
-                        "Remove that quote, or double it and put quotes around the cell."
-                    )
-                taken.clear()
-                cells = [cell.strip() for cell in cells]
-                if number > self._skipped and any(cells):
-                    yield Row(number, cells)
-        except csv.Error:
-            raise damaged(self.source, "CSV") from None
+def _read_csv(source: str, text: str, settings: JumpDataConfig) -> Sheet:
+    # pyarrow needs the separator, the width and the first row, which the csv module finds in the file's head.
+    def head(separator: str) -> Rows:
+        lines: Iterable[str] = io.StringIO(text[:_HEAD_CHARACTERS], newline="")
+        lines = (line.strip("# \r\n") for line in lines) if separator == " " else lines
+        return _head(csv.reader(lines, delimiter=separator, skipinitialspace=True))
 
-    def numeric_columns(self, rows: Sequence[Row]) -> list[bool | None]:
-        """Whether most of what a column holds in these rows is numbers; None if it holds nothing."""
-        found: list[bool | None] = []
-        for cells in zip(*(self.padded(row) for row in rows), strict=False):
-            counts = collections.Counter(cells)
-            votes = [(1 if is_quantity(cell) else -1) * count for cell, count in counts.items() if not is_missing(cell)]
-            found.append(sum(votes) >= 0 if votes else None)
-        return found[: self.width] or [None] * self.width
+    csv.field_size_limit(_LONGEST_ROW)
+    given = SEPARATORS.get(settings.table.separator or "")
+    separator = given or max(SEPARATORS.values(), key=lambda each: _fit(head(each), each))
+    rows = head(separator)
+    check_size(source, 0, width := _usual_width(rows))
+    names, first = _find_header(source, rows, settings)
+    if separator == " ":
+        text = re.sub(r"(?m)^ +| +(?=[ \r]|$)", "", text)
+    columns, row_numbers = _split(source, text.rstrip("\x1a"), separator, width, first)
+    is_split = separator == "," and width == 2 and not (given or all(names or [""]) or settings.table.decimal == "dot")
+    if is_split and all(re.fullmatch(r"\d+(,\d+)?", ",".join(cells)) for at, cells in rows.items() if at >= first):
+        raise UserError(
+            f"{source} could be two columns, or one with decimal commas, as in {','.join(rows[max(rows)])[:40]!r}.\n"
+            "Add data.table.separator=comma for two, or data.table.separator=semicolon for one."
+        )
+    return Sheet(names, columns, row_numbers, is_dot_likely=width > 1 and separator in ", ")
 
-    def padded(self, row: Row) -> list[str]:
-        return row.cells + [""] * (self.width - len(row.cells))
 
-    def header(self) -> tuple[list[str], int]:
-        """The columns' names, if they have any, and the number of the first row of values."""
-        sample = self.sample
-        later = [row for row in sample[len(sample) // 2 :] if len(row.cells) == self.width]
-        numeric = [column for column, holds in enumerate(self.numeric_columns(later)) if holds]
-        usually_filled = max((len(row.filled) for row in later), default=self.width)
+def _split(source: str, text: str, separator: str, width: int, first: int) -> tuple[list[Any], NDArray[np.int64]]:
+    """The columns from row `first` on, and the rows' numbers."""
+    uneven: dict[int, str] = {}
 
-        def has_values(row: Row) -> bool:
-            cells = self.padded(row)
-            return any(is_quantity(cells[column]) for column in numeric) or all(map(is_missing, cells))
+    def note_uneven(row: Any) -> str:
+        uneven[row.number] = row.text.strip(f"{separator} \t\r\n")
+        return "skip"
 
-        def is_title(row: Row, below: Row) -> bool:
-            if all(is_quantity(cell) or is_missing(cell) for cell in row.cells):
-                return False
-            is_sparse = len(row.filled) <= usually_filled // 2
-            if numeric and not has_values(row):
-                # Above a row of units, which is refused, this is the header.
-                is_smaller = self.width == 1 or len(row.filled) < len(below.filled)
-                return (is_smaller and not has_values(below)) or (is_sparse and len(row.cells) < self.width - 1)
-            return is_sparse or len(row.cells) > self.width or (bool(numeric) and not has_values(below))
-
-        start = next((at for at, pair in enumerate(itertools.pairwise(sample)) if not is_title(*pair)), len(sample) - 1)
-        if start:
-            log.warning("Taking what is above row %d of %s for a title.", sample[start].number, self.source)
-        first = sample[start]
-        if len(first.cells) == self.width - 1 and not any(map(is_quantity, first.cells)):
-            # Either R left the column of row names without a name, or the rows end in a separator.
-            first = Row(first.number, [*first.cells, ""] if not later[-1].cells[-1] else ["", *first.cells])
-        is_header = self._settings.header
-        if is_header is None:
-            is_header = not numeric or self._names_columns(first, numeric, usually_filled)
-        return (self.padded(first)[: self.width], first.number + 1) if is_header else ([], first.number)
-
-    def _names_columns(self, row: Row, numeric: list[int], usually_filled: int) -> bool:
-        cells = [self.padded(row)[column] for column in numeric]
-        words = [not is_quantity(cell) and not is_missing(cell) for cell in cells]
-        numbers = [int(cell) for cell in cells if cell.isascii() and cell.isdecimal() and len(cell) < 10]
-        counts_up = len(numbers) >= 3 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-        are_most = len(numbers) >= len(cells) - 1
-        are_years = are_most and len(set(numbers)) == len(numbers) >= 2 and all(n in _YEARS for n in numbers)
-        is_ordered = numbers == sorted(numbers) or all(a - b == 1 for a, b in itertools.pairwise(numbers))
-        is_series = (counts_up and are_most) or (are_years and is_ordered)
-        has_labels = usually_filled > len(numeric)
-        if sum(words) > sum(map(is_quantity, cells)) or (is_series and (has_labels or not is_quantity(cells[0]))):
-            return True
-        if any(words) or is_series or are_years or has_labels:
+    keys = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            # pyarrow lets an open quote run to the end of the file. Then the empty row that is added here is lost.
+            pa.BufferReader(f"{text}\n{separator * (width - 1)}\n".encode()),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=_LONGEST_ROW, column_names=keys),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=note_uneven
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        raise UserError(f"{source} has a row of over {_LONGEST_ROW >> 20} MiB. Look for a stray quote.") from None
+    count = len(table) + len(uneven)
+    check_size(source, count, 0)
+    numbers = np.setdiff1d(np.arange(count) + 1, list(uneven), assume_unique=True)
+    spanning = {at: row for at, row in uneven.items() if re.search("[\r\n]", row)}
+    if '"' in text:
+        joined = pc.binary_join_element_wise(*table.columns, separator)
+        has_break = pc.match_substring_regex(joined, "[\r\n]")
+        spanning |= dict(zip(numbers[has_break.to_numpy()].tolist(), joined.filter(has_break).to_pylist(), strict=True))
+    for at, row in sorted(spanning.items()):
+        if at == count or _are_rows(row.splitlines(), separator, width):
             raise UserError(
-                f"Row {row.number} of {self.source} ({', '.join(row.cells[:4])[:60]}, ...) could be column names or "
-                "values.\nSay whether it is names: add data.table.header=true or data.table.header=false."
+                f"{source}, row {at}: a quote opens a cell that swallows the rows below it.\n"
+                "Remove that quote, or double it and put quotes around the cell."
             )
-        return False
-
-    def _text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BytesIO(self._content), self._encoding, errors="replace", newline="")
-
-    def _sample(self, most_cells: int, trial_separator: str | None = None) -> list[Row]:
-        rows, cells = [], 0
-        for row in itertools.islice(self.rows(trial_separator), _SAMPLE_ROWS):
-            check_size(self.source, 0, len(row.cells))
-            rows.append(row)
-            if (cells := cells + len(row.cells)) > most_cells and len(rows) >= _FEWEST_SAMPLE_ROWS:
-                break
-        return rows
-
-    def _fit(self, separator: str) -> tuple[bool, int, float]:
-        """Higher for a separator that cuts rows into several cells, and more of their text into numbers."""
-        try:
-            rows = self._sample(_SEPARATOR_CELLS, separator)[-_FEWEST_SAMPLE_ROWS:]
-        except UserError:
-            rows = []
-        if not rows:
-            return False, 0, 0
-        width = _usual_width(rows)
-        even = sum(len(row.cells) == width for row in rows) / len(rows)
-        numbers = sum(len(cell) for row in rows for cell in row.cells if is_number(cell))
-        is_spaced_text = separator == " " and not all(map(is_number, rows[-1].cells))
-        return width > 1 and even >= 0.5 and not is_spaced_text, numbers, even
+    # Short lines go on as notes in the first column, so that the reader of the values decides about all notes.
+    notes = {at: row for at, row in uneven.items() if row and at >= first}
+    for at in (at for at, row in notes.items() if separator in row or is_quantity(row)):
+        raise UserError(
+            f"{source}, row {at}: it has more or fewer cells than the table's {width}. "
+            "Complete or remove it, or put quotes around a cell that holds the separator."
+        )
+    extra = pa.table({key: [row if key == "0" else "" for row in notes.values()] for key in keys}, table.schema)
+    numbers = np.append(numbers, np.array(list(notes), np.int64))
+    order = np.argsort(numbers)[np.count_nonzero(numbers < first) :]
+    columns = pa.concat_tables([table, extra]).columns
+    return [pc.utf8_trim(column.take(order), ' \t\r\n\xa0"') for column in columns], numbers[order]
 
 
-def _are_rows(lines: Sequence[str], separator: str, fewest_cells: int) -> bool:
-    """Whether the lines that quotes made into one row are rows themselves: equally wide, with a column of numbers."""
-    rows = [line.split(None if separator == " " else separator) for line in lines if line.strip()]
-    alike = [row for row in rows if len(row) == len(rows[0]) >= max(fewest_cells, 2)]
-    # Prose has commas, but hardly tabs.
-    agreeing = (
-        len(alike)
-        if separator == "\t"
-        else max((sum(is_number(cell.strip()) for cell in column) for column in zip(*alike, strict=True)), default=0)
-    )
-    return agreeing > max(len(rows) / 2, 1)
+def _head(rows: Iterable[Sequence[str]], top: int = 1) -> Rows:
+    filled = ((at, [cell.strip() for cell in row]) for at, row in enumerate(rows, top) if "".join(row).strip())
+    return dict(itertools.islice(filled, _HEAD_ROWS))
 
 
-def _usual_width(rows: Sequence[Row]) -> int:
-    counts = collections.Counter(len(row.cells) for row in rows)
-    return max(counts, key=lambda width: (counts[width], width))
+def _usual_width(rows: Rows) -> int:
+    counts = collections.Counter(map(len, rows.values()))
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _fit(rows: Rows, separator: str) -> tuple[bool, int, int]:
+    """Higher for a separator that cuts most rows into equally many cells, and more of their text into numbers."""
+    width = _usual_width(rows)
+    even = [cells for cells in rows.values() if len(cells) == width]
+    is_prose = separator == " " and not all(marks_of(cell) for cells in even[-1:] for cell in cells)
+    digits = sum(len(cell) for cells in even[-12:] for cell in cells[:1000] if marks_of(cell))
+    return width > 1 and 2 * len(even) >= len(rows) and not is_prose, digits, len(even)
+
+
+def _are_rows(lines: Sequence[str], separator: str, width: int) -> bool:
+    """Whether the lines that quotes made into one row are rows themselves: as wide, and with a column of numbers."""
+    rows = [cells for line in lines if len(cells := line.split(separator)) == max(width, 2)]
+    numbers = [sum(bool(marks_of(cell.strip())) for cell in column) for column in zip(*rows, strict=True)]
+    # Prose has commas, but hardly ever tabs.
+    return (len(rows) if separator == "\t" else max(numbers, default=0)) > max(len(lines) / 2, 1)
+
+
+def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[list[str], int]:
+    """The columns' names, if they have any, and the number of the first row of values."""
+    if not rows:
+        raise UserError(f"{source} is empty. Check the file.")
+    width, is_header = _usual_width(rows), settings.table.header
+    padded = {at: cells + [""] * (width - len(cells)) for at, cells in rows.items()}
+    later = list(padded.values())[len(rows) // 2 :][:12]
+    present = ([cell for cell in cells if not is_missing(cell)] for cells in zip(*later, strict=False))
+    numeric = [at for at, cells in enumerate(present) if cells and 2 * sum(map(is_quantity, cells)) >= len(cells)]
+
+    def has_values(cells: list[str]) -> bool:
+        found = [cells[column] for column in numeric if not is_missing(cells[column])]
+        return 2 * sum(map(is_quantity, found)) > len(found) or all(map(is_missing, cells))
+
+    def fullness(at: int) -> tuple[int, bool]:
+        """A title has fewer cells than the header, or an empty row below it."""
+        return sum(map(bool, rows[at])) * (not any(rows[at][width:])), at + 1 in rows
+
+    values = next((at for at in rows if len(rows[at]) >= width and has_values(padded[at])), max(rows) + 1)
+    above = [at for at in rows if at < values and len(rows[at]) >= width - 1 and (any(rows[at][1:]) or width == 1)]
+    named = [at for at in rows if settings.text.column in rows[at]]
+    first = named[0] if named else max(above, key=fullness, default=min(values, max(rows)))
+    if named or is_header is None:
+        is_header = bool(named or above or not numeric) or _is_header(source, first, padded[first], numeric)
+    if first > min(rows):
+        log.warning("Taking what is above row %d of %s for a title.", first, source)
+    # R gives the column of row names no cell in the header.
+    is_shifted = len(rows[first]) == width - 1 and any(cells[-1] for cells in later)
+    names = ["", *rows[first]] if is_shifted else padded[first][:width]
+    return (names, first + 1) if is_header else ([], first)
+
+
+def _is_header(source: str, number: int, cells: list[str], numeric: list[int]) -> bool:
+    """Judge a first row that is mostly numbers. Only a label with a run of years is surely a header."""
+    whole = [int(cells[column]) for column in numeric if re.fullmatch("[0-9]{1,9}", cells[column])]
+    are_most, steps = len(whole) >= len(numeric) - 1, set(np.diff(whole).tolist())
+    are_years = are_most and len(set(whole)) == len(whole) > 1 and all(year in _YEARS for year in whole)
+    has_word = any(not is_quantity(cell) and not is_missing(cell) for cell in cells)
+    if are_years and has_word and steps in ({1}, {-1}):
+        return True
+    if has_word or are_years or (are_most and steps == {1} and len(whole) + (not cells[0]) > 2):
+        raise UserError(
+            f"Row {number} of {source} ({', '.join(cells[:4])[:60]}, ...) could be column names or values.\n"
+            "Say whether it is names: add data.table.header=true or data.table.header=false."
+        )
+    return False

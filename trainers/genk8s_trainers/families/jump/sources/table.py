@@ -1,4 +1,4 @@
-"""A sparse table, and what every reader of one checks: its size, its values, and which columns are ids."""
+"""A sparse table, and what every reader of one checks: its size, its values, and which columns are ids or dates."""
 
 import dataclasses
 import gzip
@@ -30,6 +30,11 @@ CELLS_AT_ONCE = 2**18
 _ID = re.compile(r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*)|.*[a-z]I[dD]")
 _COUNTER = re.compile(r"|#|index|idx|key|no\.?|nr\.?|row", re.IGNORECASE)
 _PANDAS_INDEX = re.compile(r"unnamed: 0(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
+_DATE_WORD = "(date|datum|fecha|timestamp)(time)?|time|ts|day|week|month|year|period"
+_DATE = re.compile(rf"(?i:(.*[\W_])?({_DATE_WORD})([\W_].*)?|.*_at)|.*[a-z](Date|Time|At)")
+# 202401, 20240131 with or without a time, and Unix time in seconds or finer.
+_DATE_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d(\d\d){0,3})?|1[2-9]\d{8}(\d{3}){0,3}")
+_FIRST_YEAR, _SPREADSHEET_DAYS = 1800, (30_000, 60_000)
 _FEWEST_RUNNING = 8
 _FEWEST_SUMMED_ROWS, _FEWEST_SUMMED_VALUES = 5, 3
 
@@ -64,21 +69,31 @@ def check_size(source: str, rows: int, columns: int) -> None:
         raise UserError(f"{source} has over {MAX_ROWS:,} rows or {MAX_COLUMNS:,} columns. Take a part of it.")
 
 
+def check_unpacked_size(source: str, size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise UserError(f"{source} unpacks to over {MAX_UNPACKED_BYTES // 2**30} GiB. Split it into several files.")
+
+
 def label(names: Sequence[str], column: int) -> str:
     return f"column {column + 1}" + (f" ({names[column][:40]!r})" if names and names[column] else "")
 
 
-def checked(values: NDArray[Any] | Matrix, place: Callable[[int, int], str]) -> Matrix:
-    """The values as sparse float64. `place` words a row and a column for the user."""
+def checked(
+    values: NDArray[Any] | Matrix,
+    place: Callable[[int, int], str],
+    describe: Callable[[int, int], str] = lambda row, column: "the value is missing",
+) -> Matrix:
+    """The values as sparse float64. `place` words a row and a column for the user, and `describe` a NaN there."""
     matrix = sparse.csr_array(values.astype(np.float64))
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     if len(wrong := np.flatnonzero(~((matrix.data >= 0) & (matrix.data <= MAX_VALUE)))):
         value, column = matrix.data[wrong[0]], int(matrix.indices[wrong[0]])
-        where = place(int(np.searchsorted(matrix.indptr, wrong[0], "right")) - 1, column)
-        fault = "is missing" if np.isnan(value) else f"is {value:g}, {'below 0' if value < 0 else 'too large'}"
+        row = int(np.searchsorted(matrix.indptr, wrong[0], "right")) - 1
+        fault = f"the value is {value:g}, {'below 0' if value < 0 else 'too large'}"
         raise UserError(
-            f"{where}: the value {fault}.\nGive a number from 0 to {MAX_VALUE:g}, remove the row, "
+            f"{place(row, column)}: {describe(row, column) if np.isnan(value) else fault}.\n"
+            f"Give a plain number from 0 to {MAX_VALUE:g}, remove the row, "
             "or leave the column out with data.table.ignore."
         )
     return matrix
@@ -98,27 +113,46 @@ def chosen_columns(source: str, names: Sequence[str], is_numeric: Sequence[bool]
         )
     if len(chosen) < len(wanted):
         left_out = (names[column] for column in sorted(set(wanted) - set(chosen)))
-        log.warning("Leaving out the text in %s of %s.", _listed(left_out), source)
+        log.warning("Leaving out %s of %s: text, dates or nothing.", _listed(left_out), source)
     return chosen
 
 
-def is_named_as_id(name: str) -> bool:
-    return bool(_ID.fullmatch(name))
+def ends_in_sums(values: Matrix, is_labelled: bool = False) -> bool:
+    """Whether the last row holds the sums of the others in half of the columns. Ids and ratios do not add up."""
+    fewest_rows, fewest_values = (2, 2) if is_labelled else (_FEWEST_SUMMED_ROWS, _FEWEST_SUMMED_VALUES)
+    if values.shape[0] <= fewest_rows:
+        return False
+    above, last = values[:-1], values[-1:].toarray().ravel()
+    telling = (np.bincount(above.indices, minlength=len(last)) >= fewest_values) & ~np.isnan(last)
+    # The tolerance is loose because a spreadsheet saves its numbers rounded.
+    are_sums = np.isclose(last, above.sum(axis=0), rtol=1e-3, atol=0)[telling]
+    return bool(are_sums.any() and are_sums.mean() >= 0.5)
 
 
-def without_total(source: str, table: Table) -> Table:
-    """Without a last row that holds the sums of the others, whatever its label. Ids and ratios do not add up."""
-    values, (count, width) = table.values, table.values.shape
-    if count <= _FEWEST_SUMMED_ROWS:
-        return table
-    last = values[[count - 1]].toarray().ravel()
-    telling = np.bincount(values.indices[: values.indptr[-2]], minlength=width) >= _FEWEST_SUMMED_VALUES
-    # Loosely, as a sheet saves its numbers rounded.
-    are_sums = np.isclose(last, values.sum(axis=0) - last, rtol=1e-3, atol=0)[telling]
-    if not are_sums.any() or are_sums.mean() < 0.5:
-        return table
+def without_total(source: str, values: Matrix) -> Matrix:
+    if not ends_in_sums(values):
+        return values
     log.warning("Leaving out the last row of %s, which holds the sums of the others.", source)
-    return Table(values[:-1], table.names)
+    return values[:-1]
+
+
+def check_no_dates(source: str, table: Table, settings: TableConfig) -> None:
+    """A date may be written as a number: 2024, 20240131, Unix time, or a spreadsheet's count of days."""
+    for column in np.flatnonzero(table.values.min(axis=0).toarray().ravel() >= _FIRST_YEAR):
+        name = (table.names and table.names[column]) or f"column_{column + 1}"
+        values = table.values[:1000, [column]].toarray().ravel()
+        low, high = _SPREADSHEET_DAYS
+        are_days = low < values.min() <= values.max() < high and values.tolist() in (
+            sorted(values),
+            sorted(values)[::-1],
+        )
+        are_digits = all(_DATE_DIGITS.fullmatch(f"{value:.0f}") for value in values)
+        is_date = _DATE.fullmatch(name) or are_digits or (are_days and len(set(values)) >= _FEWEST_RUNNING)
+        if is_date and name not in settings.keep:
+            raise UserError(
+                f"The column {name[:40]!r} of {source} looks like dates or times, such as {values[0]:.15g}.\n"
+                "Leave it out with data.table.ignore=NAME, or train on it with data.table.keep=NAME."
+            )
 
 
 def without_ids(source: str, table: Table, settings: TableConfig, lengths: Sequence[int]) -> Table:
@@ -129,7 +163,7 @@ def without_ids(source: str, table: Table, settings: TableConfig, lengths: Seque
     names = table.names or [f"column_{column + 1}" for column in range(width)]
     for column, name in enumerate(names):
         is_index = bool(_PANDAS_INDEX.fullmatch(name))
-        is_named = is_index or is_named_as_id(name) or bool(_COUNTER.fullmatch(name))
+        is_named = is_index or bool(_ID.fullmatch(name) or _COUNTER.fullmatch(name))
         if not (is_named or column in (0, width - 1)) or (name or f"column_{column + 1}") in settings.keep:
             continue
         values = table.values[:, [column]].toarray().ravel()
@@ -138,7 +172,7 @@ def without_ids(source: str, table: Table, settings: TableConfig, lengths: Seque
         is_running = _counts_up(values) and (is_named or all((np.diff(part) == 1).all() for part in parts))
         if is_index or is_running or (is_named and all(len(np.unique(part)) == len(part) for part in parts)):
             ids.append(column)
-        elif is_named_as_id(name):
+        elif _ID.fullmatch(name):
             raise UserError(
                 f"The column {name[:40]!r} of {source} is named like an id, but its values repeat.\n"
                 "Leave it out with data.table.ignore=NAME, or train on it with data.table.keep=NAME."
