@@ -58,6 +58,8 @@ def test_a_column_of_texts(tmp_path):
     assert_bags(tmp_path, "texts", "data.text.column=body")
     with pytest.raises(UserError, match="Did you mean 'body'"):
         read(tmp_path, "data.text.column=Body")
+    with pytest.raises(UserError, match="row 2: it has more"):
+        read(write(tmp_path, {"t.csv": "body\n" + "apples, pears\n" * 9}), "data.text.column=body")
 
 
 def test_nips(tmp_path):

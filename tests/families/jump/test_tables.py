@@ -372,3 +372,8 @@ def test_a_workbook_of_several_sheets_needs_a_choice(tmp_path):
     ]:
         with pytest.raises(UserError, match=words):
             read(path, *overrides)
+
+
+@pytest.mark.parametrize("content", ["n\n4\n2\n", "n,\n4,\n2,\n", "sep=;\nn\n4\n2\n", "Sales\n\nn\n4\n2\n"])
+def test_a_single_column_keeps_its_name(tmp_path, content):
+    assert read_text(tmp_path, content) == (["n"], [[4], [2]])

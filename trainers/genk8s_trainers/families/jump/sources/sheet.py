@@ -3,7 +3,6 @@
 import collections
 import csv
 import io
-import itertools
 import logging
 import re
 import zipfile
@@ -29,7 +28,9 @@ log = logging.getLogger(__name__)
 Rows = dict[int, list[str]]
 """Cells by row number. Rows count as in a spreadsheet: from 1, with the title and the empty ones."""
 
-_HEAD_ROWS, _HEAD_CHARACTERS, _LONGEST_ROW = 100, 2**22, 2**26
+_HEAD_ROWS, _FEWEST_HEAD_ROWS, _HEAD_CELLS = 100, 12, 2**17
+_LONGEST_ROW = 2**26
+_LINE = re.compile(r"[^\r\n]*(\r\n?|\n|\Z)")
 _YEARS = range(1800, 2200)
 
 
@@ -74,6 +75,8 @@ def _read_parquet(source: str, content: bytes, only: str | None) -> Sheet:
         columns = list(map(plain, table.columns))
     except (pa.ArrowException, OSError):
         raise damaged(source, "Parquet") from None
+    if not columns:
+        raise UserError(f"{source} is empty. Check the file.")
     return Sheet(table.column_names, columns, np.arange(len(table)) + 1, is_dot_likely=True)
 
 
@@ -95,7 +98,7 @@ def _read_workbook(source: str, content: bytes, settings: JumpDataConfig) -> She
         visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
         sheets = [sheet for sheet in map(book.get_sheet_by_name, [name] if name else visible) if sheet.height]
     except (CalamineError, zipfile.BadZipFile) as error:
-        raise UserError(f"{source} cannot be read as a workbook ({error}). Save it again, with no password.") from None
+        raise UserError(f"{source} cannot be read as a workbook ({error}). Save its table as CSV.") from None
     if len(sheets) > 1:
         choices = ", ".join(repr(sheet.name) for sheet in sheets[:10])
         raise UserError(f"{source} has several sheets: {choices}. Choose one with data.table.sheet=NAME.")
@@ -110,7 +113,7 @@ def _read_workbook(source: str, content: bytes, settings: JumpDataConfig) -> She
 def _read_csv(source: str, text: str, settings: JumpDataConfig) -> Sheet:
     # pyarrow needs the separator, the width and the first row, which the csv module finds in the file's head.
     def head(separator: str) -> Rows:
-        lines: Iterable[str] = io.StringIO(text[:_HEAD_CHARACTERS], newline="")
+        lines = (line[0] for line in _LINE.finditer(text, 0, _LONGEST_ROW))
         lines = (line.strip("# \r\n") for line in lines) if separator == " " else lines
         return _head(csv.reader(lines, delimiter=separator, skipinitialspace=True))
 
@@ -118,8 +121,9 @@ def _read_csv(source: str, text: str, settings: JumpDataConfig) -> Sheet:
     given = SEPARATORS.get(settings.table.separator or "")
     separator = given or max(SEPARATORS.values(), key=lambda each: _fit(head(each), each))
     rows = head(separator)
-    check_size(source, 0, width := _usual_width(rows))
+    check_size(source, 0, _usual_width(rows))
     names, first = _find_header(source, rows, settings)
+    width = len(names) or _usual_width(rows)
     if separator == " ":
         text = re.sub(r"(?m)^ +| +(?=[ \r]|$)", "", text)
     columns, row_numbers = _split(source, text.rstrip("\x1a"), separator, width, first)
@@ -182,8 +186,14 @@ def _split(source: str, text: str, separator: str, width: int, first: int) -> tu
 
 
 def _head(rows: Iterable[Sequence[str]], top: int = 1) -> Rows:
-    filled = ((at, [cell.strip() for cell in row]) for at, row in enumerate(rows, top) if "".join(row).strip())
-    return dict(itertools.islice(filled, _HEAD_ROWS))
+    """The first rows that are not empty."""
+    head: Rows = {}
+    for at, row in enumerate(rows, top):
+        if "".join(row).strip():
+            head[at] = [cell.strip() for cell in row]
+        if len(head) >= _HEAD_ROWS or (len(head) >= _FEWEST_HEAD_ROWS and len(head) * len(row) > _HEAD_CELLS):
+            break
+    return head
 
 
 def _usual_width(rows: Rows) -> int:
@@ -212,26 +222,30 @@ def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[lis
     """The columns' names, if they have any, and the number of the first row of values."""
     if not rows:
         raise UserError(f"{source} is empty. Check the file.")
+    for at in (at for at, cells in rows.items() if settings.text.column in cells):
+        return rows[at], at + 1
     width, is_header = _usual_width(rows), settings.table.header
     padded = {at: cells + [""] * (width - len(cells)) for at, cells in rows.items()}
     later = list(padded.values())[len(rows) // 2 :][:12]
-    present = ([cell for cell in cells if not is_missing(cell)] for cells in zip(*later, strict=False))
+    present = (
+        [cell for cell in cells if not is_missing(cell)] for cells in zip(*(row[:width] for row in later), strict=True)
+    )
     numeric = [at for at, cells in enumerate(present) if cells and 2 * sum(map(is_quantity, cells)) >= len(cells)]
 
     def has_values(cells: list[str]) -> bool:
         found = [cells[column] for column in numeric if not is_missing(cells[column])]
         return 2 * sum(map(is_quantity, found)) > len(found) or all(map(is_missing, cells))
 
-    def fullness(at: int) -> tuple[int, bool]:
-        """A title has fewer cells than the header, or an empty row below it."""
-        return sum(map(bool, rows[at])) * (not any(rows[at][width:])), at + 1 in rows
+    def fullness(at: int) -> tuple[bool, int, bool]:
+        """A title has fewer cells than the header, or an empty row below it. `sep=;` is a hint for Excel."""
+        cells = rows[at]
+        return not cells[0].startswith("sep="), sum(map(bool, cells)) * (not any(cells[width:])), at + 1 in rows
 
     values = next((at for at in rows if len(rows[at]) >= width and has_values(padded[at])), max(rows) + 1)
-    above = [at for at in rows if at < values and len(rows[at]) >= width - 1 and (any(rows[at][1:]) or width == 1)]
-    named = [at for at in rows if settings.text.column in rows[at]]
-    first = named[0] if named else max(above, key=fullness, default=min(values, max(rows)))
-    if named or is_header is None:
-        is_header = bool(named or above or not numeric) or _is_header(source, first, padded[first], numeric)
+    above = [at for at in rows if at < values and len(rows[at]) >= width - 1 and (any(rows[at][1:]) or numeric == [0])]
+    first = max(above, key=fullness, default=min(values, max(rows)))
+    if is_header is None:
+        is_header = bool(above or not numeric) or _is_header(source, first, padded[first], numeric)
     if first > min(rows):
         log.warning("Taking what is above row %d of %s for a title.", first, source)
     # R gives the column of row names no cell in the header.
