@@ -45,7 +45,7 @@ SAVED = {
     "id and text": 'user_id,a,note,café,c\n9,0,"x, y",1.5,2\n4,1200,,0,3\n5,7,z,0.25,0\n',
     "pandas' index": ",a,café,c\n0,0,1.5,2\n1,1200,0,3\n2,7,0.25,0\n",
     "R's row names": "a\tcafé\tc\nx\t0\t1.5\t2\ny\t1200\t0\t3\nz\t7\t0.25\t0\n",
-    "note": "who,a,café,c\nx,0,1.5,2\ny,1200,0,3\nz,7,0.25,0\nSource: a survey\n",
+    "labels": "who,a,café,c\nx,0,1.5,2\ny,1200,0,3\nz,7,0.25,0\n",
     "numpy's savetxt": "# a café c\n0e0 1.5e0 2e0\n1.2e3 0e0 3e0\n7e0 2.5e-1 0e0\n",
 }
 
@@ -76,7 +76,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
         ("a,b\n1,2\n3,4,5\n6,7\n", "row 3: it has more or fewer cells"),
         ("k,a,b\nx,1,2\ny,3,4\nSubtotal,4,6\nz,3,4\n", "row 4: 'Subtotal' holds the sums"),
         ("k,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "row 4: 'Total' holds the sums"),
-        ("a,b\n1,2\nsee below\n3,4\n5,6\n", "row 3, column 1 .* 'see below' is not a number"),
+        ("a,b\n1,2\n3,4\nSource: a survey\n", "row 4: .*\nRemove it if it is a note"),
+        ("k,a,b\nx,1,2\ny,3,4\nz,,\n", "row 4, column 2 .* is missing"),
         ("a,b\n1,2 kg\n3,4 kg\n", "row 2, column 2 .* '2 kg' is not a number"),
         ('k,a\n"x\ny",1\n\n \nz,-2\n', "row 5, column 2"),
         ('a,k\n1,x\n2,"y\n', "row 3: a quote opens"),
@@ -352,7 +353,7 @@ def write_workbook(path, **sheets):
 
 def test_a_workbook_reads_as_its_csv_does(tmp_path):
     day = datetime.date(2024, 1, 31)
-    body = [[7, day, 1.125, True, "3"], [], [3, day, 1200, False, 0], [5, day, 0, True, 2], ["Source: a survey"]]
+    body = [[7, day, 1.125, True, "3"], [], [3, day, 1200, False, 0], [5, day, 0, True, 2]]
     write_workbook(tmp_path / "T.XLSX", Empty=[], Sales=[[], ["Sales 2024"], [], ["id", "when", *NAMES], *body])
     (tmp_path / "~$T.XLSX").write_bytes(b"lock")
     for overrides in ([], ["data.table.decimal=comma"]):

@@ -37,4 +37,4 @@ class About:
     @classmethod
     def of(cls, derived: Mapping[str, Tensor]) -> "About":
         fields = from_json_tensor(derived["about"], FORMAT)
-        return cls(**fields | {"solved": Solved(**fields["solved"])})
+        return cls(solved=Solved(**fields.pop("solved")), **fields)

@@ -1,11 +1,9 @@
 """The numbers in an .npy or .npz file."""
 
 import io
-import zipfile
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
 from genk8s_trainers.errors import UserError
@@ -26,10 +24,12 @@ from genk8s_trainers.families.jump.sources.table import (
 
 def read_array(source: str, content: bytes, settings: TableConfig) -> Table:
     try:
-        values = _npz(source, content) if content.startswith(b"PK") else _npy(source, content)
-    except (UserError, MemoryError):
+        values = _load(source, content)
+    except UserError:
         raise
-    except Exception:
+    except Exception as error:
+        if "Object arrays" in str(error):
+            raise UserError(f"{source} holds Python objects, which could run code. Save it as numbers.") from None
         # The readers raise nearly every type on damaged files.
         raise damaged(source, ".npy or .npz") from None
     names = list(values.dtype.names or ())
@@ -59,28 +59,15 @@ def read_array(source: str, content: bytes, settings: TableConfig) -> Table:
     return Table(matrix, names and [names[column] for column in columns])
 
 
-def _npy(source: str, content: bytes) -> NDArray[Any]:
-    """A view of the bytes, so that a header cannot claim more memory than the file has."""
-    file, npy = io.BytesIO(content), np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(file)
-    if dtype.hasobject:
-        raise UserError(
-            f"{source} holds Python objects, and loading those could run code. Save it with a number dtype."
-        )
-    return np.ndarray(shape, dtype, content, file.tell(), order="F" if is_fortran else "C")
-
-
-def _npz(source: str, content: bytes) -> Any:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        names = archive.namelist()
-        check_unpacked_size(source, sum(member.file_size for member in archive.infolist()))
-        if "format.npy" not in names:
-            if len(names) != 1:
-                raise UserError(f"{source} holds {len(names)} arrays. Save only the table, or use scipy's save_npz.")
-            return _npy(source, archive.read(names[0]))
-        for name in names:
-            _npy(source, archive.read(name))
+def _load(source: str, content: bytes) -> Any:
+    file = np.load(io.BytesIO(content), allow_pickle=False)
+    if isinstance(file, np.ndarray):
+        return file
+    check_unpacked_size(source, sum(member.file_size for member in file.zip.filelist))
+    if "format" not in file:
+        if len(file) != 1:
+            raise UserError(f"{source} holds {len(file)} arrays. Save only the table, or use scipy's save_npz.")
+        return file[file.files[0]]
     matrix = sparse.load_npz(io.BytesIO(content))
     if hasattr(matrix, "check_format"):
         matrix.check_format()

@@ -49,12 +49,11 @@ class JumpPreparer(Preparer):
 
     def recipe(self) -> Mapping[str, Any]:
         settings = dataclasses.asdict(self._settings)
-        recipe = {key: settings[key] for key in ("table", "text", "image_size")} | {"layout": self._layout}
         # These two count only when set, so that data which were prepared without them keep their identity.
         if settings["table"]["sheet"] is None:
-            del recipe["table"]["sheet"]
-        if settings["encoding"] != UTF8:
-            recipe["encoding"] = settings["encoding"]
+            del settings["table"]["sheet"]
+        keys = ["table", "text", "image_size"] + ["encoding"] * (settings["encoding"] != UTF8)
+        recipe = {key: settings[key] for key in keys} | {"layout": self._layout}
         return recipe | ({"builtin": self._builtin, "synthetic": settings["synthetic"]} if self._builtin else {})
 
     def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:

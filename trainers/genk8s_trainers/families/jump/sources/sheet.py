@@ -75,8 +75,6 @@ def _read_parquet(source: str, content: bytes, only: str | None) -> Sheet:
         columns = list(map(plain, table.columns))
     except (pa.ArrowException, OSError):
         raise damaged(source, "Parquet") from None
-    if not columns:
-        raise UserError(f"{source} is empty. Check the file.")
     return Sheet(table.column_names, columns, np.arange(len(table)) + 1, is_dot_likely=True)
 
 
@@ -171,18 +169,13 @@ def _split(source: str, text: str, separator: str, width: int, first: int) -> tu
                 f"{source}, row {at}: a quote opens a cell that swallows the rows below it.\n"
                 "Remove that quote, or double it and put quotes around the cell."
             )
-    # Short lines go on as notes in the first column, so that the reader of the values decides about all notes.
-    notes = {at: row for at, row in uneven.items() if row and at >= first}
-    for at in (at for at, row in notes.items() if separator in row or is_quantity(row)):
+    for at in (at for at, row in uneven.items() if row and at >= first):
         raise UserError(
-            f"{source}, row {at}: it has more or fewer cells than the table's {width}. "
-            "Complete or remove it, or put quotes around a cell that holds the separator."
+            f"{source}, row {at}: it has more or fewer cells than the table's {width}.\n"
+            "Remove it if it is a note. Otherwise complete it, or put quotes around a cell that holds the separator."
         )
-    extra = pa.table({key: [row if key == "0" else "" for row in notes.values()] for key in keys}, table.schema)
-    numbers = np.append(numbers, np.array(list(notes), np.int64))
-    order = np.argsort(numbers)[np.count_nonzero(numbers < first) :]
-    columns = pa.concat_tables([table, extra]).columns
-    return [pc.utf8_trim(column.take(order), ' \t\r\n\xa0"') for column in columns], numbers[order]
+    above = int(np.searchsorted(numbers, first))
+    return [pc.utf8_trim(column[above:], ' \t\r\n\xa0"') for column in table.columns], numbers[above:]
 
 
 def _head(rows: Iterable[Sequence[str]], top: int = 1) -> Rows:

@@ -117,7 +117,7 @@ def chosen_columns(source: str, names: Sequence[str], is_numeric: Sequence[bool]
     return chosen
 
 
-def ends_in_sums(values: Matrix, is_labelled: bool = False) -> bool:
+def is_total(values: Matrix, is_labelled: bool = False) -> bool:
     """Whether the last row holds the sums of the others in half of the columns. Ids and ratios do not add up."""
     fewest_rows, fewest_values = (2, 2) if is_labelled else (_FEWEST_SUMMED_ROWS, _FEWEST_SUMMED_VALUES)
     if values.shape[0] <= fewest_rows:
@@ -130,7 +130,7 @@ def ends_in_sums(values: Matrix, is_labelled: bool = False) -> bool:
 
 
 def without_total(source: str, values: Matrix) -> Matrix:
-    if not ends_in_sums(values):
+    if not is_total(values):
         return values
     log.warning("Leaving out the last row of %s, which holds the sums of the others.", source)
     return values[:-1]

@@ -1,7 +1,5 @@
 """Turn the columns of a CSV file, a workbook or a Parquet file into numbers."""
 
-import functools
-import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,18 +14,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump.data_config import MARKS, JumpDataConfig
 from genk8s_trainers.families.jump.sources.cells import COMMA, DOT, is_missing, is_quantity, marks_of, number
 from genk8s_trainers.families.jump.sources.sheet import Sheet, is_text, read_sheet
-from genk8s_trainers.families.jump.sources.table import (
-    Matrix,
-    Table,
-    checked,
-    chosen_columns,
-    ends_in_sums,
-    joined,
-    label,
-    without_total,
-)
-
-log = logging.getLogger(__name__)
+from genk8s_trainers.families.jump.sources.table import Table, checked, chosen_columns, is_total, label, without_total
 
 _CELLS_TO_JUDGE, _TOTALS_TO_CHECK = 500, 10
 _TOTAL = r"(?i)total|totaal|\bsum\b|summe|gesamt|ergebnis"
@@ -37,10 +24,13 @@ _UNIT = re.compile(r"\s\D{1,4}$")
 def read_table(source: str, content: bytes, settings: JumpDataConfig) -> Table:
     sheet = read_sheet(source, content, settings)
     names, is_numeric = sheet.names, list(map(_holds_numbers, sheet.columns))
-    if not any(is_numeric) and not len(_rows_of_values(source, sheet, may_have_notes=False)):
+    is_skipped = _rows_equal(sheet, [""] * len(is_numeric))
+    # A repeat of the header is skipped, unless it is all numbers, as pandas writes it, and so may be values.
+    if any(name and not marks_of(name) for name in names):
+        is_skipped |= _rows_equal(sheet, names)
+    if not len(rows := np.flatnonzero(~is_skipped)):
         raise UserError(f"{source} has no row of numbers. Check the file.")
     chosen = chosen_columns(source, names or [""] * len(is_numeric), is_numeric, settings.table)
-    rows = _rows_of_values(source, sheet, may_have_notes=len(chosen) > 1 or chosen == [0])
     columns = [sheet.columns[at].take(rows) for at in chosen]
 
     def place(row: int, column: int) -> str:
@@ -52,12 +42,12 @@ def read_table(source: str, content: bytes, settings: JumpDataConfig) -> Table:
         return "the value is missing" if is_missing(cell) else f"{cell[:40]!r} {fault}"
 
     mark = MARKS.get(settings.table.decimal or "") or _decimal_mark(columns, sheet.is_dot_likely, place)
-    values = without_total(source, joined(source, [_sparse(columns, mark)]))
+    values = without_total(source, _sparse(columns, mark))
     # Subtotals and the total of a short table may be chance, so a label only makes them worth a question.
     labels = (column for column, holds in zip(sheet.columns, is_numeric, strict=True) if not holds)
     for text in (column.take(rows[: values.shape[0]]) for column in labels):
         for row in np.flatnonzero(pc.match_substring_regex(text, _TOTAL))[:_TOTALS_TO_CHECK]:
-            if ends_in_sums(values[: row + 1], is_labelled=True):
+            if is_total(values[: row + 1], is_labelled=True):
                 raise UserError(
                     f"{source}, row {sheet.row_numbers[rows[row]]}: {text[row].as_py()[:40]!r} holds the sums of the "
                     "rows above it. Remove the rows of totals, or change that label if it is a sample."
@@ -74,29 +64,11 @@ def _holds_numbers(column: Any) -> bool:
     return bool(cells) and sum(map(votes.__getitem__, cells)) >= 0
 
 
-def _rows_of_values(source: str, sheet: Sheet, may_have_notes: bool) -> NDArray[np.int64]:
-    """All rows but the empty ones, repeats of the header, and notes below the last one."""
-
-    def equal(columns: list[Any], cells: list[str]) -> NDArray[np.bool_]:
-        pairs = zip(columns, cells, strict=True)
-        tests = (np.asarray(pc.equal(column, cell)) if is_text(column) else False for column, cell in pairs)
-        return np.asarray(functools.reduce(np.logical_and, tests, np.ones(len(sheet.row_numbers), bool)))
-
-    first, *others = sheet.columns
-    has_one_cell = equal(others, [""] * len(others))
-    is_skipped = has_one_cell & equal([first], [""])
-    # A header of numbers alone, as pandas writes, cannot be told from a row with those values.
-    if any(name and not marks_of(name) for name in sheet.names):
-        is_skipped |= equal(sheet.columns, sheet.names)
-    rows = np.flatnonzero(~is_skipped)
-    end = len(rows)
-    while end and others and may_have_notes and has_one_cell[rows[end - 1]]:
-        if is_missing(cell := str(first[rows[end - 1]].as_py())) or is_quantity(cell):
-            break
-        end -= 1
-    if end < len(rows):
-        log.warning("Taking row %d of %s, and any below, for notes.", sheet.row_numbers[rows[end]], source)
-    return rows[:end]
+def _rows_equal(sheet: Sheet, cells: list[str]) -> NDArray[np.bool_]:
+    equal = np.ones(len(sheet.row_numbers), bool)
+    for column, cell in zip(sheet.columns, cells, strict=True):
+        equal &= np.asarray(pc.equal(column, cell)) if is_text(column) and equal.any() else False
+    return equal
 
 
 def _decimal_mark(columns: list[Any], is_dot_likely: bool, place: Callable[[int, int], str]) -> str:
@@ -117,7 +89,7 @@ def _decimal_mark(columns: list[Any], is_dot_likely: bool, place: Callable[[int,
     return DOT
 
 
-def _sparse(columns: list[Any], mark: str) -> Matrix:
+def _sparse(columns: list[Any], mark: str) -> sparse.csr_array:
     """With NaN where a cell holds no number."""
     parts = []
     for column in columns:
