@@ -81,6 +81,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
         ("a,b\n1,2 kg\n3,4 kg\n", "row 2, column 2 .* '2 kg' is not a number"),
         ('k,a\n"x\ny",1\n\n \nz,-2\n', "row 5, column 2"),
         ('a,k\n1,x\n2,"y\n', "row 3: a quote opens"),
+        ("1,2\n3,0,5\n6,9,8\n4,1,1\n", "row 1: it has more or fewer cells"),
+        ("x,5\n3,0\n6,9\n", "Row 1 .* could be column names or values"),
         ("a,b\nx,y\nz,w\n", "no column of numbers"),
         ("a,b\n", "no row of numbers"),
         ("\n\n", "is empty"),
@@ -236,6 +238,7 @@ def test_a_last_row_of_sums_is_left_out_whatever_its_label(tmp_path):
 def test_falling_years_beside_an_id_are_names(tmp_path):
     content = "id,2023,2022,2021\n" + lines([at, *row] for at, row in enumerate(COUNTS))
     assert read_text(tmp_path, content) == (["2023", "2022", "2021"], COUNTS)
+    assert read_text(tmp_path, "Unit:,tonnes,,\n" + content) == (["2023", "2022", "2021"], COUNTS)
 
 
 @pytest.mark.parametrize("name", ["", "Unnamed: 0", "index"])

@@ -169,9 +169,9 @@ def _split(source: str, text: str, separator: str, width: int, first: int) -> tu
                 f"{source}, row {at}: a quote opens a cell that swallows the rows below it.\n"
                 "Remove that quote, or double it and put quotes around the cell."
             )
-    for at in (at for at, row in uneven.items() if row and at >= first):
+    if wrong := [at for at, row in uneven.items() if row and at >= first]:
         raise UserError(
-            f"{source}, row {at}: it has more or fewer cells than the table's {width}.\n"
+            f"{source}, row {wrong[0]}: it has more or fewer cells than the table's {width}.\n"
             "Remove it if it is a note. Otherwise complete it, or put quotes around a cell that holds the separator."
         )
     above = int(np.searchsorted(numbers, first))
@@ -215,36 +215,38 @@ def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[lis
     """The columns' names, if they have any, and the number of the first row of values."""
     if not rows:
         raise UserError(f"{source} is empty. Check the file.")
-    for at in (at for at, cells in rows.items() if settings.text.column in cells):
-        return rows[at], at + 1
+    if named := [at for at, cells in rows.items() if settings.text.column in cells]:
+        return rows[named[0]], named[0] + 1
     width, is_header = _usual_width(rows), settings.table.header
     padded = {at: cells + [""] * (width - len(cells)) for at, cells in rows.items()}
     later = list(padded.values())[len(rows) // 2 :][:12]
-    present = (
-        [cell for cell in cells if not is_missing(cell)] for cells in zip(*(row[:width] for row in later), strict=True)
-    )
+    present = ([cells[at] for cells in later if not is_missing(cells[at])] for at in range(width))
     numeric = [at for at, cells in enumerate(present) if cells and 2 * sum(map(is_quantity, cells)) >= len(cells)]
 
-    def has_values(cells: list[str]) -> bool:
-        found = [cells[column] for column in numeric if not is_missing(cells[column])]
-        return 2 * sum(map(is_quantity, found)) > len(found) or all(map(is_missing, cells))
+    def has_values(at: int) -> bool:
+        found = [padded[at][column] for column in numeric if not is_missing(padded[at][column])]
+        is_mostly_numbers = len(rows[at]) >= width and 2 * sum(map(is_quantity, found)) >= max(len(found), 1)
+        return is_mostly_numbers or all(is_quantity(cell) or is_missing(cell) for cell in rows[at])
+
+    def as_names(at: int) -> list[str]:
+        # R gives the column of row names no cell in the header.
+        is_shifted = 1 < len(rows[at]) == width - 1 and any(cells[-1] for cells in later)
+        return ["", *rows[at]] if is_shifted else padded[at][:width]
 
     def fullness(at: int) -> tuple[bool, int, bool]:
         """A title has fewer cells than the header, or an empty row below it. `sep=;` is a hint for Excel."""
         cells = rows[at]
         return not cells[0].startswith("sep="), sum(map(bool, cells)) * (not any(cells[width:])), at + 1 in rows
 
-    values = next((at for at in rows if len(rows[at]) >= width and has_values(padded[at])), max(rows) + 1)
-    above = [at for at in rows if at < values and len(rows[at]) >= width - 1 and (any(rows[at][1:]) or numeric == [0])]
+    # The header is above the first values and names most columns of numbers. The first may be an index with no name.
+    values, wanted = next(filter(has_values, rows), max(rows) + 1), numeric[1:] or numeric
+    above = [at for at in rows if at < values and 2 * sum(bool(as_names(at)[c]) for c in wanted) >= len(wanted)]
     first = max(above, key=fullness, default=min(values, max(rows)))
     if is_header is None:
-        is_header = bool(above or not numeric) or _is_header(source, first, padded[first], numeric)
+        is_header = bool(above) or _is_header(source, first, padded[first], numeric)
     if first > min(rows):
         log.warning("Taking what is above row %d of %s for a title.", first, source)
-    # R gives the column of row names no cell in the header.
-    is_shifted = len(rows[first]) == width - 1 and any(cells[-1] for cells in later)
-    names = ["", *rows[first]] if is_shifted else padded[first][:width]
-    return (names, first + 1) if is_header else ([], first)
+    return (as_names(first), first + 1) if is_header else ([], first)
 
 
 def _is_header(source: str, number: int, cells: list[str], numeric: list[int]) -> bool:
