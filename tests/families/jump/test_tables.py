@@ -381,3 +381,8 @@ def test_a_workbook_of_several_sheets_needs_a_choice(tmp_path):
 @pytest.mark.parametrize("content", ["n\n4\n2\n", "n,\n4,\n2,\n", "sep=;\nn\n4\n2\n", "Sales\n\nn\n4\n2\n"])
 def test_a_single_column_keeps_its_name(tmp_path, content):
     assert read_text(tmp_path, content) == (["n"], [[4], [2]])
+
+
+@pytest.mark.parametrize("title", ["sep=,", "Sales", "Unit:,tonnes,"])
+def test_a_title_above_a_table_without_names_is_no_header(tmp_path, title):
+    assert read_text(tmp_path, f"{title}\n{lines(VALUES)}") == ([], VALUES)

@@ -230,7 +230,7 @@ def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[lis
 
     def as_names(at: int) -> list[str]:
         # R gives the column of row names no cell in the header.
-        is_shifted = 1 < len(rows[at]) == width - 1 and any(cells[-1] for cells in later)
+        is_shifted = 1 < len(rows[at]) == width - 1 and all(rows[at]) and any(cells[-1] for cells in later)
         return ["", *rows[at]] if is_shifted else padded[at][:width]
 
     def fullness(at: int) -> tuple[bool, int, bool]:
@@ -240,7 +240,8 @@ def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[lis
 
     # The header is above the first values and names most columns of numbers. The first may be an index with no name.
     values, wanted = next(filter(has_values, rows), max(rows) + 1), numeric[1:] or numeric
-    above = [at for at in rows if at < values and 2 * sum(bool(as_names(at)[c]) for c in wanted) >= len(wanted)]
+    above = [at for at in rows if at < values and 2 * sum(bool(as_names(at)[c]) for c in wanted) > len(wanted)]
+    above = above if numeric else list(rows)
     first = max(above, key=fullness, default=min(values, max(rows)))
     if is_header is None:
         is_header = bool(above) or _is_header(source, first, padded[first], numeric)
