@@ -18,6 +18,7 @@ from genk8s_trainers.inputs import fetch
 from genk8s_trainers.places import cache_folder
 from genk8s_trainers.secrets import has_private_key, line_of_secret
 from genk8s_trainers.store import open_store
+from genk8s_trainers.text import decode_text
 
 MAX_BYTES = 32 * 2**20
 MAX_FILES = 10_000
@@ -204,7 +205,7 @@ def _rules_above(root: Path) -> _Rules:
 def _read_rules(folder: Path, name: str) -> _Rules:
     if not (file := folder / name).is_file():
         return []
-    text = _decode(file.read_bytes())
+    text = decode_text(file.read_bytes(), str(file))
     try:
         return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
     except ValueError as error:
