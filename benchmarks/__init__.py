@@ -1,1 +1,1 @@
-"""Each module measures one thing beside its peer, in one run. `python -m benchmarks [NAME...]` runs them."""
+"""Each module measures one thing, against its peer if it has one. `python -m benchmarks [NAME...]` runs them."""

@@ -1,6 +1,5 @@
-"""The peers of the benchmark `step`, one after the other under torchrun."""
+"""One rank of a peer in the benchmark `step`: `python -m benchmarks._peers PEER WORKLOAD OUT`."""
 
-import json
 import os
 import sys
 import time
@@ -16,111 +15,121 @@ from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.config import ModelConfig
 from genk8s_trainers.families.randar.model import Transformer
 
-BATCH, STEPS, WARM_UP, LOG_EVERY, SAVE_EVERY = 64, 50, 10, 10, 20
-CODES, CELLS, CLASSES = 128, 49, 10
+LOG_EVERY, SAVE_EVERY = 10, 20
 CONFIG = FAMILY.resolve("demo")
-
-
-def build():
-    sizes = {"vocab_size": CODES, "block_size": CELLS, "num_classes": CLASSES}
-    return Transformer(ModelConfig(**vars(CONFIG.model) | sizes))
+RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+# These are the options that genk8s gives DDP. Each saves work in every step.
+DDP_OPTIONS = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
 
 
 def optimizer_of(model):
-    return torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    optim, parameters = CONFIG.optim, list(model.parameters())
+    groups = [
+        {"params": [parameter for parameter in parameters if parameter.ndim >= 2], "weight_decay": optim.weight_decay},
+        {"params": [parameter for parameter in parameters if parameter.ndim < 2], "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, optim.lr, (optim.beta1, optim.beta2), optim.eps, fused=True)
 
 
-def bare(batches, device, folder, finish_step):
-    model = build().to(device)
+def bare(model, batches, device, out, finish_step):
     optimizer = optimizer_of(model)
-    if dist.get_world_size() > 1:
-        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    for batch in batches:
+    if WORLD_SIZE > 1:
+        model = DistributedDataParallel(model, **DDP_OPTIONS)
+    for step, batch in enumerate(batches, 1):
         optimizer.zero_grad()
         model(*(tensor.to(device) for tensor in batch)).backward()
         optimizer.step()
-        finish_step()
+        finish_step(step)
 
 
-def under_accelerate(batches, device, folder, finish_step):
-    from accelerate import Accelerator
+def under_accelerate(model, batches, device, out, finish_step):
+    from accelerate import Accelerator, DistributedDataParallelKwargs
 
-    accelerator = Accelerator(cpu=device.type == "cpu", log_with="tensorboard", project_dir=folder)
-    # It chooses threads of its own.
-    configure_torch(CONFIG.train, dist.get_world_size())
+    options = [DistributedDataParallelKwargs(**DDP_OPTIONS)]
+    accelerator = Accelerator(
+        cpu=device.type == "cpu", log_with="tensorboard", project_dir=out, kwargs_handlers=options
+    )
+    # Accelerate has just chosen a number of threads of its own.
+    configure_torch(CONFIG.train, WORLD_SIZE)
     accelerator.init_trackers("peer")
-    model = build().to(device)
     model, optimizer = accelerator.prepare(model, optimizer_of(model))
-    assert isinstance(model, DistributedDataParallel) or dist.get_world_size() == 1
+    assert isinstance(model, DistributedDataParallel) or WORLD_SIZE == 1
     for step, batch in enumerate(batches, 1):
         optimizer.zero_grad()
         accelerator.backward(loss := model(*(tensor.to(device) for tensor in batch)))
-        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        accelerator.clip_grad_norm_(model.parameters(), CONFIG.optim.clip_norm)
         optimizer.step()
         if step % LOG_EVERY == 0:
             accelerator.log({"loss": accelerator.reduce(loss.detach(), "mean").item()}, step)
         if step % SAVE_EVERY == 0:
-            accelerator.save_state(folder / f"accelerate-{step}")
-        finish_step()
+            accelerator.save_state(out / f"step-{step}")
+        finish_step(step)
 
 
-def under_lightning(batches, device, folder, finish_step):
+def under_lightning(model, batches, device, out, finish_step):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.strategies import DDPStrategy
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = build()
+            self.model = model
 
-        def training_step(self, batch):
-            self.log("loss", loss := self.model(*batch), sync_dist=True)
+        def training_step(self, batch, index):
+            loss = self.model(*batch)
+            if (index + 1) % LOG_EVERY == 0:
+                self.log("loss", loss, sync_dist=True)
             return loss
 
         def configure_optimizers(self):
             return optimizer_of(self)
 
         def on_train_batch_end(self, *_):
-            finish_step()
+            finish_step(self.global_step)
 
     trainer = lightning.Trainer(
         accelerator=device.type,
-        devices=dist.get_world_size(),
+        devices=WORLD_SIZE,
+        strategy=DDPStrategy(**DDP_OPTIONS) if WORLD_SIZE > 1 else "auto",
         max_epochs=1,
-        gradient_clip_val=1.0,
+        gradient_clip_val=CONFIG.optim.clip_norm,
         log_every_n_steps=LOG_EVERY,
-        callbacks=[ModelCheckpoint(folder, every_n_train_steps=SAVE_EVERY)],
-        default_root_dir=folder,
+        callbacks=[ModelCheckpoint(out, every_n_train_steps=SAVE_EVERY)],
+        default_root_dir=out,
         enable_progress_bar=False,
         use_distributed_sampler=False,
     )
-    configure_torch(CONFIG.train, dist.get_world_size())
+    configure_torch(CONFIG.train, WORLD_SIZE)
     trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
-def step_seconds(train, batches, device, folder):
-    times = []
-
-    def finish_step():
-        if device.type == "cuda" and len(times) + 1 in (WARM_UP, STEPS):
-            torch.cuda.synchronize()
-        times.append(time.perf_counter())
-
-    configure_torch(CONFIG.train, dist.get_world_size())
-    train(batches, device, folder, finish_step)
-    return (times[STEPS - 1] - times[WARM_UP - 1]) / (STEPS - WARM_UP)
+PEERS = {"a bare loop": bare, "Accelerate": under_accelerate, "Lightning": under_lightning}
 
 
-def main(folder):
-    device = pick_device("auto", int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    size, is_first = BATCH // dist.get_world_size(), dist.get_rank() == 0
-    batches = [(torch.randint(CODES, (size, CELLS)), torch.randint(CLASSES, (size,))) for _ in range(STEPS)]
-    peers = {"a bare loop": bare, "Accelerate": under_accelerate, "Lightning": under_lightning}
-    seconds = {name: step_seconds(train, batches, device, folder) for name, train in peers.items()}
-    if is_first:
-        (folder / "seconds.json").write_text(json.dumps(seconds))
+def main(peer, workload_file, out):
+    device = pick_device("auto", RANK)
+    configure_torch(CONFIG.train, WORLD_SIZE)
+    if WORLD_SIZE > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    workload = torch.load(workload_file, weights_only=True)
+    model = Transformer(ModelConfig(**workload["sizes"]))
+    model.load_state_dict(workload["weights"])
+    batches = [[tensor.chunk(WORLD_SIZE)[RANK] for tensor in batch] for batch in workload["batches"]]
+
+    def finish_step(step):
+        # The benchmark follows all contenders by the same words, so these lines begin as those of genk8s do.
+        if step == 1:
+            print(f"Rank {RANK} of {WORLD_SIZE} trains with {peer}.", flush=True)
+        if step % LOG_EVERY == 0:
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            print(f"step {step}/{len(batches)} at {time.time()}", flush=True)
+
+    PEERS[peer](model.to(device), batches, device, out, finish_step)
+    if WORLD_SIZE > 1:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

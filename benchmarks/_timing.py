@@ -1,11 +1,13 @@
 """Timing work on this machine's GPU or, without one, on one thread."""
 
+import functools
 import os
 import statistics
 import time
 
 import torch
 
+from benchmarks._turns import take_turns
 from genk8s_trainers.engine.world import pick_device
 
 
@@ -24,10 +26,14 @@ def seconds(work, device=None):
     return time.perf_counter() - begun
 
 
+def timed_turns(works, rounds, device=None):
+    """The seconds of each of `works` in each round. They take turns in shuffled order, after a round to warm up."""
+    timers = {number: functools.partial(seconds, work, device) for number, work in enumerate(works)}
+    return [times[1:] for times in take_turns(timers, 1 + rounds).values()]
+
+
 def medians(works, rounds, device=None):
-    """The median seconds of each of `works`, which take turns after a round to warm up."""
-    times = [[seconds(work, device) for work in works] for _ in range(1 + rounds)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    return [statistics.median(times) for times in timed_turns(works, rounds, device)]
 
 
 def compile_for_one_thread():

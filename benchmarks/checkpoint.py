@@ -1,12 +1,12 @@
-"""Saving 1,020 MiB of weights and Adam moments to MinIO: how long training stalls, and how long until it is durable.
+"""Saving 0.5 GiB of weights and Adam moments to MinIO: how long training stalls, and how long until it is durable.
 
-One process saves, and each figure is the median of 5 rounds after a warm-up. The peer is
-`torch.distributed.checkpoint.async_save` with `s3torchconnector`, 4 threads and its default staging.
+One process saves from host memory. `torch.distributed.checkpoint.async_save` writes through `s3torchconnector` with 4
+threads. It gets one `DefaultStager` for all saves, so that, like genk8s, it copies into buffers that exist already. The
+plain copy goes into such buffers too, and stores nothing. There are 5 turns in shuffled order, after one to warm up.
 """
 
-import itertools
+import functools
 import os
-import statistics
 import time
 import warnings
 
@@ -15,7 +15,9 @@ import torch.distributed.checkpoint as dcp
 from s3torchconnector import S3ClientConfig
 from s3torchconnector.dcp import S3StorageWriter
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
+from benchmarks._turns import comparison, take_turns
 from genk8s_trainers.checkpoints.saver import Saver
 from genk8s_trainers.checkpoints.writing import Writer
 from genk8s_trainers.config import Config
@@ -26,9 +28,9 @@ from genk8s_trainers.engine.world import World
 from genk8s_trainers.runs import Run
 from tests.support.minio import start_minio
 
-ROUNDS = 5
-LAYERS, WIDTH = 85, 1024
-"""With Adam's two moments, 1,020 MiB."""
+TURNS = 5
+LAYERS, WIDTH = 43, 1024
+"""With Adam's two moments, 516 MiB."""
 
 
 def measure(folder):
@@ -39,6 +41,11 @@ def measure(folder):
     for tensor in state.groups["optimizer"].values():
         tensor.uniform_()
     copies = {name: tensor.clone() for name, tensor in tensors.items()}
+    # Pinned memory and copies in the background are for GPUs, and shared memory is for saving from another process.
+    staging = StagingOptions(
+        use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+    )
+    stager = DefaultStager(staging)
 
     with start_minio(folder) as minio:
         os.environ.update(minio.environment)
@@ -61,28 +68,30 @@ def measure(folder):
         def peer():
             options = {"s3client_config": S3ClientConfig(force_path_style=True), "thread_count": 4}
             writer = S3StorageWriter("us-east-1", f"{bucket}/peer/{state.step}", **options)
-            return dcp.async_save(tensors, storage_writer=writer, no_dist=True).result
+            return dcp.async_save(tensors, storage_writer=writer, async_stager=stager, no_dist=True).result
 
         def save_then_upload():
             torch.save(tensors, folder / "state.pt")
             client.upload_file(str(folder / "state.pt"), name, "plain/state.pt")
             return lambda: None
 
-        stalls, durable = {}, {}
-        for _, way in itertools.product(range(1 + ROUNDS), (plain_copy, ours, peer, save_then_upload)):
+        def seconds(save):
+            """`save` returns when training could go on, and what it returns waits until the save is durable."""
             os.sync()
             begun = time.perf_counter()
-            wait = way()
-            stalls.setdefault(way, []).append(time.perf_counter() - begun)
+            wait = save()
+            stall = time.perf_counter() - begun
             wait()
-            durable.setdefault(way, []).append(time.perf_counter() - begun)
+            durable = time.perf_counter() - begun
             for item in client.list_objects_v2(Bucket=name).get("Contents", []):
                 client.delete_object(Bucket=name, Key=item["Key"])
+            return {"Stall": stall, "Until durable": durable}
 
-    stall, total = ({way: statistics.median(times[1:]) for way, times in found.items()} for found in (stalls, durable))
-    yield "Stall, genk8s", f"{stall[ours]:.3f} s"
-    for label, way in (("a plain copy", plain_copy), ("async_save", peer), ("torch.save, upload", save_then_upload)):
-        yield f"Stall, {label}", f"{stall[way]:.3f} s (genk8s {stall[ours] / stall[way]:.2f}x)"
-    yield "Durable, genk8s", f"{total[ours]:.2f} s"
-    for label, way in (("async_save", peer), ("torch.save, upload", save_then_upload)):
-        yield f"Durable, {label}", f"{total[way]:.2f} s (genk8s {total[ours] / total[way]:.2f}x)"
+        peers = {"`async_save`": peer, "`torch.save` and upload": save_then_upload}
+        saves = {"genk8s": ours, "a plain copy": plain_copy, **peers}
+        turns = take_turns({label: functools.partial(seconds, save) for label, save in saves.items()}, 1 + TURNS)
+
+    for kind, others in (("Stall", ["a plain copy", *peers]), ("Until durable", peers)):
+        times = {label: [turn[kind] for turn in found[1:]] for label, found in turns.items()}
+        for other in others:
+            yield comparison(f"{kind}, vs. {other}", times["genk8s"], times[other])

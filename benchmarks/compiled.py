@@ -1,7 +1,8 @@
 """What compilation and bf16 do for the step of the other families' demos, and of ebm's `shapes`.
 
-Each is the engine's whole step on a batch that is loaded already, beside the same in eager float32, as the median of 5
-turns. On a CPU it is processor time on one thread. Compiling is not counted.
+Each figure is the engine's whole step on a batch that is loaded already, vs. the same step in eager float32. So it
+compares two settings of genk8s, and no peer. It is the median of 5 turns, and on a CPU it is processor time on one
+thread. Compiling is not counted.
 """
 
 from benchmarks._timing import compile_for_one_thread, fastest_precision, medians
@@ -28,5 +29,5 @@ def measure(folder):
             stepping(folder / f"{family}-fast", family, preset, *fast) as (_, fast_step),
         ):
             baseline, ours = medians([plain_step, fast_step], 5)
-        figure = f"{ours * 1000:.1f} ms beside {baseline * 1000:.1f} ms ({baseline / ours:.2f}x faster)"
+        figure = f"{ours * 1000:.1f} ms vs. {baseline * 1000:.1f} ms ({baseline / ours:.2f}x faster)"
         yield f"`{family}`, compiled, in {precision}", figure

@@ -1,4 +1,4 @@
-"""Evaluations of the network for one image of `ebm`, beside the original's sampling script.
+"""Evaluations of the network for one image of `ebm` vs. the original's sampling script.
 
 A hook counts the passes of a small UNet that draws a product of two labels with `blender64`'s sampling settings: 100
 levels, with MCMC at 49 of them. A pass covers both labels and the branch without one. The original's figures follow
@@ -13,7 +13,7 @@ from genk8s_trainers.families.ebm import FAMILY
 from genk8s_trainers.families.ebm.task import EbmTask
 
 ORIGINAL = {"reverse": 100, "ula": 1080, "mala": 1129, "uhmc": 2060, "hmc": 2550}
-GOAL = 1619
+MOST_FOR_HMC = 1619
 
 
 def measure(folder):
@@ -28,6 +28,5 @@ def measure(folder):
         passes.clear()
         with torch.no_grad():
             list(task.artist(model, labels=["rows", "checks"], sampler=sampler).pixels(range(1)))
-        goal = f"; goal at most {GOAL:,}" * (sampler == "hmc")
-        yield f"`{sampler}`", f"{len(passes):,} beside {theirs:,} ({len(passes) / theirs:.2f}x{goal})"
-        assert sampler != "hmc" or len(passes) <= GOAL
+        yield f"`{sampler}`", f"{len(passes):,} vs. {theirs:,} ({len(passes) / theirs:.2f}x)"
+        assert sampler != "hmc" or len(passes) <= MOST_FOR_HMC

@@ -1,6 +1,6 @@
-"""One training step of `ebm`'s `blender64` at full size and batch 1, as an energy beside plain noise prediction.
+"""One training step of `ebm`'s `blender64` at full size and batch 1, as an energy vs. plain noise prediction.
 
-The step is the engine's own, with AdamW, on a rendered 64x64 picture, timed once. Saved activations are the distinct
+The step is the engine's own, with AdamW, on a rendered 64x64 image, timed once. Saved activations are the distinct
 tensors, apart from weights, that autograd holds for the backward pass.
 """
 
@@ -35,5 +35,5 @@ def cost(folder, form):
 
 def measure(folder):
     (time, memory), (plain_time, plain_memory) = cost(folder, "energy_dae"), cost(folder, "epsilon")
-    yield "A step", f"{time:.1f} s beside {plain_time:.1f} s ({time / plain_time:.1f}x)"
-    yield "Saved activations", f"{memory:.2f} GB beside {plain_memory:.2f} GB ({memory / plain_memory:.1f}x)"
+    yield "A step", f"{time:.1f} s vs. {plain_time:.1f} s ({time / plain_time:.1f}x)"
+    yield "Saved activations", f"{memory:.2f} GB vs. {plain_memory:.2f} GB ({memory / plain_memory:.1f}x)"

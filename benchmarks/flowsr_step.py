@@ -1,8 +1,8 @@
 """One step of flowsr's smallest original preset at full size, and loading its crops.
 
 The step is `ir_fm_ffhq` at batch 1 on a 256x256 crop, from new weights, with Adam and the average. Activations are the
-bytes that autograd keeps for one such picture. Crops come from eight 2040x1356 PNGs, the size of DIV2K's: from prepared
-tiles in the page cache, beside decoding the file for each crop, as the original does.
+bytes that autograd keeps for one such image. Crops come from eight 2040x1356 PNGs, the size of DIV2K's: from prepared
+tiles in the page cache vs. decoding the file for each crop, as the original does.
 """
 
 import numpy as np
@@ -51,11 +51,11 @@ def measure(folder):
         rounds=3,
         device=CPU,
     )
-    each = f"{ours / PICTURES * 1000:.2f} ms beside {plain / PICTURES * 1000:.0f} ms"
+    each = f"{ours / PICTURES * 1000:.2f} ms vs. {plain / PICTURES * 1000:.0f} ms"
     yield "A random crop", f"{each} ({plain / ours:.0f}x faster)"
 
     whole, recomputed = activation_bytes(), activation_bytes("model.use_checkpoint=true")
-    yield "Activations of a picture", f"{whole / 1e9:.2f} GB, and {recomputed / 1e9:.2f} GB with `model.use_checkpoint`"
+    yield "Activations of an image", f"{whole / 1e9:.2f} GB, and {recomputed / 1e9:.2f} GB with `model.use_checkpoint`"
 
     alone = ["train.global_batch=1", "init.name=null", "schedule.warmup_steps=0", "checkpoint.snapshot_every=0"]
     with stepping(folder / "run", "flowsr", PRESET, *data, *alone) as (loop, step):

@@ -1,4 +1,4 @@
-"""How near the `gamma` and `nbinom` presets come to their data, beside Gaussian noise.
+"""How near the `gamma` and `nbinom` presets come to their data vs. Gaussian noise.
 
 Each trains for 3,000 updates with averaged weights and one seed. W1 is of 100,000 samples against the 100,000 training
 values; the original's code gets 0.39 and 5.29 at the same settings. The Gaussian process has the same network and
@@ -32,6 +32,6 @@ def measure(folder):
     with ThreadPoolExecutor(2 * len(BARS)) as pool:
         jumps = {name: pool.submit(distance, folder / name, name, []) for name in BARS}
         peers = {name: pool.submit(distance, folder / f"{name}-gaussian", name, gaussian(name)) for name in BARS}
-        for name, bar in BARS.items():
-            yield f"W1 on `{name}`", f"{jumps[name].result():.2f} (Gaussian: {peers[name].result():.2f}; bar: {bar:g})"
+        for name in BARS:
+            yield f"W1 on `{name}`", f"{jumps[name].result():.2f} (Gaussian: {peers[name].result():.2f})"
     assert all(jumps[name].result() <= bar for name, bar in BARS.items()), "A distance is above its bar."

@@ -1,4 +1,4 @@
-"""The `gamma` preset's training step and sampler, beside the plain way, in processor time on one thread.
+"""The `gamma` preset's training step and sampler vs. the plain way, in processor time on one thread.
 
 Ours runs the time's path once for each step instead of each row, and predicts once for each distinct count. The step is
 the median of 30, with the optimiser. The plain sampler is timed on 1,000 samples and multiplied by 100.
@@ -31,7 +31,7 @@ def measure(folder):
         updater.apply(0, config.optim.lr)
 
     plain, ours = medians([lambda: step(None), step], ROUNDS, CPU)
-    yield "A step of 1,000 rows", f"{ours * 1000:.1f} ms beside {plain * 1000:.1f} ms ({plain / ours:.1f}x faster)"
+    yield "A step of 1,000 rows", f"{ours * 1000:.1f} ms vs. {plain * 1000:.1f} ms ({plain / ours:.1f}x faster)"
 
     # The saving depends on how many counts are distinct, so the model must draw roughly the right values.
     for _ in range(FITTING_STEPS):
@@ -42,4 +42,4 @@ def measure(folder):
         model.network = lambda y, t: network(y, t.expand(len(y)))
         # The plain way costs the same for every chunk, and all of them would take minutes.
         plain = seconds(lambda: model.draw(PLAIN_SAMPLES), CPU) * SAMPLES / PLAIN_SAMPLES
-    yield f"{SAMPLES:,} samples", f"{ours:.1f} s beside {plain:.0f} s ({plain / ours:.0f}x faster)"
+    yield f"{SAMPLES:,} samples", f"{ours:.1f} s vs. {plain:.0f} s ({plain / ours:.0f}x faster)"

@@ -37,7 +37,5 @@ def measure(folder):
 
     yield "Time", f"{seconds(step, device):.3g} s"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    yield (
-        "Peak memory",
-        f"{(torch.cuda.max_memory_allocated() if device.type == 'cuda' else peak) / 1e9:.1f} GB (goal: 16 GB)",
-    )
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else peak
+    yield "Peak memory", f"{peak / 1e9:.1f} GB"

@@ -1,4 +1,4 @@
-"""MIRA's renderer, beside one that samples the planes first.
+"""MIRA's renderer vs. one that samples the planes first.
 
 Both render 48x48 rays of one object with the sizes of `base`, forward and backward in float32, as one chunk. Ours
 applies the field's first layer to the planes; the peer, like the original, applies it to every point. Times are the
@@ -53,6 +53,6 @@ def measure(folder):
     renders = [lambda renderer=renderer: renderer(planes, cameras, SIZE).rgb for renderer in (ours, peer)]
     torch.testing.assert_close(*(render() for render in renders), rtol=0, atol=1e-4)
     fast, slow = medians([lambda render=render: render().sum().backward() for render in renders], 5, device)
-    yield "Time", f"{fast:.3g} s for {slow:.3g} s: {slow / fast:.2f}x as fast (goal: 1.8x)"
+    yield "Time", f"{fast:.3g} s vs. {slow:.3g} s ({slow / fast:.2f}x faster)"
     small, large = (kept_bytes(render) / 1e6 for render in renders)
-    yield "Memory", f"{small:.0f} MB for {large:.0f} MB: {small / large:.0%} (goal: at most 60%)"
+    yield "Memory", f"{small:.0f} MB vs. {large:.0f} MB ({small / large:.0%})"

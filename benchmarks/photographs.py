@@ -1,7 +1,7 @@
 """From a folder of photographs to a scored model, with no downloaded weights but the scorer's.
 
 It cuts 600 crops from each of eight photographs, and trains the demos of `vq` and, for 1,000 steps, of RandAR. Scores
-are of 256 pictures, by `facebook/dinov2-small` at 112 pixels. Held-out crops overlap the training ones, so this shows
+are of 256 images, by `facebook/dinov2-small` at 112 pixels. Held-out crops overlap the training ones, so this shows
 that the path works, not that the model generalises.
 """
 

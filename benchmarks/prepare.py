@@ -1,4 +1,4 @@
-"""`genk8s prepare vq` on 2,500 and on 25,000 JPEGs of 96 pixels, beside only decoding them.
+"""`genk8s prepare vq` on 2,500 and on 25,000 JPEGs of 96 pixels vs. only decoding them.
 
 Imports are not counted.
 """
@@ -44,7 +44,7 @@ def measure(folder):
     for count, rounds in ((FEW, 3), (MANY, 1)):
         write_crops(source := folder / str(count), count)
         costs[count] = np.median([prepare(source, folder / f"{count}-{number}") for number in range(rounds)], axis=0)
-        yield f"{count:,} pictures", "{:.1f} s, {:.1f} CPU-s, {:.0f} MiB".format(*costs[count])
+        yield f"{count:,} images", "{:.1f} s, {:.1f} CPU-s, {:.0f} MiB".format(*costs[count])
     ratios = costs[MANY] / costs[FEW]
     yield "Ten times the data", "{:.1f}x the time, {:.1f}x the CPU, {:.2f}x the memory".format(*ratios)
 

@@ -1,6 +1,7 @@
 """How long a group takes to form, to form again without its first member, and to take in a newcomer.
 
-Agents without workers share one process, and talk to a real rendezvous over loopback.
+Agents without workers share one process, and talk to a real rendezvous over loopback. Each row has the three
+times in that order.
 """
 
 import asyncio

@@ -1,53 +1,103 @@
-"""A whole step of `genk8s run`, beside a bare DDP loop, Lightning and Accelerate.
+"""A whole step of `genk8s run` vs. a bare loop, Accelerate and Lightning, and the cost of exact mode.
 
-All train the model of RandAR's demo with fused AdamW, on 64 samples a step, with the same threads and allocator.
-The bare loop only computes and updates. The others also clip, log every 10 steps and save every 20, and genk8s has its
-launcher, guards and metrics on. A figure is the mean of 40 steps after 10 to warm up, in the fastest of 3 turns.
-The range is that of the ratio from turn to turn: where it spans the goal, the machine is too noisy to decide.
-Two processes on two cores leave nothing idle, so the launcher, the saves and the ranks' agreement on whether to stop,
-which takes about 2 ms a step over gloo, all come out of the step.
+All train RandAR's demo on 32 digits a step, from the same weights, with the same fused AdamW, threads, allocator
+settings and DDP options. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log every
+10 steps and save every 20. genk8s also loads its batches, and has its launcher, guards and metrics on. Exact mode
+always has one thread a process. Here it has micro-batches of 16, so that one and two processes give the same weights.
+
+A shared machine's speed changes from second to second, by more than these programs differ. So all five are started
+together, each in its own processes, and run one at a time for 0.5 s in shuffled order while the others are paused. Each
+is charged only for the time that it ran. After 10 steps to warm up, each of 3 turns is the mean of 20 steps.
 """
 
-import json
-import subprocess
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import sys
 
+import numpy as np
 import torch
 
-from benchmarks._peers import BATCH, LOG_EVERY, SAVE_EVERY, STEPS, WARM_UP
+from benchmarks._peers import CONFIG, LOG_EVERY, PEERS, SAVE_EVERY
+from benchmarks._time_sharing import Program, pause_at, take_turns_until
+from benchmarks._turns import comparison
 from genk8s_trainers.runs import Run
-from tests.support.programs import ROOT, genk8s, program
+from tests.support.job import Process
+from tests.support.programs import free_port, program
+from tests.support.stepping import stepping
 
-TURNS = 3
-SETTINGS = [f"train.{key}={BATCH}" for key in ("global_batch", "micro_batch")]
-SETTINGS += [f"train.steps={STEPS}", f"log.every_steps={LOG_EVERY}", f"checkpoint.every_steps={SAVE_EVERY}"]
-SETTINGS += ["preview.every_steps=0", "metrics.port=0", "optim.spike_norm=100", "optim.spike_after=0"]
+WARM_UP, TURNS = LOG_EVERY, 3
+STEPS = WARM_UP + TURNS * SAVE_EVERY
+# The turns lie between these steps, so each holds one save.
+MARKS = range(WARM_UP, STEPS + 1, SAVE_EVERY)
+MODES = {"normal": [], "exact": ["train.exact=true", f"train.micro_batch={CONFIG.train.global_batch // 2}"]}
+SETTINGS = [f"train.steps={STEPS}", f"log.every_steps={LOG_EVERY}", f"checkpoint.every_steps={SAVE_EVERY}"]
+SETTINGS += ["schedule.name=constant", "preview.every_steps=0", "metrics.port=0"]
+SETTINGS += ["optim.spike_norm=100", "optim.spike_after=0"]
+# These two clocks go on while a run is paused.
+SETTINGS += ["checkpoint.every_seconds=0", "recovery.hang_seconds=3600"]
 
 
-def ours(out, procs):
-    genk8s("run", "randar", "--procs", procs, "--out", out, *SETTINGS)
-    times = {row["step"]: row["time"] for row in Run(str(out)).history()}
-    return (times[STEPS] - times[WARM_UP]) / (STEPS - WARM_UP)
+def write_workload(folder):
+    """Store the demo's first weights and batches of its data for the peers."""
+    rng = np.random.default_rng(0)
+    with stepping(folder / "workload", "randar", "demo") as (loop, _):
+        model, data = loop.training.model, loop.training.dataset
+        batches = [data.batch(rng.choice(len(data), CONFIG.train.global_batch), rng) for _ in range(STEPS)]
+    workload = {"sizes": dataclasses.asdict(model.config), "weights": model.cpu().state_dict()}
+    torch.save(workload | {"batches": [(batch["codes"], batch["labels"]) for batch in batches]}, folder / "workload.pt")
+    return folder / "workload.pt"
 
 
-def peers(out, procs):
-    out.mkdir()
-    command = [program("torchrun"), "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={procs}"]
-    done = subprocess.run([*command, "-m", "benchmarks._peers", out], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads((out / "seconds.json").read_text())
+def start_genk8s(mode, procs, folder):
+    command = [program("genk8s"), "run", "randar", "--procs", str(procs), "--out", folder / mode]
+    return [Process([*command, *SETTINGS, *MODES[mode]], folder / f"{mode}.log", os.environ)]
+
+
+def start_peer(peer, procs, folder, workload):
+    """The ranks are started directly, so the peer does not pay for torchrun's agent."""
+    command = [sys.executable, "-m", "benchmarks._peers", peer, workload, folder / peer]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    group |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(procs))
+    ranks = [group | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) if procs > 1 else {} for rank in range(procs)]
+    return [Process(command, folder / f"{peer}-{rank}.log", os.environ | own) for rank, own in enumerate(ranks)]
+
+
+def step_seconds(procs, folder, workload):
+    """Each contender's seconds a step, in each turn."""
+    folder.mkdir()
+    programs = {}
+    with contextlib.ExitStack() as stack:
+        for name in (*MODES, *PEERS):
+            processes = (
+                start_genk8s(name, procs, folder) if name in MODES else start_peer(name, procs, folder, workload)
+            )
+            programs[name] = Program(processes)
+            for process in processes:
+                stack.callback(process.kill)
+        pause_at(programs.values(), "Rank 0 of ")
+        for step in MARKS:
+            take_turns_until(programs.values(), f"step {step}/{STEPS} ")
+        for contender in programs.values():
+            contender.finish()
+
+    seconds = {}
+    for name, contender in programs.items():
+        if name in MODES:
+            times = {row["step"]: row["time"] for row in Run(str(folder / name)).history()}
+        else:
+            lines = re.findall(r"step (\d+)/\d+ at ([\d.]+)", contender.processes[0].output)
+            times = {int(step): float(time) for step, time in lines}
+        seconds[name] = [contender.own_seconds(times[a], times[b]) / (b - a) for a, b in itertools.pairwise(MARKS)]
+    return seconds
 
 
 def measure(folder):
-    for procs in (1, 2)[: torch.cuda.device_count() or 2]:
-        turns = [
-            {"genk8s": ours(folder / f"ours-{procs}-{turn}", procs), **peers(folder / f"peers-{procs}-{turn}", procs)}
-            for turn in range(TURNS)
-        ]
-        seconds = {name: min(turn[name] for turn in turns) for name in turns[0]}
-        own = seconds.pop("genk8s")
-        for name, peer in seconds.items():
-            goal = "at most 1.03x" if name == "a bare loop" else "below 1x"
-            ratios = [turn["genk8s"] / turn[name] for turn in turns]
-            ratio = f"{own / peer:.2f}x, range {min(ratios):.2f} to {max(ratios):.2f}"
-            figure = f"{own * 1000:.0f} ms beside {peer * 1000:.0f} ms ({ratio}; goal: {goal})"
-            yield f"`--procs {procs}`, beside {name}", figure
+    workload = write_workload(folder)
+    for procs, label in [(1, "1 process"), (2, "2 processes")][: torch.cuda.device_count() or 2]:
+        seconds = step_seconds(procs, folder / str(procs), workload)
+        for peer in PEERS:
+            yield comparison(f"{label}, vs. {peer}", seconds["normal"], seconds[peer])
+        yield comparison(f"{label}, exact vs. normal mode", seconds["exact"], seconds["normal"])
