@@ -1,4 +1,7 @@
-"""One rank of a peer in the benchmark `step`: `python -m benchmarks._peers PEER WORKLOAD OUT`."""
+"""A peer in the benchmark `step`: `python -m benchmarks._peers PEER PROCS WORKLOAD OUT`.
+
+It forks its own ranks, as genk8s's launcher does, so it does not pay for torchrun's agent.
+"""
 
 import os
 import sys
@@ -14,12 +17,16 @@ from genk8s_trainers.engine.world import pick_device
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.config import ModelConfig
 from genk8s_trainers.families.randar.model import Transformer
+from tests.support.programs import free_port
 
 LOG_EVERY, SAVE_EVERY = 10, 20
 CONFIG = FAMILY.resolve("demo")
-RANK, WORLD_SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 # These are the options that genk8s gives DDP. Each saves work in every step.
 DDP_OPTIONS = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def optimizer_of(model):
@@ -33,7 +40,7 @@ def optimizer_of(model):
 
 def bare(model, batches, device, out, finish_step):
     optimizer = optimizer_of(model)
-    if WORLD_SIZE > 1:
+    if world_size() > 1:
         model = DistributedDataParallel(model, **DDP_OPTIONS)
     for step, batch in enumerate(batches, 1):
         optimizer.zero_grad()
@@ -50,10 +57,10 @@ def under_accelerate(model, batches, device, out, finish_step):
         cpu=device.type == "cpu", log_with="tensorboard", project_dir=out, kwargs_handlers=options
     )
     # Accelerate has just chosen a number of threads of its own.
-    configure_torch(CONFIG.train, WORLD_SIZE)
+    configure_torch(CONFIG.train, world_size())
     accelerator.init_trackers("peer")
     model, optimizer = accelerator.prepare(model, optimizer_of(model))
-    assert isinstance(model, DistributedDataParallel) or WORLD_SIZE == 1
+    assert isinstance(model, DistributedDataParallel) or world_size() == 1
     for step, batch in enumerate(batches, 1):
         optimizer.zero_grad()
         accelerator.backward(loss := model(*(tensor.to(device) for tensor in batch)))
@@ -90,8 +97,8 @@ def under_lightning(model, batches, device, out, finish_step):
 
     trainer = lightning.Trainer(
         accelerator=device.type,
-        devices=WORLD_SIZE,
-        strategy=DDPStrategy(**DDP_OPTIONS) if WORLD_SIZE > 1 else "auto",
+        devices=world_size(),
+        strategy=DDPStrategy(**DDP_OPTIONS) if world_size() > 1 else "auto",
         max_epochs=1,
         gradient_clip_val=CONFIG.optim.clip_norm,
         log_every_n_steps=LOG_EVERY,
@@ -100,36 +107,43 @@ def under_lightning(model, batches, device, out, finish_step):
         enable_progress_bar=False,
         use_distributed_sampler=False,
     )
-    configure_torch(CONFIG.train, WORLD_SIZE)
+    configure_torch(CONFIG.train, world_size())
     trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None))
 
 
 PEERS = {"a bare loop": bare, "Accelerate": under_accelerate, "Lightning": under_lightning}
 
 
-def main(peer, workload_file, out):
-    device = pick_device("auto", RANK)
-    configure_torch(CONFIG.train, WORLD_SIZE)
-    if WORLD_SIZE > 1:
+def train(rank, peer, procs, workload_file, out):
+    device = pick_device("auto", rank)
+    configure_torch(CONFIG.train, procs)
+    if procs > 1:
+        os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
+        os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(procs)))
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     workload = torch.load(workload_file, weights_only=True)
     model = Transformer(ModelConfig(**workload["sizes"]))
     model.load_state_dict(workload["weights"])
-    batches = [[tensor.chunk(WORLD_SIZE)[RANK] for tensor in batch] for batch in workload["batches"]]
+    batches = [[tensor.chunk(procs)[rank] for tensor in batch] for batch in workload["batches"]]
 
     def finish_step(step):
+        if rank > 0:
+            return
         # The benchmark follows all contenders by the same words, so these lines begin as those of genk8s do.
         if step == 1:
-            print(f"Rank {RANK} of {WORLD_SIZE} trains with {peer}.", flush=True)
+            print(f"Rank {rank} of {procs} trains with {peer}.", flush=True)
         if step % LOG_EVERY == 0:
             if device.type == "cuda":
                 torch.cuda.synchronize()
             print(f"step {step}/{len(batches)} at {time.time()}", flush=True)
 
     PEERS[peer](model.to(device), batches, device, out, finish_step)
-    if WORLD_SIZE > 1:
+    if procs > 1:
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    peer, procs, workload_file, out = sys.argv[1:]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+    arguments = (peer, int(procs), workload_file, Path(out))
+    torch.multiprocessing.start_processes(train, arguments, nprocs=int(procs), start_method="fork")

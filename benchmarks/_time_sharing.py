@@ -1,38 +1,34 @@
 """Running whole programs in short turns, so that all of them meet the same changes in the machine's speed."""
 
+import os
 import signal
 import time
 
 from benchmarks._turns import shuffled
+from tests.support.job import Process
 from tests.support.programs import wait_for
 
 TURN_SECONDS = 0.5
 
 
-class Program:
-    """Processes that are paused and resumed together. The first one's output tells how far they are."""
+class Program(Process):
+    """A command that is paused and resumed with all its processes. Its output tells how far it is."""
 
-    def __init__(self, processes):
-        self.processes = processes
+    def __init__(self, command, log):
+        super().__init__(command, log, os.environ)
         self._turns = []
 
-    def signal(self, number):
-        for process in self.processes:
-            process.signal_all(number)
-
     def has_printed(self, text):
-        for process in self.processes:
-            assert process.popen.poll() in (None, 0), process.output
-        has_ended = not self.processes[0].is_running
-        is_found = text in self.processes[0].output
-        assert is_found or not has_ended, f"It ended without printing {text!r}:\n{self.processes[0].output}"
+        has_ended = not self.is_running
+        is_found = text in self.output
+        assert is_found or not has_ended, f"It ended without printing {text!r}:\n{self.output}"
         return is_found
 
     def take_turn(self):
         begun = time.time()
-        self.signal(signal.SIGCONT)
+        self.signal_all(signal.SIGCONT)
         time.sleep(TURN_SECONDS)
-        self.signal(signal.SIGSTOP)
+        self.signal_all(signal.SIGSTOP)
         self._turns.append((begun, time.time()))
 
     def own_seconds(self, start, end):
@@ -40,9 +36,8 @@ class Program:
         return sum(max(0, min(end, paused) - max(start, resumed)) for resumed, paused in self._turns)
 
     def finish(self):
-        self.signal(signal.SIGCONT)
-        for process in self.processes:
-            assert process.exit_code() == 0, process.output
+        self.signal_all(signal.SIGCONT)
+        assert self.exit_code() == 0, self.output
 
 
 def pause_at(programs, text):
@@ -51,7 +46,7 @@ def pause_at(programs, text):
     def are_all_paused():
         ready = [program for program in programs if program.has_printed(text)]
         for program in ready:
-            program.signal(signal.SIGSTOP)
+            program.signal_all(signal.SIGSTOP)
         return len(ready) == len(programs)
 
     wait_for(are_all_paused, repr(text), 900)

@@ -13,7 +13,6 @@ is charged only for the time that it ran. After 10 steps to warm up, each of 3 t
 import contextlib
 import dataclasses
 import itertools
-import os
 import re
 import sys
 
@@ -24,8 +23,7 @@ from benchmarks._peers import CONFIG, LOG_EVERY, PEERS, SAVE_EVERY
 from benchmarks._time_sharing import Program, pause_at, take_turns_until
 from benchmarks._turns import comparison
 from genk8s_trainers.runs import Run
-from tests.support.job import Process
-from tests.support.programs import free_port, program
+from tests.support.programs import program
 from tests.support.stepping import stepping
 
 WARM_UP, TURNS = LOG_EVERY, 3
@@ -51,18 +49,10 @@ def write_workload(folder):
     return folder / "workload.pt"
 
 
-def start_genk8s(mode, procs, folder):
-    command = [program("genk8s"), "run", "randar", "--procs", str(procs), "--out", folder / mode]
-    return [Process([*command, *SETTINGS, *MODES[mode]], folder / f"{mode}.log", os.environ)]
-
-
-def start_peer(peer, procs, folder, workload):
-    """The ranks are started directly, so the peer does not pay for torchrun's agent."""
-    command = [sys.executable, "-m", "benchmarks._peers", peer, workload, folder / peer]
-    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    group |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(procs))
-    ranks = [group | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) if procs > 1 else {} for rank in range(procs)]
-    return [Process(command, folder / f"{peer}-{rank}.log", os.environ | own) for rank, own in enumerate(ranks)]
+def command_of(name, procs, out, workload):
+    if name in PEERS:
+        return [sys.executable, "-m", "benchmarks._peers", name, str(procs), workload, out]
+    return [program("genk8s"), "run", "randar", "--procs", str(procs), "--out", out, *SETTINGS, *MODES[name]]
 
 
 def step_seconds(procs, folder, workload):
@@ -71,12 +61,8 @@ def step_seconds(procs, folder, workload):
     programs = {}
     with contextlib.ExitStack() as stack:
         for name in (*MODES, *PEERS):
-            processes = (
-                start_genk8s(name, procs, folder) if name in MODES else start_peer(name, procs, folder, workload)
-            )
-            programs[name] = Program(processes)
-            for process in processes:
-                stack.callback(process.kill)
+            programs[name] = Program(command_of(name, procs, folder / name, workload), folder / f"{name}.log")
+            stack.callback(programs[name].kill)
         pause_at(programs.values(), "Rank 0 of ")
         for step in MARKS:
             take_turns_until(programs.values(), f"step {step}/{STEPS} ")
@@ -88,7 +74,7 @@ def step_seconds(procs, folder, workload):
         if name in MODES:
             times = {row["step"]: row["time"] for row in Run(str(folder / name)).history()}
         else:
-            lines = re.findall(r"step (\d+)/\d+ at ([\d.]+)", contender.processes[0].output)
+            lines = re.findall(r"step (\d+)/\d+ at ([\d.]+)", contender.output)
             times = {int(step): float(time) for step, time in lines}
         seconds[name] = [contender.own_seconds(times[a], times[b]) / (b - a) for a, b in itertools.pairwise(MARKS)]
     return seconds

@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import sys
 import time
 
@@ -11,7 +10,6 @@ import pytest
 from benchmarks import _pages, _time_sharing
 from benchmarks._results import NAMES, read_results
 from benchmarks._turns import comparison, ratio, take_turns
-from tests.support.job import Process
 
 HINT = "Run `python -m benchmarks --pages-only`."
 
@@ -66,19 +64,18 @@ def test_no_contender_has_a_fixed_place(monkeypatch):
 def test_a_program_runs_and_is_charged_only_in_its_own_turns(tmp_path, monkeypatch):
     monkeypatch.setattr(_time_sharing, "TURN_SECONDS", 0.05)
     script = "import time\nprint('ready')\nwhile True:\n print('tick')\n time.sleep(0.01)"
-    process = Process([sys.executable, "-uc", script], tmp_path / "log", os.environ)
-    program = _time_sharing.Program([process])
+    program = _time_sharing.Program([sys.executable, "-uc", script], tmp_path / "log")
     try:
         _time_sharing.pause_at([program], "ready")
-        os.waitpid(process.popen.pid, os.WUNTRACED)
-        begun, printed = time.time(), process.output
+        os.waitpid(program.popen.pid, os.WUNTRACED)
+        begun, printed = time.time(), program.output
         time.sleep(0.1)
-        assert process.output == printed
+        assert program.output == printed
         _time_sharing.take_turns_until([program], printed + "tick")
         assert 0.05 <= program.own_seconds(begun, time.time()) <= time.time() - begun - 0.1
 
-        program.signal(signal.SIGKILL)
-        with pytest.raises(AssertionError):
+        program.kill()
+        with pytest.raises(AssertionError, match="ended without"):
             _time_sharing.take_turns_until([program], "never printed")
     finally:
-        process.kill()
+        program.kill()
