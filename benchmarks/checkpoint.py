@@ -2,7 +2,7 @@
 
 One process saves from host memory. `torch.distributed.checkpoint.async_save` writes through `s3torchconnector` with 4
 threads. It gets one `DefaultStager` for all saves, so that, like genk8s, it copies into buffers that exist already. The
-plain copy goes into such buffers too, and stores nothing. There are 5 turns in shuffled order, after one to warm up.
+plain copy goes into such buffers too, and stores nothing. There are 4 turns in shuffled order, after one to warm up.
 """
 
 import functools
@@ -28,7 +28,7 @@ from genk8s_trainers.engine.world import World
 from genk8s_trainers.runs import Run
 from tests.support.minio import start_minio
 
-TURNS = 5
+TURNS = 4
 LAYERS, WIDTH = 43, 1024
 """With Adam's two moments, 516 MiB."""
 

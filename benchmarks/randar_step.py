@@ -5,7 +5,7 @@ layer runs on all 513 tokens, and the loss on all logits at once. Both sides cli
 bf16 where the hardware has it, and otherwise in float32. The original's presets recompute every block in the backward
 pass to save memory. That can be turned off, so only the last row has it on.
 
-The model is RandAR-L cut to width 512, 3 layers and 1,024 codes, which keeps the output layer's share of the weights.
+The model is RandAR-L cut to width 384, 2 layers and 512 codes, which keeps the output layer's share of the weights.
 A step has 2 samples. There are 7 turns in shuffled order, after one to compile and warm up. On a CPU the time is
 processor time on one thread.
 """
@@ -27,7 +27,7 @@ from genk8s_trainers.families.randar.model import Transformer
 from tests.support.stepping import stepping
 
 LARGE = FAMILY.resolve("randar_l_0.3b_llamagen")
-TIMED = dataclasses.replace(LARGE.model, dim=512, n_layer=3, n_head=8, vocab_size=1024)
+TIMED = dataclasses.replace(LARGE.model, dim=384, n_layer=2, n_head=6, vocab_size=512)
 BATCH, TURNS = 2, 7
 
 
