@@ -79,9 +79,11 @@ def page(results):
 def _headlines(results):
     rows, used = [], {}
     for label, (name, measure) in HEADLINES.items():
-        if name in results:
-            used[name] = results[name]
-            rows.append([label, *{row[0]: row[1:] for row in results[name]["rows"]}[measure]])
+        # A measure may be missing: a machine with one GPU cannot time two processes.
+        for row in results[name]["rows"] if name in results else []:
+            if row[0] == measure:
+                used[name] = results[name]
+                rows.append([label, *row[1:]])
     note = "[Benchmarks](docs/benchmarks.md) has the methods and more figures.\n"
     if not rows:
         return note

@@ -28,6 +28,11 @@ def test_each_benchmark_is_under_one_topic_and_no_result_is_left_over():
     assert set(read_results()) <= set(NAMES)
 
 
+def test_the_readme_has_every_headline_of_the_benchmarks_that_were_measured():
+    results, text = read_results(), _pages.README.read_text()
+    assert [label for label, (name, _) in _pages.HEADLINES.items() if name in results and label not in text] == []
+
+
 def test_a_new_result_reaches_both_pages_and_each_machine_is_named_once():
     row = comparison("SIGKILL to the next step", [2, 2], [16, 20])
     results = {name: {"machine": "an abacus", "rows": [["Time", "1 s"]]} for name in ("loader", "prepare")}
