@@ -162,8 +162,9 @@ def _is_named_as_credentials(path: Path) -> bool:
 
 def _holds_credentials(path: Path, content: bytes) -> bool:
     """Source with a secret is refused instead, as the pods could not run without it."""
-    text = _decode(content)
-    line = None if "\0" in text else line_of_secret(text)
+    # Secrets are ASCII, so without the NUL bytes they show in a file of any usual encoding, UTF-16 included.
+    text = content.replace(b"\0", b"").decode("latin-1")
+    line = line_of_secret(text)
     if path.suffix not in _SOURCES:
         return line is not None or has_private_key(text)
     if line is not None:
@@ -172,11 +173,6 @@ def _holds_credentials(path: Path, content: bytes) -> bool:
             "Read it from an environment variable instead, and pass --secret; or list the file in .gitignore."
         )
     return False
-
-
-def _decode(content: bytes) -> str:
-    # PowerShell's `>` writes UTF-16.
-    return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", "replace")
 
 
 def _is_environment_or_run(folder: Path) -> bool:
