@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from genk8s_trainers.engine.machine import configure_torch
-from genk8s_trainers.engine.world import pick_device
+from genk8s_trainers.distributed.torch_setup import configure_torch
+from genk8s_trainers.distributed.world import pick_device
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.config import ModelConfig
 from genk8s_trainers.families.randar.model import Transformer

@@ -17,7 +17,7 @@ NAMES = sorted(path.stem for path in FOLDER.glob("[a-z]*.py"))
 def this_machine():
     import torch
 
-    from genk8s_trainers.engine.machine import usable_cores
+    from genk8s_trainers.utils.process import usable_cores
 
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"

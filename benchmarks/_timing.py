@@ -8,7 +8,7 @@ import time
 import torch
 
 from benchmarks._turns import take_turns
-from genk8s_trainers.engine.world import pick_device
+from genk8s_trainers.distributed.world import pick_device
 
 
 def seconds(work, device=None):

@@ -18,15 +18,15 @@ from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks._turns import comparison, take_turns
-from genk8s_trainers.checkpoints.saver import Saver
-from genk8s_trainers.checkpoints.writing import Writer
+from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
+from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.updater import Updater
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.manifest import Origin
+from genk8s_trainers.runs.manifest import DataOrigin
 from tests.support.minio import start_minio
 
 TURNS = 4
@@ -53,7 +53,7 @@ def measure(folder):
         bucket, client = minio.new_bucket(), minio.client()
         name = bucket.removeprefix("s3://")
         saver = Saver(
-            Writer(Run(f"{bucket}/ours"), 1, config, None, None, Origin(1), 0),
+            Writer(Run(f"{bucket}/ours"), 1, config, None, None, DataOrigin(1), 0),
             state,
             World.alone(torch.device("cpu")),
             None,

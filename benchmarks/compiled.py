@@ -6,7 +6,7 @@ thread. Compiling is not counted.
 """
 
 from benchmarks._timing import compile_for_one_thread, fastest_precision, medians
-from genk8s_trainers.engine.world import pick_device
+from genk8s_trainers.distributed.world import pick_device
 from tests.support.stepping import stepping
 
 MODELS = {

@@ -27,6 +27,6 @@ def measure(folder):
     for sampler, theirs in ORIGINAL.items():
         passes.clear()
         with torch.no_grad():
-            list(task.artist(model, labels=["rows", "checks"], sampler=sampler).pixels(range(1)))
+            list(task.sampler(model, labels=["rows", "checks"], sampler=sampler).pixels(range(1)))
         yield f"`{sampler}`", f"{len(passes):,} vs. {theirs:,} ({len(passes) / theirs:.2f}x)"
         assert sampler != "hmc" or len(passes) <= MOST_FOR_HMC

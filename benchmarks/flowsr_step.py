@@ -15,7 +15,7 @@ from genk8s_trainers.families.flowsr.datasets import HELD_OUT_PHOTOS, bundled_ph
 from genk8s_trainers.families.flowsr.model import Flow
 from tests.support.stepping import stepping
 
-PRESET, PICTURES = "ir_fm_ffhq", 8
+PRESET, IMAGES = "ir_fm_ffhq", 8
 CPU = torch.device("cpu")
 
 
@@ -36,7 +36,7 @@ def activation_bytes(*overrides):
 
 def measure(folder):
     (folder / "photos").mkdir()
-    photo, files = bundled_photos(HELD_OUT_PHOTOS)[0], [folder / f"photos/{number}.png" for number in range(PICTURES)]
+    photo, files = bundled_photos(HELD_OUT_PHOTOS)[0], [folder / f"photos/{number}.png" for number in range(IMAGES)]
     Image.fromarray(np.tile(photo, (3, 4, 1))[:1356, :2040]).save(files[0])
     for file in files[1:]:
         file.write_bytes(files[0].read_bytes())
@@ -45,13 +45,13 @@ def measure(folder):
     crops, rng = training_crops(FAMILY.resolve(PRESET, None, data)), np.random.default_rng(0)
     ours, plain = medians(
         [
-            lambda: crops.batch(rng.integers(len(crops), size=PICTURES), rng),
+            lambda: crops.batch(rng.integers(len(crops), size=IMAGES), rng),
             lambda: [Image.open(file).crop((0, 0, 256, 256)) for file in files],
         ],
         rounds=3,
         device=CPU,
     )
-    each = f"{ours / PICTURES * 1000:.2f} ms vs. {plain / PICTURES * 1000:.0f} ms"
+    each = f"{ours / IMAGES * 1000:.2f} ms vs. {plain / IMAGES * 1000:.0f} ms"
     yield "A random crop", f"{each} ({plain / ours:.0f}x faster)"
 
     whole, recomputed = activation_bytes(), activation_bytes("model.use_checkpoint=true")

@@ -15,13 +15,13 @@ import torch
 
 from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data import Item, Preparer
-from genk8s_trainers.data.preparing import Preparation
+from genk8s_trainers.data.prepare import Preparation
 from genk8s_trainers.engine.loader import load_steps
-from genk8s_trainers.engine.order import slices_of
-from genk8s_trainers.families.randar.coding import Coding
+from genk8s_trainers.engine.sampler import micro_batches_of
+from genk8s_trainers.families.randar.metadata import Coding
 from genk8s_trainers.family import find_family
-from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import open_store
+from genk8s_trainers.utils.cache_dir import cache_folder
 from tests.support.minio import start_minio
 from tests.support.programs import program, wait_for
 
@@ -70,7 +70,7 @@ def ours(data, steps, *overrides):
     sizes = [f"train.global_batch={BATCH}", f"train.micro_batch={BATCH}"]
     config = family.resolve("tiny", None, [f"data.path={data}", *sizes, *overrides])
     dataset = family.load_task()(config, family.load_task().derive(config)).load_data()
-    return (batch for (batch,) in load_steps(dataset, config, slices_of(config.train, 0, 1), range(steps), CPU))
+    return (batch for (batch,) in load_steps(dataset, config, micro_batches_of(config.train, 0, 1), range(steps), CPU))
 
 
 def a_file_each(folder):

@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from benchmarks._timing import seconds
+from genk8s_trainers.distributed.world import pick_device
 from genk8s_trainers.engine.gradients import forward
 from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.updater import Updater
-from genk8s_trainers.engine.world import pick_device
 from genk8s_trainers.families.mira import FAMILY
 
 

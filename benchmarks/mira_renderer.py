@@ -10,7 +10,7 @@ import copy
 import torch
 
 from benchmarks._timing import medians
-from genk8s_trainers.engine.world import pick_device
+from genk8s_trainers.distributed.world import pick_device
 from genk8s_trainers.families.mira import FAMILY
 from genk8s_trainers.families.mira.cameras import cameras_of, turntable_poses
 from genk8s_trainers.families.mira.field import Field, plane_coordinates, sample_plane

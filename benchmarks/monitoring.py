@@ -13,16 +13,16 @@ import prometheus_client
 import psutil
 import torch
 
-from genk8s_trainers.engine.clock import Clock, Phase
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.gradients import FloatGradients
 from genk8s_trainers.engine.meter import Meter
 from genk8s_trainers.engine.worker import train_alone
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import find_family
-from genk8s_trainers.launcher.child import BEAT_SECONDS
+from genk8s_trainers.family.run_spec import RunSpec
+from genk8s_trainers.launcher.worker_main import HEARTBEAT_SECONDS
 from genk8s_trainers.monitoring.exporter import Exporter
+from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.monitoring.trackers import Trackers
-from genk8s_trainers.request import Request
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS
 from tests.support.job import Job
@@ -85,7 +85,7 @@ def measure(folder):
     step = statistics.median(row["step_seconds"] for row in Run(out).history())
     world, clock, one = World.alone(torch.device("cpu")), Clock(), torch.ones(())
     meter = Meter(world, clock, FloatGradients(torch.nn.Linear(1, 1), config.train, world, clock))
-    exporter, registry = Exporter(Request(family, config, out), None), prometheus_client.CollectorRegistry()
+    exporter, registry = Exporter(RunSpec(family, config, out), None), prometheus_client.CollectorRegistry()
     exporter.update(recorder.status(), 0)
     registry.register(exporter)
 
@@ -103,7 +103,7 @@ def measure(folder):
 
     shares = {
         "Timers, means and history": _each(log_window) / config.log.every_steps / step,
-        "Status beats": _each(lambda: json.dumps(vars(recorder.status()))) / BEAT_SECONDS,
+        "Status beats": _each(lambda: json.dumps(vars(recorder.status()))) / HEARTBEAT_SECONDS,
         "Storing progress": _each(flush) / PROGRESS_SECONDS,
         f"A scrape every {SCRAPE_SECONDS} s": _each(lambda: prometheus_client.generate_latest(registry))
         / SCRAPE_SECONDS,

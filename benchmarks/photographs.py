@@ -10,8 +10,8 @@ import json
 import numpy as np
 from PIL import Image
 
-from genk8s_trainers.builtin_pictures import package_folder
-from genk8s_trainers.crops import random_crop
+from genk8s_trainers.data.images.builtin import package_folder
+from genk8s_trainers.data.images.crops import random_crop
 from tests.support.programs import genk8s
 
 CROPS_EACH = 600
@@ -21,7 +21,7 @@ SCORING = ("eval.count=256", "eval.resolution=112", "eval.held_out_count=512")
 
 def cut_photographs(folder):
     """One class for each of eight photographs: crops that show from all to 40% of its short side."""
-    skimage, sklearn = package_folder("skimage", "bench") / "data", package_folder("sklearn", "bench") / "datasets"
+    skimage, sklearn = package_folder("skimage") / "data", package_folder("sklearn") / "datasets"
     photographs = {
         "astronaut": skimage / "astronaut.png",
         "cat": skimage / "chelsea.png",

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks._timing import fastest_precision, medians
 from benchmarks.randar_step import LARGE, engine_settings
-from genk8s_trainers.engine.world import pick_device
+from genk8s_trainers.distributed.world import pick_device
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.generation import generate
 from genk8s_trainers.families.randar.loss import linear_cross_entropy

@@ -20,8 +20,8 @@ import torch.nn.functional as F
 
 from benchmarks._timing import compile_for_one_thread, fastest_precision, timed_turns
 from benchmarks._turns import comparison
+from genk8s_trainers.distributed.world import pick_device
 from genk8s_trainers.engine.precision import autocast
-from genk8s_trainers.engine.world import pick_device
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.model import Transformer
 from tests.support.stepping import stepping

@@ -8,7 +8,7 @@ from quality.bar import Bar
 from tests.families.ebm.cases import product_hits
 from tests.support.programs import genk8s
 
-PICTURES = 48
+IMAGES = 48
 PAIR = "red", "triangle"
 
 
@@ -17,9 +17,9 @@ def points(run, out, sampler):
     return np.loadtxt(out / "points.csv", delimiter=",", skiprows=1)
 
 
-def judge_pictures(run, out, labels, *settings):
-    """The share whose nearest training picture has both of `PAIR`, and the median distance to it over a blank one's."""
-    genk8s("sample", run, "--count", PICTURES, "--out", out, f"sample.labels={','.join(labels)}", *settings)
+def judge_images(run, out, labels, *settings):
+    """The share whose nearest training image has both of `PAIR`, and the median distance to it over a blank one's."""
+    genk8s("sample", run, "--count", IMAGES, "--out", out, f"sample.labels={','.join(labels)}", *settings)
     drawn = np.stack([np.asarray(Image.open(file), np.float32) for file in sorted(out.glob("0*.png"))])
     pixels, traits = scenes(drawn.shape[1])
     *gaps, blank = (np.sqrt(np.square(pixels - each).mean((1, 2, 3))) for each in (*drawn, np.float32(BACKGROUND)))
@@ -35,9 +35,9 @@ def judge(run, folder):
     yield Bar("share of HMC's points in the upper mode", (hmc[:, 1] > 0).mean(), at_least=0.35, at_most=0.65)
 
     genk8s("run", "ebm", "--preset", "shapes", "--out", shapes := folder / "shapes", "metrics.port=null")
-    share, distance = judge_pictures(shapes, folder / "both", PAIR, "sample.sampler=hmc")
+    share, distance = judge_images(shapes, folder / "both", PAIR, "sample.sampler=hmc")
     yield Bar("red triangles from the product of red and triangle", share, at_least=0.85)
-    yield Bar("their distance to the nearest training picture, over a blank picture's", distance, at_most=0.5)
+    yield Bar("their distance to the nearest training image, over a blank image's", distance, at_most=0.5)
     for label in PAIR:
         # A third by chance. A model that drew red triangles whatever it was told would pass the above.
-        yield Bar(f"red triangles from {label} alone", judge_pictures(shapes, folder / label, [label])[0], at_most=0.6)
+        yield Bar(f"red triangles from {label} alone", judge_images(shapes, folder / label, [label])[0], at_most=0.6)

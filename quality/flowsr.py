@@ -12,8 +12,8 @@ from tests.support.programs import genk8s
 SCALE = 4
 
 
-def psnr(picture, original):
-    return 10 * np.log10(255**2 / np.square(np.asarray(picture, float) - np.asarray(original)).mean())
+def psnr(image, original):
+    return 10 * np.log10(255**2 / np.square(np.asarray(image, float) - np.asarray(original)).mean())
 
 
 def judge(run, folder):

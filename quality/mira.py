@@ -7,10 +7,10 @@ import torch
 import trimesh
 from PIL import Image
 
-from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.families.mira.datasets import open_objects
 from genk8s_trainers.families.mira.meshes import Part, render_mesh
 from genk8s_trainers.families.mira.model import as_images
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from genk8s_trainers.scoring.fidelity import psnr
 from quality.bar import Bar
@@ -20,7 +20,7 @@ MESHES = 8
 
 
 def blind_scores(trained, train, batch):
-    """The PSNR of the mean training picture, and of the model when it is given another object's picture."""
+    """The PSNR of the mean training image, and of the model when it is given another object's image."""
     mean = as_images(train.batch(np.arange(len(train)))["targets"][..., :3]).mean((0, 1))
     targets = as_images(batch["targets"][..., :3]).flatten(0, 1)
     swapped = batch | {key: batch[key].roll(1, 0) for key in ("source", "source_camera")}
@@ -46,7 +46,7 @@ def judge(run, folder):
     trained = load_trained(Run(str(run)))
     train, held_out = open_objects(trained.task.config)
     batch = held_out.batch(np.arange(len(held_out)))
-    for name, blind in zip(("the mean picture", "another's input"), blind_scores(trained, train, batch), strict=True):
+    for name, blind in zip(("the mean image", "another's input"), blind_scores(trained, train, batch), strict=True):
         yield Bar(f"dB over {name} ({scores['psnr']:.1f} for {blind:.1f})", scores["psnr"] - blind, at_least=2)
     yield Bar(f"silhouette IoU of {len(held_out)} held-out objects", scores["silhouette_iou"], at_least=0.7)
 

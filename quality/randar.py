@@ -5,7 +5,7 @@ from PIL import Image
 from sklearn.model_selection import train_test_split
 from sklearn.svm import SVC
 
-from genk8s_trainers.builtin_pictures import builtin_pictures
+from genk8s_trainers.data.images.builtin import builtin_images
 from quality.bar import Bar
 from tests.support.programs import genk8s
 
@@ -14,7 +14,7 @@ COUNT = 1000
 
 def recognised(samples):
     """The share of a folder's digits that an SVM fitted to real ones recognises, and the same of unseen real ones."""
-    digits = builtin_pictures("digits")
+    digits = builtin_images("digits")
     real = digits.pixels[..., 0].reshape(len(digits.labels), -1) / 255
     fitted, unseen, fitted_labels, unseen_labels = train_test_split(real, digits.labels, test_size=0.2, random_state=0)
     classifier = SVC(C=10).fit(fitted, fitted_labels)

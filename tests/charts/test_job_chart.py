@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from genk8s.submission import helm, manifests
 from genk8s.submission.defaults import Defaults
 from tests.charts.rendering import ANYWHERE, by_name, helm_template, render
-from tests.submission.plans import PLATFORM, as_the_kubelet_passes, plan
+from tests.cli.submission.plans import PLATFORM, as_the_kubelet_passes, plan
 
 BUSY_PLATFORM = dataclasses.replace(
     PLATFORM,

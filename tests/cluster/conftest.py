@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.cluster.api import Api
-from tests.cluster.desk import NODE_IP, Desk
+from tests.cluster.researcher import NODE_IP, Researcher
 from tests.support.minio import start_minio
 from tests.support.programs import TEST_FILES
 from tests.support.proxy import start_proxy
@@ -73,28 +73,28 @@ def needs_kind():
 
 @pytest.fixture(scope="session")
 def pod_store(api, tmp_path_factory):
-    """A MinIO that both the pods and the desk reach."""
+    """A MinIO that both the pods and the researcher reach."""
     with start_minio(tmp_path_factory.mktemp("minio"), NODE_IP) as server:
         yield server
 
 
 @pytest.fixture
-def bare_desk(api, pod_store, tmp_path, monkeypatch):
+def bare_researcher(api, pod_store, tmp_path, monkeypatch):
     """A namespace of its own, in which no operator runs."""
-    desk = Desk(api, tmp_path, pod_store)
-    for name, value in desk.environment.items():
+    researcher = Researcher(api, tmp_path, pod_store)
+    for name, value in researcher.environment.items():
         monkeypatch.setenv(name, value)
     try:
-        desk.install()
-        yield desk
+        researcher.install()
+        yield researcher
     finally:
-        desk.remove()
+        researcher.remove()
 
 
 @pytest.fixture
-def desk(bare_desk):
-    with bare_desk.operators():
-        yield bare_desk
+def researcher(bare_researcher):
+    with bare_researcher.operators():
+        yield bare_researcher
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A user's own family and pictures, from the bucket to a scored model, with nothing computed at the desk."""
+"""A user's own family and images, from the bucket to a scored model, with nothing computed at the researcher."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from genk8s_trainers import __version__
 from genk8s_trainers.data import PreparedData
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import open_store
-from tests.cluster.desk import SMALL
+from tests.cluster.researcher import SMALL
 from tests.support import painter
 from tests.support.programs import invoke
 
@@ -30,25 +30,25 @@ def no_crds(monkeypatch):
     monkeypatch.setattr(Resource, "root", property(root))
 
 
-def test_prepare_train_sample_and_score_a_family_given_by_code(bare_desk, no_crds, monkeypatch):
-    desk, bucket = bare_desk, open_store(bare_desk.bucket)
-    source = painter.write_pictures(desk.folder / "pictures", 1100)
-    bucket.write("raw/pictures.zip", (desk.folder / shutil.make_archive(source, "zip", source)).read_bytes())
+def test_prepare_train_sample_and_score_a_family_given_by_code(bare_researcher, no_crds, monkeypatch):
+    researcher, bucket = bare_researcher, open_store(bare_researcher.bucket)
+    source = painter.write_images(researcher.folder / "pictures", 1100)
+    bucket.write("raw/images.zip", (researcher.folder / shutil.make_archive(source, "zip", source)).read_bytes())
     shutil.rmtree(source)
-    (desk.folder / "mine").mkdir()
-    shutil.copy(painter.__file__, desk.folder / "mine/model.py")
-    monkeypatch.chdir(desk.folder)
-    family, data, run = "mine/model.py:Painter", f"{desk.bucket}/data/mine", f"{desk.bucket}/runs/paint"
+    (researcher.folder / "mine").mkdir()
+    shutil.copy(painter.__file__, researcher.folder / "mine/model.py")
+    monkeypatch.chdir(researcher.folder)
+    family, data, run = "mine/model.py:Painter", f"{researcher.bucket}/data/mine", f"{researcher.bucket}/runs/paint"
 
     def submit(name, *arguments):
         image = f"localhost/genk8s-randar:{__version__}"
         invoke("submit", *arguments, "--name", name, "--code", "mine", "--image", image, "--kind", "job", *SMALL)
 
     def finish(name):
-        return desk.wait(name, lambda status: status.state == "finished")
+        return researcher.wait(name, lambda status: status.state == "finished")
 
-    submit("pack", "prepare", family, f"{desk.bucket}/raw", "--out", data, "--nodes", 2)
-    assert (finish("pack").task, len(desk.pods("pack"))) == ("prepare", 2)
+    submit("pack", "prepare", family, f"{researcher.bucket}/raw", "--out", data, "--nodes", 2)
+    assert (finish("pack").task, len(researcher.pods("pack"))) == ("prepare", 2)
     prepared = PreparedData(data)
     assert (len(prepared.train) + len(prepared.held_out), prepared.info["classes"]) == (1100, ["blue", "red"])
 
@@ -64,4 +64,4 @@ def test_prepare_train_sample_and_score_a_family_given_by_code(bare_desk, no_crd
     assert len([key for key in bucket.sizes("runs/paint/samples/draw/") if "/part-" in key]) == 5
     (report,) = bucket.sizes("runs/paint/evaluations/")
     assert json.loads(bucket.read(report))["scores"]["loss"] == pytest.approx((8 / 255) ** 2, rel=0.3)
-    assert "held-out loss" in desk.genk8s("logs", "score").stdout
+    assert "held-out loss" in researcher.genk8s("logs", "score").stdout

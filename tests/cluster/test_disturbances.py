@@ -7,7 +7,7 @@ import re
 import pytest
 
 from genk8s_trainers.runs import Run
-from tests.cluster.desk import SECONDS
+from tests.cluster.researcher import SECONDS
 from tests.support.programs import assert_refused, genk8s, wait_for
 
 # As a group, these long tests start first, and share one undisturbed run.
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("disturbances")]
 
 @pytest.fixture(scope="module")
 def undisturbed(api, tmp_path_factory):
-    """The weights of one process at the desk, which draws no previews."""
+    """The weights of one process at the researcher, which draws no previews."""
     run = tmp_path_factory.mktemp("undisturbed") / "run"
     genk8s(
         "run", "randar", "--preset", "tiny", "--out", run, "train.steps=100", "train.exact=true", "metrics.port=null"
@@ -27,10 +27,10 @@ def undisturbed(api, tmp_path_factory):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("kind", "route"), [("pytorchjob", "torchx"), ("job", "helm")])
 def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
-    desk, needs_kind, brake, undisturbed, kind, route
+    researcher, needs_kind, brake, undisturbed, kind, route
 ):
     needs_kind(kind)
-    run, sizes = Run(f"{desk.bucket}/runs/hardy"), []
+    run, sizes = Run(f"{researcher.bucket}/runs/hardy"), []
 
     def trains_on(size):
         """Wait for a new attempt of this size, and its first step."""
@@ -44,43 +44,48 @@ def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
                 for attempt in latest
             )
 
-        desk.wait("hardy", has_stepped)
+        researcher.wait("hardy", has_stepped)
         sizes.append((run.attempt_numbers()[-1], size))
 
     def delete(pod):
-        desk.api.delete("pods", desk.namespace, pod["metadata"]["name"])
+        researcher.api.delete("pods", researcher.namespace, pod["metadata"]["name"])
 
-    desk.submit("hardy", "--nodes", "2:3", "--kind", kind, "--via", route, "train.exact=true", *brake.options)
-    desk.genk8s("scale", "hardy", "2")
-    with desk.start("logs", "hardy", "--follow", "--rank", "0") as logs, desk.start("status", "hardy", "-w") as watch:
+    researcher.submit("hardy", "--nodes", "2:3", "--kind", kind, "--via", route, "train.exact=true", *brake.options)
+    researcher.genk8s("scale", "hardy", "2")
+    with (
+        researcher.start("logs", "hardy", "--follow", "--rank", "0") as logs,
+        researcher.start("status", "hardy", "-w") as watch,
+    ):
         trains_on(2)
-        assert_refused(desk.genk8s("scale", "hardy", "4", check=False), "2 to 3 nodes")
+        assert_refused(researcher.genk8s("scale", "hardy", "4", check=False), "2 to 3 nodes")
 
-        (first,) = (pod for pod in desk.pods("hardy") if re.match("hardy-(worker-)?0", pod["metadata"]["name"]))
+        (first,) = (pod for pod in researcher.pods("hardy") if re.match("hardy-(worker-)?0", pod["metadata"]["name"]))
         delete(first)
         trains_on(2)
-        assert first["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in desk.pods("hardy")]
+        assert first["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in researcher.pods("hardy")]
 
         # The newcomer can join only through a new rendezvous, at a new address.
-        delete(*desk.pods("hardy", "rendezvous"))
-        assert "from 2 to 3 nodes" in desk.genk8s("scale", "hardy", "3").stdout
+        delete(*researcher.pods("hardy", "rendezvous"))
+        assert "from 2 to 3 nodes" in researcher.genk8s("scale", "hardy", "3").stdout
         trains_on(3)
-        desk.genk8s("scale", "hardy", "2")
+        researcher.genk8s("scale", "hardy", "2")
         trains_on(2)
 
-        said = desk.genk8s("suspend", "hardy").stdout
-        wait_for(lambda: not desk.pods("hardy") and not desk.pods("hardy", "rendezvous"), "no pods", SECONDS, 0.5)
-        suspended = desk.json("status", "hardy")
+        said = researcher.genk8s("suspend", "hardy").stdout
+        wait_for(
+            lambda: not researcher.pods("hardy") and not researcher.pods("hardy", "rendezvous"), "no pods", SECONDS, 0.5
+        )
+        suspended = researcher.json("status", "hardy")
         assert (suspended["state"], suspended["step"]) == ("suspended", suspended["durable_step"])
         assert f"Step {suspended['step']} is saved." in said
-        assert f"step {suspended['step']}/100" in desk.genk8s("logs", "hardy").stdout
+        assert f"step {suspended['step']}/100" in researcher.genk8s("logs", "hardy").stdout
 
         brake.set()
-        desk.genk8s("resume", "hardy")
-        desk.wait("hardy", lambda status: status.state == "finished")
+        researcher.genk8s("resume", "hardy")
+        researcher.wait("hardy", lambda status: status.state == "finished")
         assert (watch.wait(SECONDS), logs.wait(SECONDS)) == (0, 0)
 
-    summary = desk.json("inspect", "hardy")
+    summary = researcher.json("inspect", "hardy")
     assert (summary["step"], summary["weights_sha256"]) == (100, undisturbed)
     attempts = [attempt for attempt in summary["attempts"] if attempt["start_step"] is not None]
     assert {attempt["cause"] for attempt in summary["attempts"]} == {"preempted", "resized", "finished"}
@@ -94,6 +99,8 @@ def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
         assert words in watch.output()
 
     # Nothing is left running, and cancel takes the rest.
-    wait_for(lambda: desk.pods("hardy", "rendezvous")[0]["status"]["phase"] == "Succeeded", "its end", SECONDS, 0.5)
-    desk.genk8s("cancel", "hardy")
-    assert desk.leftovers("hardy") == []
+    wait_for(
+        lambda: researcher.pods("hardy", "rendezvous")[0]["status"]["phase"] == "Succeeded", "its end", SECONDS, 0.5
+    )
+    researcher.genk8s("cancel", "hardy")
+    assert researcher.leftovers("hardy") == []

@@ -7,7 +7,7 @@ import pytest
 from genk8s_trainers import __version__
 from genk8s_trainers.family import family_names, find_family
 from genk8s_trainers.runs import Run
-from tests.cluster.desk import SMALL
+from tests.cluster.researcher import SMALL
 
 pytestmark = pytest.mark.cluster
 
@@ -16,13 +16,13 @@ BUILT = os.environ.get("GENK8S_TEST_IMAGES", "randar").split()
 
 
 @pytest.mark.parametrize("family", [name for name in family_names() if [name] != BUILT])
-def test_tiny_trains_in_two_pods(bare_desk, family):
+def test_tiny_trains_in_two_pods(bare_researcher, family):
     image = f"localhost/genk8s-{family if family in BUILT else BUILT[0]}:{__version__}"
     options = ["--preset", "tiny", "--nodes", "2", "--kind", "job", "--image", image, *SMALL]
-    bare_desk.genk8s("submit", family, "--name", "tiny", *options)
-    bare_desk.wait("tiny", lambda status: status.state == "finished")
+    bare_researcher.genk8s("submit", family, "--name", "tiny", *options)
+    bare_researcher.wait("tiny", lambda status: status.state == "finished")
 
-    run = bare_desk.json("inspect", "tiny")
+    run = bare_researcher.json("inspect", "tiny")
     assert (run["family"], run["step"]) == (family, find_family(family).resolve("tiny").train.steps)
     assert [attempt["world_size"] for attempt in run["attempts"]] == [2]
     losses = [row["loss"] for row in Run(run["run"]).history() if "loss" in row]

@@ -10,20 +10,20 @@ pytestmark = pytest.mark.cluster
 counts_gpus = pytest.mark.xdist_group("gpus")
 
 
-def test_no_operator(bare_desk, needs_kind):
+def test_no_operator(bare_researcher, needs_kind):
     needs_kind("pytorchjob", "trainjob")
     for kind in ("pytorchjob", "trainjob"):
-        bare_desk.submit(kind, "--nodes", "1", "--kind", kind)
-    assert "Kubeflow training operator" in bare_desk.why("pytorchjob", "No operator has taken up this PyTorchJob")
-    assert "Kubeflow Trainer" in bare_desk.why("trainjob", "No operator has taken up this TrainJob")
+        bare_researcher.submit(kind, "--nodes", "1", "--kind", kind)
+    assert "Kubeflow training operator" in bare_researcher.why("pytorchjob", "No operator has taken up this PyTorchJob")
+    assert "Kubeflow Trainer" in bare_researcher.why("trainjob", "No operator has taken up this TrainJob")
 
-    logs = bare_desk.genk8s("logs", "pytorchjob")
+    logs = bare_researcher.genk8s("logs", "pytorchjob")
     assert logs.stdout == ""
     assert "No operator" in logs.stderr
-    assert_refused(bare_desk.genk8s("status", "trainjb", check=False), "Did you mean 'trainjob'?")
+    assert_refused(bare_researcher.genk8s("status", "trainjb", check=False), "Did you mean 'trainjob'?")
     asked = {"_GENK8S_COMPLETE": "complete_bash", "COMP_CWORD": "2"}
-    assert bare_desk.genk8s(COMP_WORDS="genk8s status ", **asked).stdout.split() == ["pytorchjob", "trainjob"]
-    assert bare_desk.genk8s(COMP_WORDS="genk8s inspect py", **asked).stdout.split() == ["pytorchjob"]
+    assert bare_researcher.genk8s(COMP_WORDS="genk8s status ", **asked).stdout.split() == ["pytorchjob", "trainjob"]
+    assert bare_researcher.genk8s(COMP_WORDS="genk8s inspect py", **asked).stdout.split() == ["pytorchjob"]
 
 
 @pytest.fixture
@@ -39,100 +39,106 @@ def eight_gpus(api):
     offer(None)
 
 
-def submit_the_main_job(desk, *flags):
-    desk.store.client().put_object(
-        Bucket=desk.bucket.removeprefix("s3://"), Key="data/imagenet-llamagen-adm-256_codes/index.json", Body=b"{}"
+def submit_the_main_job(researcher, *flags):
+    researcher.store.client().put_object(
+        Bucket=researcher.bucket.removeprefix("s3://"),
+        Key="data/imagenet-llamagen-adm-256_codes/index.json",
+        Body=b"{}",
     )
-    desk.genk8s("submit", "randar", "--nodes", "4", "--gpus", "8", *flags)
-    (job,) = desk.json("list")
+    researcher.genk8s("submit", "randar", "--nodes", "4", "--gpus", "8", *flags)
+    (job,) = researcher.json("list")
     return job["name"]
 
 
 @counts_gpus
-def test_the_bare_command_waits_for_its_gpus(desk, needs_kind):
+def test_the_bare_command_waits_for_its_gpus(researcher, needs_kind):
     needs_kind("pytorchjob")
-    name = submit_the_main_job(desk)
-    assert "4 of 4 pods found no node with 8 free" in desk.why(name, "Waiting for 32 GPUs")
-    asked = desk.pods(name)[0]["spec"]["containers"][0]["resources"]
+    name = submit_the_main_job(researcher)
+    assert "4 of 4 pods found no node with 8 free" in researcher.why(name, "Waiting for 32 GPUs")
+    asked = researcher.pods(name)[0]["spec"]["containers"][0]["resources"]
     assert asked["requests"] == {"cpu": "16", "memory": "64Gi", "nvidia.com/gpu": "8"}
     assert asked["limits"] == {"nvidia.com/gpu": "8"}
 
 
 @counts_gpus
-def test_too_few_gpus(desk, needs_kind, eight_gpus):
+def test_too_few_gpus(researcher, needs_kind, eight_gpus):
     needs_kind("pytorchjob")
-    told = desk.why(submit_the_main_job(desk, "--cpu", "50m", "--memory", "1Gi"), "Waiting for 24 GPUs")
+    told = researcher.why(submit_the_main_job(researcher, "--cpu", "50m", "--memory", "1Gi"), "Waiting for 24 GPUs")
     assert "3 of 4 pods found no node with 8 free" in told
     assert "state:       waiting" in told
 
 
-def test_a_bad_image(bare_desk):
-    bare_desk.submit("unpulled", "--nodes", "1", "--kind", "job", "--image", "localhost/genk8s-randar:no-such-tag")
-    assert "--pull-secret" in bare_desk.why("unpulled", "Cannot pull the image localhost/genk8s-randar:no-such-tag")
+def test_a_bad_image(bare_researcher):
+    bare_researcher.submit(
+        "unpulled", "--nodes", "1", "--kind", "job", "--image", "localhost/genk8s-randar:no-such-tag"
+    )
+    assert "--pull-secret" in bare_researcher.why(
+        "unpulled", "Cannot pull the image localhost/genk8s-randar:no-such-tag"
+    )
 
 
-def test_a_missing_secret(bare_desk):
-    bare_desk.submit("keyless", "--nodes", "1", "--kind", "job", "--secret", "wandb", "--skip-checks")
-    bare_desk.why("keyless", "The Secret wandb is missing")
+def test_a_missing_secret(bare_researcher):
+    bare_researcher.submit("keyless", "--nodes", "1", "--kind", "job", "--secret", "wandb", "--skip-checks")
+    bare_researcher.why("keyless", "The Secret wandb is missing")
 
 
-def test_a_missing_volume_and_no_fitting_node(bare_desk):
-    bare_desk.submit("bare", "--nodes", "1", "--kind", "job", "--volume", "faces:/data", "--skip-checks")
-    bare_desk.submit("picky", "--nodes", "1", "--kind", "job", "--node-selector", "pool=none", "--skip-checks")
-    bare_desk.why("bare", "The volume claim faces is missing")
-    assert "node affinity/selector" in bare_desk.why("picky", "1 of 1 pod found no node")
-
-
-@pytest.mark.parametrize("kind", ["pytorchjob", "job"])
-def test_a_quota(desk, needs_kind, kind):
-    needs_kind(kind)
-    desk.create("resourcequotas", "small", spec={"hard": {"requests.memory": "100Mi"}})
-    desk.submit("greedy", "--nodes", "1", "--kind", kind, "--skip-checks")
-    assert "limited: requests.memory=100Mi" in desk.why("greedy", "A quota of the namespace holds pods back")
+def test_a_missing_volume_and_no_fitting_node(bare_researcher):
+    bare_researcher.submit("bare", "--nodes", "1", "--kind", "job", "--volume", "faces:/data", "--skip-checks")
+    bare_researcher.submit("picky", "--nodes", "1", "--kind", "job", "--node-selector", "pool=none", "--skip-checks")
+    bare_researcher.why("bare", "The volume claim faces is missing")
+    assert "node affinity/selector" in bare_researcher.why("picky", "1 of 1 pod found no node")
 
 
 @pytest.mark.parametrize("kind", ["pytorchjob", "job"])
-def test_out_of_memory_at_the_start(desk, needs_kind, kind):
+def test_a_quota(researcher, needs_kind, kind):
     needs_kind(kind)
-    desk.submit("cramped", "--nodes", "1", "--kind", kind, "--memory", "16Mi", "--skip-checks")
-    desk.why("cramped", "out of memory. Each pod's memory limit is 16Mi")
+    researcher.create("resourcequotas", "small", spec={"hard": {"requests.memory": "100Mi"}})
+    researcher.submit("greedy", "--nodes", "1", "--kind", kind, "--skip-checks")
+    assert "limited: requests.memory=100Mi" in researcher.why("greedy", "A quota of the namespace holds pods back")
 
 
-def test_out_of_memory_in_a_step(bare_desk):
+@pytest.mark.parametrize("kind", ["pytorchjob", "job"])
+def test_out_of_memory_at_the_start(researcher, needs_kind, kind):
+    needs_kind(kind)
+    researcher.submit("cramped", "--nodes", "1", "--kind", kind, "--memory", "16Mi", "--skip-checks")
+    researcher.why("cramped", "out of memory. Each pod's memory limit is 16Mi")
+
+
+def test_out_of_memory_in_a_step(bare_researcher):
     large = ["train.global_batch=200000", "train.micro_batch=200000", "recovery.max_failures=1"]
-    bare_desk.submit("swollen", "--nodes", "1", "--kind", "job", "--memory", "700Mi", *large)
-    bare_desk.wait("swollen", lambda status: status.state == "failed")
-    assert "--memory" in bare_desk.why("swollen", "out of memory. Each pod's memory limit is 700Mi")
-    assert bare_desk.genk8s("status", "swollen", "--watch", check=False).returncode == 1
+    bare_researcher.submit("swollen", "--nodes", "1", "--kind", "job", "--memory", "700Mi", *large)
+    bare_researcher.wait("swollen", lambda status: status.state == "failed")
+    assert "--memory" in bare_researcher.why("swollen", "out of memory. Each pod's memory limit is 700Mi")
+    assert bare_researcher.genk8s("status", "swollen", "--watch", check=False).returncode == 1
 
 
-def test_a_mistake_that_only_the_pod_can_see(desk, needs_kind):
+def test_a_mistake_that_only_the_pod_can_see(researcher, needs_kind):
     needs_kind("pytorchjob")
     arguments = ["--name", "locked", "--preset", "tiny", "--nodes", "2", "--gpus", "0", "--cpu", "50m", "--follow"]
-    result = desk.genk8s("submit", "randar", *arguments, "--env", "AWS_ACCESS_KEY_ID=unknown-key", check=False)
+    result = researcher.genk8s("submit", "randar", *arguments, "--env", "AWS_ACCESS_KEY_ID=unknown-key", check=False)
     assert result.returncode == 2
     assert "The job locked failed" in result.stderr
     assert "refused the credentials" in result.stderr.splitlines()[-1]
-    desk.genk8s("cancel", "locked")
-    assert desk.leftovers("locked") == []
+    researcher.genk8s("cancel", "locked")
+    assert researcher.leftovers("locked") == []
 
 
-def test_a_queue(bare_desk):
+def test_a_queue(bare_researcher):
     """No Kueue runs here. The test makes the Workload that it would."""
-    desk = bare_desk
-    desk.submit("patient", "--nodes", "1:2", "--kind", "job", "--queue", "shared", "--skip-checks")
-    assert "state:       queued" in desk.why("patient", "Waiting in queue shared")
-    assert desk.pods("patient") == []
-    assert_refused(desk.genk8s("scale", "patient", "1", check=False), "Queue shared holds quota")
+    researcher = bare_researcher
+    researcher.submit("patient", "--nodes", "1:2", "--kind", "job", "--queue", "shared", "--skip-checks")
+    assert "state:       queued" in researcher.why("patient", "Waiting in queue shared")
+    assert researcher.pods("patient") == []
+    assert_refused(researcher.genk8s("scale", "patient", "1", check=False), "Queue shared holds quota")
 
-    owner = owner_of(desk.api.get("jobs", desk.namespace, "patient"))
+    owner = owner_of(researcher.api.get("jobs", researcher.namespace, "patient"))
     workload = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload", "spec": {"active": True}}
     workload["metadata"] = {"name": "job-patient-1a2b3", "ownerReferences": [owner]}
     workload["status"] = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": "2 more needed"}]}
-    desk.api.create("workloads", desk.namespace, workload)
-    desk.why("patient", "Waiting in queue shared: 2 more needed.")
+    researcher.api.create("workloads", researcher.namespace, workload)
+    researcher.why("patient", "Waiting in queue shared: 2 more needed.")
 
     for command, is_active, state in (("suspend", False, "suspended"), ("resume", True, "queued")):
-        desk.genk8s(command, "patient")
-        assert desk.api.get("workloads", desk.namespace, "job-patient-1a2b3")["spec"]["active"] is is_active
-        assert desk.json("status", "patient")["state"] == state
+        researcher.genk8s(command, "patient")
+        assert researcher.api.get("workloads", researcher.namespace, "job-patient-1a2b3")["spec"]["active"] is is_active
+        assert researcher.json("status", "patient")["state"] == state

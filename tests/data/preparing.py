@@ -1,4 +1,4 @@
-"""Preparing pictures inside the test's own process."""
+"""Preparing images inside the test's own process."""
 
 import io
 
@@ -9,7 +9,7 @@ from PIL import Image
 from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data import PreparedData
 from genk8s_trainers.data.images import PicturePreparer
-from genk8s_trainers.data.preparing import Preparation
+from genk8s_trainers.data.prepare import Preparation
 
 
 def prepare(source, out, preparer=None, progress=None, **settings):
@@ -18,9 +18,9 @@ def prepare(source, out, preparer=None, progress=None, **settings):
     return PreparedData(str(out))
 
 
-def encoded(picture, kind="PNG", **options):
+def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -36,5 +36,5 @@ def write_files(folder, files):
 
 
 def contents(records):
-    """The grey value and the label of each picture."""
+    """The grey value and the label of each image."""
     return [(int(record["pixels"][0, 0, 0]), int(record["label"])) for record in records.read(np.arange(len(records)))]

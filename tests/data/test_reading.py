@@ -18,7 +18,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import fetch
 from genk8s_trainers.store import open_store
 from tests.data.preparing import prepare
-from tests.support.painter import PAINTER, write_pictures
+from tests.support.painter import PAINTER, write_images
 from tests.support.programs import wait_for
 from tests.support.training import train, weights_of
 
@@ -85,7 +85,7 @@ def test_a_damaged_shard_is_named(numbers, damage):
 
 @pytest.mark.parametrize("location", ["folder"], indirect=True)
 def test_another_kind_or_a_newer_format_is_refused(numbers):
-    with pytest.raises(UserError, match="holds prepared given, but this family trains on pictures"):
+    with pytest.raises(UserError, match="holds prepared given, but this family trains on images"):
         open_data(Config(data=DataConfig(path=numbers)), PicturePreparer())
     manifest = Path(numbers, "genk8s-data.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
@@ -113,7 +113,7 @@ def test_the_cache_keeps_to_its_limit_and_spares_the_store(numbers, tmp_path):
 
 
 def test_loader_processes_read_s3_as_a_rank_reads_a_folder(bucket, tmp_path):
-    source = write_pictures(tmp_path / "source", 30)
+    source = write_images(tmp_path / "source", 30)
     for name, out, workers in (("local", tmp_path / "data", 0), ("remote", f"{bucket}/data", 2)):
         prepare(source, out)
         overrides = (f"data.path={out}", f"data.workers={workers}", "data.cache_gib=0", "train.steps=3")

@@ -1,4 +1,4 @@
-"""The same pictures give the same data however they are packed, and a bad archive is refused."""
+"""The same images give the same data however they are packed, and a bad archive is refused."""
 
 import gzip
 import io
@@ -96,7 +96,7 @@ def test_an_archive_named_like_a_split_keeps_the_split(packed, tmp_path):
     assert (contents(data.train), contents(data.held_out)) == ([(1, 0), (2, 1)], [(3, 1)])
 
 
-def test_pictures_beside_the_splits_are_refused_but_trains_are_a_class(tmp_path):
+def test_images_beside_the_splits_are_refused_but_trains_are_a_class(tmp_path):
     with pytest.raises(UserError, match="The folder 'Docs'"):
         prepare(write_files(tmp_path / "source", SPLIT | {"Docs/plot.png": grey(9)}), tmp_path / "data")
     source = write_files(tmp_path / "vehicles", {"train/1.png": grey(1), "car/2.png": grey(2)})
@@ -142,7 +142,7 @@ def test_an_archive_that_unpacks_without_end_is_refused(tmp_path, monkeypatch):
         prepare(source, tmp_path / "data")
 
 
-def test_a_source_without_pictures_says_what_it_holds(location, tmp_path):
+def test_a_source_without_images_says_what_it_holds(location, tmp_path):
     with pytest.raises(UserError, match="nothing at"):
         prepare(location, tmp_path / "data")
     open_store(location).write("a/1.HEIC", b"x")

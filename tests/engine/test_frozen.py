@@ -6,11 +6,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from genk8s_trainers.engine.exchange import exported
-from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.inference.import_export import exported
+from genk8s_trainers.inference.load import load_trained
+from genk8s_trainers.interop.weights import read_weights
 from genk8s_trainers.runs import Run
-from genk8s_trainers.weights import read_weights
 from tests.engine.frozen_families import VALUE_VARIABLE
 from tests.support.programs import genk8s, invoke
 from tests.support.training import train, weights_of

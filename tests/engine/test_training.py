@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from genk8s_trainers.engine.stored import create_run, load_trained
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
+from genk8s_trainers.inference.load import create_run, load_trained
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from tests.support.programs import genk8s, program

@@ -6,12 +6,12 @@ from torch import nn
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.merge import merge
-from genk8s_trainers.engine.clock import Clock
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
 from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
 from genk8s_trainers.engine.updater import Updater
-from genk8s_trainers.engine.world import World
+from genk8s_trainers.monitoring.phase_clock import Clock
 
 CPU = World.alone(torch.device("cpu"))
 SUMS = pytest.mark.parametrize("summing", [FloatGradients, ExactGradients])
@@ -32,7 +32,7 @@ def settings(**values):
 def gradient(summing, model, inputs, loss_scale=None):
     config = settings(train__global_batch=len(inputs), train__micro_batch=3, train__exact=summing is ExactGradients)
     gradients = summing(model, config.train, CPU, Clock())
-    batches = [{"inputs": inputs[part.start : part.start + part.size]} for part in gradients.slices]
+    batches = [{"inputs": inputs[part.start : part.start + part.size]} for part in gradients.micro_batches]
     return gradients.compute(0, batches, loss_scale)["loss"], model.weight.grad.clone()
 
 

@@ -13,7 +13,7 @@ from tests.support.training import train, weights_of
 
 def gradient(loop, module):
     training, device = loop.training, loop._world.device
-    (batch, *_) = next(load_steps(training.dataset, training.config, loop._gradients.slices, range(1), device))
+    (batch, *_) = next(load_steps(training.dataset, training.config, loop._gradients.micro_batches, range(1), device))
     training.model.zero_grad()
     seed_all("gradient")
     forward(module, batch, "fp32", device)["loss"].backward()

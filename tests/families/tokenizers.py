@@ -1,12 +1,12 @@
-"""Small tokenizers and pictures for the tests."""
+"""Small tokenizers and images for the tests."""
 
 import numpy as np
 import torch
 from PIL import Image
 
-from genk8s_trainers.builtin_pictures import builtin_pictures
-from genk8s_trainers.networks.llamagen import USAGE_BUFFER, LlamaGenTokenizer
-from genk8s_trainers.networks.maskgit import MaskGitTokenizer
+from genk8s_trainers.data.images.builtin import builtin_images
+from genk8s_trainers.networks.tokenizers.llamagen import USAGE_BUFFER, LlamaGenTokenizer
+from genk8s_trainers.networks.tokenizers.maskgit import MaskGitTokenizer
 
 
 def save_tokenizer(path, kind="llamagen", seed=0, codes=32):
@@ -25,7 +25,7 @@ def save_tokenizer(path, kind="llamagen", seed=0, codes=32):
 
 def save_stripes(folder, count=24):
     """In class folders. Returns the pixels in the order in which they are prepared."""
-    stripes, saved = builtin_pictures("stripes"), {}
+    stripes, saved = builtin_images("stripes"), {}
     for number, (pixels, label) in enumerate(zip(stripes.pixels[:count], stripes.labels, strict=False)):
         path = folder / stripes.class_names[label] / f"{number:03}.png"
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from genk8s.main import app
 from genk8s_trainers.data import PreparedData
-from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 
 

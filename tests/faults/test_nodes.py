@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from genk8s_trainers.launcher.false_starts import start_patiently
-from genk8s_trainers.launcher.node import Placement
+from genk8s_trainers.launcher.agent import AgentOptions
+from genk8s_trainers.launcher.startup_failures import start_with_retries
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.run import Outcome
 from tests.support.job import causes
@@ -159,9 +159,9 @@ def test_a_node_that_never_starts_gives_up(tmp_path):
     def start():
         raise MemoryError("at import")
 
-    arguments = (start, Placement(job="job"), str(tmp_path))
+    arguments = (start, AgentOptions(job="job"), str(tmp_path))
     for _ in range(9):
         with pytest.raises(MemoryError):
-            start_patiently(*arguments)
-    assert start_patiently(*arguments) == Outcome(False, "A node keeps failing to start: at import")
+            start_with_retries(*arguments)
+    assert start_with_retries(*arguments) == Outcome(False, "A node keeps failing to start: at import")
     assert not Run(str(tmp_path)).outcome("job").succeeded

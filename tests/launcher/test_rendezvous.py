@@ -5,20 +5,20 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genk8s_trainers.launcher.protocol import Member, Presence, Start, encode
-from genk8s_trainers.launcher.rounds import LAST_CALL_SECONDS, Rounds
+from genk8s_trainers.launcher.rendezvous.protocol import Member, NodeState, Start, encode
+from genk8s_trainers.launcher.rendezvous.state import LAST_CALL_SECONDS, RoundPlanner
 from genk8s_trainers.runs.causes import Cause
 from tests.support.agents import form_and_reform
 
 
-def presence(number, **fields):
-    return Presence("job", Member(f"node-{number}", "", 1, number), 2, 4, 15, **fields)
+def node_state(number, **fields):
+    return NodeState("job", Member(f"node-{number}", "", 1, number), 2, 4, 15, **fields)
 
 
 def test_64_agents_form_and_reform_beside_strangers(new_job, tmp_path):
     job = new_job(tmp_path / "run", nodes="32:64")
     job.wait_for_output("Listening")
-    for message in (b"GET / HTTP/1.1\r\n\r\n", b"[]\n", b'{"job": 1}\n', encode(presence(0))):
+    for message in (b"GET / HTTP/1.1\r\n\r\n", b"[]\n", b'{"job": 1}\n', encode(node_state(0))):
         with socket.create_connection(("127.0.0.1", job.port)) as stranger:
             stranger.sendall(message)
     *_, group = asyncio.run(form_and_reform(job.id, job.port, 64))
@@ -28,28 +28,28 @@ def test_64_agents_form_and_reform_beside_strangers(new_job, tmp_path):
 
 
 def test_a_group_that_is_not_full_waits_for_the_last_call():
-    rounds = Rounds()
-    rounds.hear(presence(0), 0)
+    rounds = RoundPlanner()
+    rounds.hear(node_state(0), 0)
     assert rounds.decide(100).round is None
-    rounds.hear(presence(1), 100)
+    rounds.hear(node_state(1), 100)
     assert rounds.decide(100 + LAST_CALL_SECONDS / 2).round is None
     assert len(rounds.decide(100 + LAST_CALL_SECONDS).round.members) == 2
 
 
 def test_a_new_coordinator_waits_a_while_for_the_members_of_a_running_round():
-    first, second = Rounds(), Rounds()
+    first, second = RoundPlanner(), RoundPlanner()
     for number in range(4):
-        first.hear(presence(number), 0)
+        first.hear(node_state(number), 0)
     running = dataclasses.replace(first.decide(0).round, start=Start(1, 1234))
     for number in range(3):
-        second.hear(presence(number, round=running, is_busy=True), 0)
+        second.hear(node_state(number, round=running, is_busy=True), 0)
     assert second.decide(14).round == running
     assert second.decide(16).round.ending == Cause.NODE_LOST
 
 
 @given(st.lists(st.tuples(st.sampled_from(["arrive", "vanish", "follow", "wait"]), st.integers(0, 5)), max_size=80))
 def test_rounds_never_overlap_and_always_come_back(events):
-    rounds, nodes, now, names = Rounds(), {}, 0, iter(range(1000))
+    rounds, nodes, now, names = RoundPlanner(), {}, 0, iter(range(1000))
 
     def follow(slot):
         group, own = rounds.decide(now).round, nodes[slot]
@@ -59,7 +59,7 @@ def test_rounds_never_overlap_and_always_come_back(events):
 
     for event, slot in events:
         if event == "arrive" and slot not in nodes:
-            nodes[slot] = presence(next(names))
+            nodes[slot] = node_state(next(names))
             rounds.hear(nodes[slot], now)
         elif event == "vanish" and slot in nodes:
             rounds.lose(nodes.pop(slot).member.node)
@@ -78,17 +78,17 @@ def test_rounds_never_overlap_and_always_come_back(events):
 
 
 def test_a_node_of_another_kind_is_left_out_even_if_it_is_the_oldest():
-    rounds = Rounds()
+    rounds = RoundPlanner()
     for number, kind in enumerate(["CPUs", "GPUs", "GPUs"]):
-        rounds.hear(dataclasses.replace(presence(number), member=Member(str(number), "", 1, number, kind)), 0)
+        rounds.hear(dataclasses.replace(node_state(number), member=Member(str(number), "", 1, number, kind)), 0)
     assert [member.node for member in rounds.decide(LAST_CALL_SECONDS).round.members] == ["1", "2"]
 
 
 def test_nodes_of_another_kind_never_take_over_a_job_that_has_begun():
     def of_kind(number, kind, **fields):
-        return dataclasses.replace(presence(number, **fields), member=Member(f"node-{number}", "", 1, number, kind))
+        return dataclasses.replace(node_state(number, **fields), member=Member(f"node-{number}", "", 1, number, kind))
 
-    rounds = Rounds()
+    rounds = RoundPlanner()
     for number in range(2):
         rounds.hear(of_kind(number, "old"), 0)
     running = dataclasses.replace(rounds.decide(100).round, start=Start(1, 1234))

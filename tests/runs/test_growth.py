@@ -8,7 +8,7 @@ import tracemalloc
 from genk8s.report.page import render
 from genk8s_trainers.family import find_family
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.attempts import Attempt, Claim, Progress
+from genk8s_trainers.runs.attempts import Attempt, AttemptProgress, Claim
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store.folder import FolderStore
@@ -21,7 +21,7 @@ def add_past(run, count):
     for number in range(saved.attempt + 1, saved.attempt + 1 + count):
         attempt = Attempt(run.store, number)
         attempt.claim(Claim("old", 1, time.time(), time.time(), config, "0", str(number)))
-        attempt.write_progress(Progress(time.time(), saved.step, saved.step, seconds={"useful": 1.0}))
+        attempt.write_progress(AttemptProgress(time.time(), saved.step, saved.step, seconds={"useful": 1.0}))
         attempt.end(Cause.PREEMPTED)
         copy = dataclasses.replace(saved, attempt=number, keep=True)
         for file in saved.files:

@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genk8s_trainers.batch.meeting import Meeting, StoredModel
-from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.batch.shared_job import SharedJob, StoredModel
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
-from genk8s_trainers.runs import Run, catalog
-from genk8s_trainers.runs.catalog import Catalog, Entry, Info
+from genk8s_trainers.inference.load import load_trained
+from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.runs import Run, checkpoint_index
+from genk8s_trainers.runs.checkpoint_index import CheckpointIndex, Entry, Info
 from genk8s_trainers.runs.retention import surplus
 from genk8s_trainers.runs.summary import summarize
-from genk8s_trainers.weights import read_weights
 from tests.support.training import TOY, train, undisturbed_weights, weights_of
 
 ONLY_THE_NEWEST = ("checkpoint.keep_last=1", "checkpoint.keep_trail=false")
@@ -103,15 +103,15 @@ def test_a_users_files_in_or_under_the_names_of_a_run_are_left_alone(tmp_path):
 
 def test_a_checkpoint_is_not_pruned_under_a_command(location, monkeypatch):
     train(location, *ONLY_THE_NEWEST, "train.stop_at=10")
-    read_shard = Catalog.read_shard
+    read_shard = CheckpointIndex.read_shard
 
     def train_on_then_read(*arguments):
-        monkeypatch.setattr(Catalog, "read_shard", read_shard)
+        monkeypatch.setattr(CheckpointIndex, "read_shard", read_shard)
         train(location, "train.stop_at=20")
         assert (steps_of(location), steps_of(location, "held_checkpoints")) == ([20], [10])
         return read_shard(*arguments)
 
-    monkeypatch.setattr(Catalog, "read_shard", train_on_then_read)
+    monkeypatch.setattr(CheckpointIndex, "read_shard", train_on_then_read)
     assert load_trained(Run(location), 10).step == 10
     train(location)
     assert len(Run(location).store.children("checkpoints/")) == 1
@@ -125,7 +125,7 @@ def test_a_reader_that_may_not_hold_takes_the_new_newest(tmp_path, monkeypatch):
         train(tmp_path)
         return "no-such-key"
 
-    monkeypatch.setattr(Catalog, "hold", train_on_instead)
+    monkeypatch.setattr(CheckpointIndex, "hold", train_on_instead)
     assert load_trained(Run(str(tmp_path))).step == 30
 
 
@@ -137,11 +137,11 @@ def test_a_jobs_hold_outlasts_its_pods_and_ends_with_the_job_or_in_time(tmp_path
         raise SystemExit
 
     with pytest.raises(SystemExit):
-        Meeting(meeting).hold(model, preempted)
+        SharedJob(meeting).hold(model, preempted)
     train(tmp_path, "train.stop_at=20")
-    assert Meeting(meeting).hold(model, lambda trained, _: {"step": trained.step}) == {"step": 10}
+    assert SharedJob(meeting).hold(model, lambda trained, _: {"step": trained.step}) == {"step": 10}
     run = Run(str(tmp_path))
-    run.checkpoints.hold(run.checkpoints.newest(), "killed", seconds=-catalog.JOB_HOLD_SECONDS)
+    run.checkpoints.hold(run.checkpoints.newest(), "killed", seconds=-checkpoint_index.JOB_HOLD_SECONDS)
     train(tmp_path)
     assert len(run.store.children("checkpoints/")) == 1
 

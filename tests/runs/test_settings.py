@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from genk8s.describe import describe_run
 from genk8s.report.page import render
+from genk8s.terminal.run_summary import describe_run
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.request import resolve_request
+from genk8s_trainers.family.run_spec import resolve_run_spec
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from tests.support.programs import assert_refused, genk8s, invoke
@@ -16,7 +16,7 @@ from tests.support.training import TOY, train, undisturbed_weights, weights_of
 
 
 def resolved(out, *overrides, preset=None, config_file=None):
-    return resolve_request(TOY, preset, config_file, overrides, out and str(out))
+    return resolve_run_spec(TOY, preset, config_file, overrides, out and str(out))
 
 
 def test_a_resume_takes_the_runs_settings_then_the_file_then_the_overrides(tmp_path):

@@ -25,7 +25,7 @@ def test_the_frechet_distance_is_that_of_the_matrix_root(seed, count, width):
     assert frechet_distance(torch.tensor(a), torch.tensor(b)) == pytest.approx(expected.real, rel=1e-6)
 
 
-def test_it_stays_exact_with_fewer_pictures_than_features():
+def test_it_stays_exact_with_fewer_images_than_features():
     a = torch.tensor(points(0, 5, 384))
     assert frechet_distance(a, a) == pytest.approx(0, abs=1e-6)
     assert frechet_distance(a, a + 2) == pytest.approx(4 * 384)
@@ -42,7 +42,7 @@ def test_coverage_counts_points_within_the_third_neighbour(monkeypatch):
     assert coverage(torch.tensor(drawn), torch.tensor(real)) == pytest.approx(expected)
 
 
-def test_a_model_that_repeats_one_real_picture_is_precise_and_recalls_only_that():
+def test_a_model_that_repeats_one_real_image_is_precise_and_recalls_only_that():
     real = torch.tensor(points(0, 50, 384)).float()
     drawn = real[:1].expand(50, -1)
     assert (coverage(drawn, real), coverage(real, drawn)) == (1, 1 / 50)

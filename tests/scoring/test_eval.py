@@ -16,7 +16,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.scoring.encoder import Encoder, load_encoder
 from genk8s_trainers.store import open_store
-from tests.support.painter import PAINTER, write_pictures
+from tests.support.painter import PAINTER, write_images
 from tests.support.programs import genk8s, invoke
 from tests.support.training import TOY, train, weights_of
 
@@ -34,12 +34,12 @@ def weights():
 
 
 def test_features_are_those_of_the_usual_preprocessing():
-    picture = Image.fromarray(load_sample_image("flower.jpg")[80:336, 200:456])
-    usual = np.asarray(picture.resize((224, 224), Image.Resampling.BICUBIC)) / 255
+    image = Image.fromarray(load_sample_image("flower.jpg")[80:336, 200:456])
+    usual = np.asarray(image.resize((224, 224), Image.Resampling.BICUBIC)) / 255
     usual = torch.tensor((usual - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).float().permute(2, 0, 1)
     encoder = load_encoder(NAME, 224)
     expected = encoder.network(usual[None]).last_hidden_state[:, 0]
-    features = encoder(torch.tensor(np.asarray(picture))[None])
+    features = encoder(torch.tensor(np.asarray(image))[None])
     assert features.shape == (1, 384)
     assert (features - expected).norm() < 0.05 * expected.norm()
 
@@ -58,11 +58,11 @@ def test_training_lowers_the_scores_and_a_sweep_finds_the_true_noise(painted):
 
 def test_the_text_names_the_distance_and_the_counts(painted):
     text = invoke("eval", painted, *FEW, "eval.held_out_count=7").stdout
-    assert "7 held-out samples, 12 drawn and 12 real pictures" in text
+    assert "7 held-out samples, 12 drawn and 12 real images" in text
     assert "FD-DINOv2" in text and "FID" not in text
 
 
-def test_real_pictures_are_encoded_once(painted, tmp_path, monkeypatch):
+def test_real_images_are_encoded_once(painted, tmp_path, monkeypatch):
     monkeypatch.setenv("GENK8S_CACHE", str(tmp_path))
     counts, forward = [], Encoder.forward
     monkeypatch.setattr(Encoder, "forward", lambda self, pixels: counts.append(len(pixels)) or forward(self, pixels))
@@ -76,12 +76,12 @@ def test_real_pictures_are_encoded_once(painted, tmp_path, monkeypatch):
     for file in (tmp_path / "features").rglob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:-1])
     assert encoded() == (first, 24)
-    assert encoded(f"data.path={write_pictures(tmp_path / 'other', 40)}")[1] == 24
+    assert encoded(f"data.path={write_images(tmp_path / 'other', 40)}")[1] == 24
     assert encoded("eval.resolution=14")[1] == 24
 
 
 def test_two_ranks_score_during_training_as_one_process_does_afterwards(painted, tmp_path):
-    data = f"data.path={painted.parent}/pictures"
+    data = f"data.path={painted.parent}/images"
     genk8s("run", PAINTER, "--procs", 2, "--out", tmp_path, data, *FEW, "train.steps=4", "eval.every_steps=2")
     rows = [row for row in Run(str(tmp_path)).history() if "eval/loss" in row]
     assert [row["step"] for row in rows] == [2, 4]
@@ -91,7 +91,7 @@ def test_two_ranks_score_during_training_as_one_process_does_afterwards(painted,
 
 
 def test_evaluating_does_not_change_training(painted, tmp_path):
-    settings = (f"data.path={painted.parent}/pictures", "data.held_out=0.2", "eval.every_steps=30", "eval.guidance=1,2")
+    settings = (f"data.path={painted.parent}/images", "data.held_out=0.2", "eval.every_steps=30", "eval.guidance=1,2")
     train(tmp_path, *settings, *FEW, family=PAINTER)
     assert weights_of(tmp_path) == weights_of(painted)
     assert "eval/fd_dinov2_at_2" in Run(str(tmp_path)).history()[-1]
@@ -123,8 +123,8 @@ def test_a_wrong_encoder_is_refused(weights, tmp_path):
 def test_too_little_to_score_is_refused(painted, tmp_path):
     with pytest.raises(UserError, match=r"Raise eval\.count"):
         scored(painted, "eval.count=3")
-    with pytest.raises(UserError, match="needs 4 real pictures"):
-        scored(painted, f"data.path={write_pictures(tmp_path / 'three', 3)}")
+    with pytest.raises(UserError, match="needs 4 real images"):
+        scored(painted, f"data.path={write_images(tmp_path / 'three', 3)}")
     train(tmp_path / "toy", "train.steps=1", family=TOY)
     with pytest.raises(UserError, match="nothing to score"):
         scored(tmp_path / "toy")

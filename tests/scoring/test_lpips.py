@@ -61,7 +61,7 @@ def test_it_compiles_to_one_graph(config):
 
 
 @pytest.mark.parametrize("net", NETS)
-def test_the_smallest_pictures_work_and_smaller_ones_are_refused(config, net):
+def test_the_smallest_images_work_and_smaller_ones_are_refused(config, net):
     lpips = Lpips(config, net)
     assert lpips(*pair(SMALLEST_SIDE[net])).isfinite().all()
     with pytest.raises(UserError, match=f"{SMALLEST_SIDE[net]} pixels a side"):

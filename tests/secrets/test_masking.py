@@ -17,9 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.logs import mask_output, print_verbatim
 from genk8s_trainers.secrets import FROM_SECRET, LineMasker, is_secret_variable, line_of_secret, mask, mask_values
-from genk8s_trainers.wording import quoted
+from genk8s_trainers.utils.formatting import quoted
+from genk8s_trainers.utils.logging import mask_output, print_verbatim
 from tests.secrets.made_up import HUB_TOKEN, TOKENS, key_lines, opaque, private_key, url
 
 DIGEST = hashlib.sha256(b"weights").hexdigest()

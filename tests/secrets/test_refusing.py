@@ -8,14 +8,14 @@ import zipfile
 import pytest
 
 from genk8s.submission.flags import Flags
-from genk8s_trainers.code import pack_code
 from genk8s_trainers.config import Config, setting
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.family.code_bundle import pack_code
 from tests.charts.rendering import ANYWHERE, helm_template
+from tests.cli.submission.plans import container_of, plan
 from tests.data.preparing import write_files
 from tests.secrets.made_up import HUB_TOKEN, opaque, private_key, url
-from tests.submission.plans import container_of, plan
 from tests.support.programs import ROOT
 
 SECRET_VARIABLES = {

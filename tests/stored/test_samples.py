@@ -7,7 +7,7 @@ import pytest
 
 from genk8s_trainers.data import Source
 from genk8s_trainers.store import open_store
-from tests.files.test_ledger import draw, files_in
+from tests.store.test_ledger import draw, files_in
 
 
 @pytest.mark.parametrize("fixture", ["samples-v1", "samples-v2"])

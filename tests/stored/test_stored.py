@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 
 from genk8s_trainers.data import PreparedData
-from genk8s_trainers.engine.exchange import exported
-from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.inference.import_export import exported
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from tests.support.training import train

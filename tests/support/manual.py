@@ -11,8 +11,8 @@ from genk8s.submission.batch import USAGES
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, MAIN_PRESET, family_names, find_family
-from genk8s_trainers.family_files import is_reference
-from genk8s_trainers.original import split_flags
+from genk8s_trainers.family.from_file import is_reference
+from genk8s_trainers.interop.upstream import split_flags
 
 GROUP = typer.main.get_command(app)
 _FENCE = re.compile(r"^ *```\w*\n(.*?)^ *```", re.DOTALL | re.MULTILINE)

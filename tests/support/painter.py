@@ -1,4 +1,4 @@
-"""A picture family that learns each class's mean picture, so that its scores can be foreseen."""
+"""An image family that learns each class's mean image, so that its scores can be foreseen."""
 
 import dataclasses
 
@@ -11,15 +11,15 @@ from genk8s_trainers.config import Config, setting
 from genk8s_trainers.data import open_data
 from genk8s_trainers.data.images import PicturePreparer
 from genk8s_trainers.engine.task import Task
-from genk8s_trainers.pictures import png
+from genk8s_trainers.viz.images import png
 
 PAINTER = f"{__file__}:Painter"
 SIDE = 8
 COLOURS = {"blue": (30, 60, 220), "red": (220, 40, 30)}
 
 
-def write_pictures(folder, count, side=SIDE):
-    """`count` noisy pictures in all, in a sub-folder for each colour."""
+def write_images(folder, count, side=SIDE):
+    """`count` noisy images in all, in a sub-folder for each colour."""
     rng = np.random.default_rng(0)
     for number in range(count):
         name, colour = list(COLOURS.items())[number % len(COLOURS)]
@@ -31,7 +31,7 @@ def write_pictures(folder, count, side=SIDE):
 
 @dataclasses.dataclass
 class PainterConfig(Config):
-    noise: float = setting(8.0, "Added to a drawn picture. Guidance takes its place.")
+    noise: float = setting(8.0, "Added to a drawn image. Guidance takes its place.")
 
 
 class Means(nn.Module):

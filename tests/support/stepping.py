@@ -8,11 +8,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from genk8s_trainers.engine.clock import Clock
+from genk8s_trainers.distributed.torch_setup import configure_torch
+from genk8s_trainers.distributed.world import World, pick_device
 from genk8s_trainers.engine.loop import Loop
-from genk8s_trainers.engine.machine import configure_torch
-from genk8s_trainers.engine.world import World, pick_device
 from genk8s_trainers.family import find_family
+from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import begin_attempt
 

@@ -14,7 +14,7 @@ from genk8s_trainers.config import Config, setting
 from genk8s_trainers.engine.task import Task
 
 SWITCHES_VARIABLE = "TOY_SWITCHES"
-SLICE_SECONDS = 0.1
+MICRO_BATCH_SECONDS = 0.1
 
 
 @dataclasses.dataclass
@@ -68,7 +68,7 @@ class Regressor(nn.Module):
 
     def forward(self, inputs, targets):
         if _switch("slow").exists():
-            time.sleep(SLICE_SECONDS)
+            time.sleep(MICRO_BATCH_SECONDS)
         if _fires("raise"):
             raise ZeroDivisionError("the toy was told to <fail>")
         if _fires("segfault"):

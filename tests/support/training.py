@@ -4,7 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from genk8s_trainers.request import resolve_request
+from genk8s_trainers.family.run_spec import resolve_run_spec
 from genk8s_trainers.runs import Run
 
 TOY = f"{Path(__file__).with_name('toy.py')}:Toy"
@@ -13,7 +13,7 @@ TOY = f"{Path(__file__).with_name('toy.py')}:Toy"
 def train(out, *overrides, family=TOY, preset="demo"):
     from genk8s_trainers.engine.worker import train_alone
 
-    request = resolve_request(family, preset, None, overrides, str(out))
+    request = resolve_run_spec(family, preset, None, overrides, str(out))
     return train_alone(request.family, request.config, request.out)
 
 

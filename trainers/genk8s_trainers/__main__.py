@@ -10,16 +10,16 @@ import uuid
 from typing import TYPE_CHECKING, NoReturn
 
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.family import needing_extra
-from genk8s_trainers.limits import allow_many_open_files
-from genk8s_trainers.logs import log_to_stdout
-from genk8s_trainers.request import Parser, Request, resolve_request
+from genk8s_trainers.family.run_spec import Parser, RunSpec, resolve_run_spec
 from genk8s_trainers.runs.attempts import Attempt, Ending
 from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import begin_attempt
+from genk8s_trainers.utils.extras import needing_extra
+from genk8s_trainers.utils.logging import log_to_stdout
+from genk8s_trainers.utils.process import allow_many_open_files
 
 if TYPE_CHECKING:
-    from genk8s_trainers.engine.world import World
+    from genk8s_trainers.distributed.world import World
 
 log = logging.getLogger("genk8s_trainers")
 
@@ -29,44 +29,44 @@ _STATUS_SECONDS = 1.0
 class _Unsupervised:
     """Does for itself what our launcher does for its workers: claims the attempt, ends it, and serves metrics."""
 
-    def __init__(self, request: Request, name: str | None) -> None:
-        self._request, self._name, self._run = request, name, request.open_run()
+    def __init__(self, spec: RunSpec, name: str | None) -> None:
+        self._spec, self._name, self._run = spec, name, spec.open_run()
         self._started = time.time()
         self._attempt: Attempt | None = None
         self._exit_code = 1
         # Each start is a job of its own: whoever restarts the workers also decides when to give up.
-        self._job, self._code = uuid.uuid4().hex, request.family.pin_code()
+        self._job, self._code = uuid.uuid4().hex, spec.family.pin_code()
         self._lease = contextlib.ExitStack()
 
     def work(self) -> NoReturn:
-        from genk8s_trainers.engine.machine import configure_torch
+        from genk8s_trainers.distributed.torch_setup import configure_torch
+        from genk8s_trainers.distributed.world import place_from_environment
         from genk8s_trainers.engine.preflight import preflight
         from genk8s_trainers.engine.worker import Worker
-        from genk8s_trainers.engine.world import place_from_environment
 
-        request = self._request
+        spec = self._spec
         rank, size, local_rank = place_from_environment()
-        request.config.check_world_size(size)
+        spec.config.check_world_size(size)
         self._code.install()
-        configure_torch(request.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        configure_torch(spec.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         if rank == 0:
-            request.check(self._run, self._job)
-            preflight(request.family, request.config, self._run, self._code.digests)
+            spec.check(self._run, self._job)
+            preflight(spec.family, spec.config, self._run, self._code.digests)
             self._lease.enter_context(self._run.leases.held(self._job))
-        self._worker = Worker(request.family, request.config, self._run, self._end, self._release)
+        self._worker = Worker(spec.family, spec.config, self._run, self._end, self._release)
         if local_rank == 0:
             threading.Thread(target=self._export, name="metrics", daemon=True).start()
         self._worker.work(rank, self._join)
 
     def _join(self) -> "tuple[World, Attempt]":
-        from genk8s_trainers.engine.world import World
+        from genk8s_trainers.distributed.world import World
 
-        family, config = self._request.family.name, self._request.config
+        family, config = self._spec.family.name, self._spec.config
         world = World.from_environment(config.train.device)
         if len(set(world.gather(self._code.digest))) > 1:
             raise UserError("The processes of this job have different code. Give every node the same files and genk8s.")
         details = (family, config, self._job, world.size, self._started, self._code.digests)
-        number = world.from_first(lambda: begin_attempt(self._run, *details).number)
+        number = world.from_rank_0(lambda: begin_attempt(self._run, *details).number)
         self._attempt = Attempt(self._run.store, number)
         return world, self._attempt
 
@@ -85,7 +85,7 @@ class _Unsupervised:
     def _export(self) -> None:
         from genk8s_trainers.monitoring.exporter import Exporter
 
-        exporter = Exporter(self._request, self._name)
+        exporter = Exporter(self._spec, self._name)
         exporter.serve("0.0.0.0" if "MASTER_ADDR" in os.environ else "127.0.0.1")
         while True:
             if status := self._worker.status():
@@ -100,11 +100,11 @@ def main() -> None:
     allow_many_open_files()
     try:
         options = parser.parse_intermixed_args()
-        request = resolve_request(
+        spec = resolve_run_spec(
             options.family, options.preset, options.config, options.overrides, options.out, options.bucket
         )
         with needing_extra("train"):
-            _Unsupervised(request, options.name).work()
+            _Unsupervised(spec, options.name).work()
     except Genk8sError as error:
         print(f"genk8s: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -14,10 +14,10 @@ from filelock import FileLock
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.places import cache_folder
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.forking import checkpoint_at
-from genk8s_trainers.store import DESK_RETRY_SECONDS, is_remote, open_store
+from genk8s_trainers.store import CLIENT_RETRY_SECONDS, is_remote, open_store
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 if TYPE_CHECKING:
     from genk8s_trainers.store.s3 import S3Store
@@ -126,7 +126,7 @@ def _download(store: "S3Store", keys: list[str], folder: Path) -> None:
     staged.rename(folder)
 
 
-def split_url(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> tuple["S3Store", str]:
+def split_url(url: str, retry_seconds: float = CLIENT_RETRY_SECONDS) -> tuple["S3Store", str]:
     """The store around a URL, and the name in it of the object or folder; empty for a whole bucket."""
     url = open_store(url).url
     parent, _, name = url.rpartition("/") if url.count("/") > 2 else (url, "", "")

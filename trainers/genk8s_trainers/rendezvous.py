@@ -9,23 +9,23 @@ import sys
 import time
 
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.launcher.coordinator import Coordinator
-from genk8s_trainers.launcher.protocol import DEFAULT_PORT
-from genk8s_trainers.limits import allow_many_open_files
-from genk8s_trainers.logs import log_to_stdout
-from genk8s_trainers.request import Parser
+from genk8s_trainers.family.run_spec import Parser
+from genk8s_trainers.launcher.rendezvous.protocol import DEFAULT_PORT
+from genk8s_trainers.launcher.rendezvous.server import RendezvousServer
 from genk8s_trainers.runs import Run
+from genk8s_trainers.utils.logging import log_to_stdout
+from genk8s_trainers.utils.process import allow_many_open_files
 
 log = logging.getLogger("genk8s_trainers")
 
 _POLL_SECONDS = 5.0
-_FAREWELL_SECONDS = 60.0
+_SHUTDOWN_SECONDS = 60.0
 
 
 async def _serve(listener: socket.socket, run: Run | None, job: str) -> None:
-    coordinator = Coordinator(job)
-    serving = asyncio.create_task(coordinator.serve(listener))
-    rounds, next_poll = coordinator.rounds, 0.0
+    server = RendezvousServer(job)
+    serving = asyncio.create_task(server.serve(listener))
+    rounds, next_poll = server.rounds, 0.0
     while rounds.outcome is None:
         # While nodes are here they bring the news. The job may also have ended while this server was away.
         if run and time.monotonic() >= next_poll:
@@ -35,8 +35,8 @@ async def _serve(listener: socket.socket, run: Run | None, job: str) -> None:
             next_poll = time.monotonic() + _POLL_SECONDS
         await asyncio.sleep(0.1)
     log.info("The job has ended. %s", rounds.outcome.message)
-    deadline = time.monotonic() + _FAREWELL_SECONDS
-    while coordinator.has_nodes and time.monotonic() < deadline:
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
+    while server.has_nodes and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
     serving.cancel()
 

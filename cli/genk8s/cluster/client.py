@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from genk8s_trainers.errors import Genk8sError, UserError, unknown
 
-Manifest = dict[str, Any]
+KubeObject = dict[str, Any]
 
 _POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _VERBS = {"GET": "read", "POST": "create", "PATCH": "change", "DELETE": "delete"}
@@ -66,7 +66,7 @@ class RefusedError(UserError):
         self.status = status
 
 
-def resource_of(manifest: Manifest) -> Resource:
+def resource_of(manifest: KubeObject) -> Resource:
     return next(resource for resource in JOB_PARTS if resource.kind == manifest["kind"])
 
 
@@ -79,20 +79,20 @@ class Cluster:
         self._timeout = timeout
         check_namespace(self.namespace)
 
-    def get(self, resource: Resource, name: str) -> Manifest | None:
+    def get(self, resource: Resource, name: str) -> KubeObject | None:
         """None if there is no such object, or no such kind."""
         return self._unless_missing("GET", self.path(resource, name))
 
-    def find(self, resource: Resource, labels: str = "", fields: str = "") -> list[Manifest]:
+    def find(self, resource: Resource, labels: str = "", fields: str = "") -> list[KubeObject]:
         """The objects that match a label and a field selector; none if the kind is not installed."""
         found = self._unless_missing("GET", self.path(resource), {"labelSelector": labels, "fieldSelector": fields})
         kind = {"apiVersion": resource.api_version, "kind": resource.kind}
         return [kind | item for item in found["items"] or []] if found else []
 
-    def create(self, manifest: Manifest) -> Manifest:
+    def create(self, manifest: KubeObject) -> KubeObject:
         return self._json("POST", self.path(resource_of(manifest)), {"fieldValidation": "Strict"}, manifest)
 
-    def try_out(self, manifest: Manifest) -> list[str]:
+    def try_out(self, manifest: KubeObject) -> list[str]:
         """Have the server validate and admit an object without storing it. Returns its warnings."""
         query = {"fieldValidation": "Strict", "dryRun": "All"}
         response = self.request("POST", self.path(resource_of(manifest)), query, manifest)
@@ -100,7 +100,7 @@ class Cluster:
         warnings = (re.sub(r'^\d+ \S+ "|"$', "", header) for header in response.headers.getlist("Warning"))
         return [_one_line(warning.replace('\\"', '"')) for warning in warnings]
 
-    def patch(self, resource: Resource, name: str, change: Manifest) -> Manifest:
+    def patch(self, resource: Resource, name: str, change: KubeObject) -> KubeObject:
         """Apply a JSON merge patch."""
         return self._json("PATCH", self.path(resource, name), body=change)
 
@@ -129,7 +129,7 @@ class Cluster:
         method: str,
         path: str,
         query: Mapping[str, Any] | None = None,
-        body: Manifest | None = None,
+        body: KubeObject | None = None,
         endless: bool = False,
     ) -> Any:
         """The unread urllib3 response. An `endless` one, such as a followed log, may stay silent for any time."""
@@ -157,20 +157,20 @@ class Cluster:
             raise self._unreachable(getattr(error, "reason", None) or error) from None
 
     def _json(
-        self, method: str, path: str, query: Mapping[str, Any] | None = None, body: Manifest | None = None
-    ) -> Manifest:
+        self, method: str, path: str, query: Mapping[str, Any] | None = None, body: KubeObject | None = None
+    ) -> KubeObject:
         from urllib3.exceptions import HTTPError
 
         response = self.request(method, path, query, body)
         try:
-            answer: Manifest = json.loads(response.data)
+            answer: KubeObject = json.loads(response.data)
         except HTTPError as error:
             raise self._unreachable(error) from None
         except ValueError:
             raise self._unreachable("what answers there is not a Kubernetes API server") from None
         return answer
 
-    def _unless_missing(self, method: str, path: str, query: Mapping[str, Any] | None = None) -> Manifest | None:
+    def _unless_missing(self, method: str, path: str, query: Mapping[str, Any] | None = None) -> KubeObject | None:
         try:
             return self._json(method, path, query)
         except RefusedError as error:

@@ -4,15 +4,15 @@ import contextlib
 from pathlib import Path
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import CONFIG_MAP, WORKLOADS, Cluster, Manifest, NoClusterError, RefusedError
+from genk8s.cluster.client import CONFIG_MAP, WORKLOADS, Cluster, KubeObject, NoClusterError, RefusedError
 from genk8s_trainers.errors import Genk8sError, UserError
 
 _LOOKUP_SECONDS = 5.0
 
 
-def workloads(cluster: Cluster, name: str | None = None) -> list[Manifest]:
+def workloads(cluster: Cluster, name: str | None = None) -> list[KubeObject]:
     """The PyTorchJob, Job or TrainJob of each job, or of the one with this name."""
-    found: list[Manifest] = []
+    found: list[KubeObject] = []
     refusals = []
     for resource in WORKLOADS.values():
         try:

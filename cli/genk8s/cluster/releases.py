@@ -6,7 +6,7 @@ import gzip
 import json
 import zlib
 
-from genk8s.cluster.client import CONFIG_MAP, SECRET, Cluster, Manifest, RefusedError
+from genk8s.cluster.client import CONFIG_MAP, SECRET, Cluster, KubeObject, RefusedError
 
 JOB_CHART = "genk8s-job"
 
@@ -23,11 +23,11 @@ def forget_release(cluster: Cluster, name: str, job_id: str | None = None) -> No
                     cluster.delete(resource, record["metadata"]["name"])
 
 
-def _decode(record: Manifest) -> Manifest:
+def _decode(record: KubeObject) -> KubeObject:
     try:
         text = record["data"]["release"]
         packed = base64.b64decode(base64.b64decode(text) if record["kind"] == SECRET.kind else text)
-        release: Manifest = json.loads(gzip.decompress(packed))
+        release: KubeObject = json.loads(gzip.decompress(packed))
     except (KeyError, ValueError, OSError, EOFError, zlib.error):
         return {}
     return release

@@ -21,8 +21,8 @@ from genk8s.commands.options import (
     open_run,
     print_json,
 )
-from genk8s.describe import printable
-from genk8s.progress import showing_progress
+from genk8s.terminal.progress_bar import showing_progress
+from genk8s.terminal.run_summary import printable
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, find_family
 from genk8s_trainers.inputs import check_inputs
@@ -70,15 +70,15 @@ def evaluate(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Score a run's model: held-out loss, and for pictures FD-DINOv2, precision and recall.
+    """Score a run's model: held-out loss, and for images FD-DINOv2, precision and recall.
 
-    eval.count=50000 draws more pictures, and eval.guidance=1,2,4 sweeps the guidance scale.
+    eval.count=50000 draws more images, and eval.guidance=1,2,4 sweeps the guidance scale.
     """
     run = open_run(location, namespace, context)
     needs_training_extra()
-    from genk8s_trainers.batch.meeting import StoredModel
     from genk8s_trainers.batch.processes import count_processes, helped_by
     from genk8s_trainers.batch.score import Score
+    from genk8s_trainers.batch.shared_job import StoredModel
 
     model = StoredModel(run.url, step, overrides or [], family_file)
     processes = count_processes(procs, model.train_settings().device)

@@ -13,16 +13,16 @@ import typer
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
 from genk8s.commands.options import AsJson, JobName, KubeContext, Namespace, print_json
-from genk8s.operate import steering
+from genk8s.operate import control
 from genk8s.operate.follow import print_log, print_stored_log
 from genk8s.operate.job import Job, find_job
 from genk8s.operate.progress import stored_progress
-from genk8s.operate.report import describe_jobs, describe_status, status_line
-from genk8s.operate.status import Status, all_statuses, status_of
+from genk8s.operate.status import JobStatus, all_statuses, status_of
 from genk8s.operate.watching import watch_status
+from genk8s.terminal.job_status import describe_jobs, describe_status, status_line
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
 
 app = typer.Typer()
 
@@ -62,7 +62,7 @@ def status(
         print(describe_status(current))
 
 
-def _redraw(statuses: Iterator[Status]) -> Status:
+def _redraw(statuses: Iterator[JobStatus]) -> JobStatus:
     from rich.live import Live
     from rich.text import Text
 
@@ -72,7 +72,7 @@ def _redraw(statuses: Iterator[Status]) -> Status:
     return current
 
 
-def _print_changes(statuses: Iterator[Status], as_json: bool) -> Status:
+def _print_changes(statuses: Iterator[JobStatus], as_json: bool) -> JobStatus:
     before = None
     for current in statuses:
         line = json.dumps(dataclasses.asdict(current)) if as_json else status_line(current)
@@ -119,7 +119,7 @@ def scale(
         raise UserError(f"Give one number of nodes, as in `genk8s scale {name} 4`.")
     cluster = Cluster(namespace, context)
     job = find_job(cluster, name)
-    steering.scale(cluster, job, wanted)
+    control.scale(cluster, job, wanted)
     change = "has" if wanted == job.size else f"goes from {job.size} to"
     print(f"{name} {change} {counted(wanted, 'node')}.")
 
@@ -129,7 +129,7 @@ def suspend(name: JobName, namespace: Namespace = None, context: KubeContext = N
     """Save, and free the job's nodes until `genk8s resume`. No step is lost."""
     cluster = Cluster(namespace, context)
     job = find_job(cluster, name)
-    steering.suspend(cluster, job)
+    control.suspend(cluster, job)
     print(f"Suspended {name}.{_what_is_saved(job)} `genk8s resume` goes on.")
 
 
@@ -138,7 +138,7 @@ def resume(name: JobName, namespace: Namespace = None, context: KubeContext = No
     """Let a suspended job go on."""
     cluster = Cluster(namespace, context)
     job = find_job(cluster, name)
-    steering.resume(cluster, job)
+    control.resume(cluster, job)
     if job.queue:
         print(f"{name} is in queue {job.queue}.")
     else:
@@ -148,7 +148,7 @@ def resume(name: JobName, namespace: Namespace = None, context: KubeContext = No
 @app.command()
 def cancel(name: JobName, namespace: Namespace = None, context: KubeContext = None) -> None:
     """Save, and remove the job from the cluster. Its run is kept."""
-    job = steering.cancel(Cluster(namespace, context), name)
+    job = control.cancel(Cluster(namespace, context), name)
     kept = f" Its run stays at {job.run}.{_what_is_saved(job)}" if job and job.run else ""
     print(f"Removed {name}.{kept}")
 

@@ -11,9 +11,9 @@ from genk8s import syncing
 from genk8s.commands.options import KubeContext, Namespace, RunLocation, open_run
 from genk8s.replacing import check_report_may_go, locate, sealed
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import missing_extra
 from genk8s_trainers.store import is_remote
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.extras import missing_extra
+from genk8s_trainers.utils.formatting import counted
 
 app = typer.Typer()
 

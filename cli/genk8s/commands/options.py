@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from genk8s.cluster.lookup import find_run, job_names
-from genk8s_trainers.family import family_names, missing_extra
-from genk8s_trainers.logs import print_verbatim
+from genk8s_trainers.family import family_names
 from genk8s_trainers.secrets import mask_values
+from genk8s_trainers.utils.extras import missing_extra
+from genk8s_trainers.utils.logging import print_verbatim
 
 if TYPE_CHECKING:
     from genk8s_trainers.runs import Run

@@ -23,7 +23,7 @@ from genk8s.commands.options import (
 from genk8s.replacing import check_export_may_go, locate
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, find_stored_family
-from genk8s_trainers.original import Original, split_flags
+from genk8s_trainers.interop.upstream import Original, split_flags
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import is_remote
 
@@ -49,8 +49,8 @@ def import_(
     if not (config_file or weights or flags):
         raise UserError("There is nothing to import. Give --config, --weights, or the original's flags after `--`.")
     needs_training_extra()
-    from genk8s_trainers.engine.exchange import import_run
-    from genk8s_trainers.weights import read_weights
+    from genk8s_trainers.inference.import_export import import_run
+    from genk8s_trainers.interop.weights import read_weights
 
     original, run = Original(config_file, flags, read_weights(weights) if weights else None), Run(out)
     import_run(run, found, original, preset, overrides)
@@ -89,8 +89,8 @@ def export(
     store, name = locate(out)
     check_export_may_go(store, name, force)
     needs_training_extra()
-    from genk8s_trainers.engine.exchange import exported
-    from genk8s_trainers.engine.stored import load_trained
+    from genk8s_trainers.inference.import_export import exported
+    from genk8s_trainers.inference.load import load_trained
 
     trained = load_trained(run, step, ["train.device=cpu", *(overrides or ())])
     store.write(name, exported(trained))

@@ -18,17 +18,16 @@ from genk8s.commands.options import (
     open_run,
     print_json,
 )
-from genk8s.describe import describe_run
-from genk8s.progress import showing_progress
-from genk8s_trainers.config.schema import PER_INVOCATION
+from genk8s.terminal.progress_bar import showing_progress
+from genk8s.terminal.run_summary import describe_run
+from genk8s_trainers.config.schema import MAX_SAMPLES, PER_INVOCATION
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.family import MAIN_PRESET, find_family, find_stored_family
-from genk8s_trainers.limits import MOST_SAMPLES
-from genk8s_trainers.request import complete_paths
+from genk8s_trainers.family.run_spec import complete_paths
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import open_store
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
 
 app = typer.Typer()
 
@@ -50,7 +49,7 @@ def sample(
     location: RunLocation,
     overrides: Overrides = None,
     count: Annotated[
-        int | None, typer.Option(min=1, max=MOST_SAMPLES, help="Samples to draw; by default 16 in most families.")
+        int | None, typer.Option(min=1, max=MAX_SAMPLES, help="Samples to draw; by default 16 in most families.")
     ] = None,
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
@@ -69,8 +68,8 @@ def sample(
         find_family(family_file)
     find_stored_family(run.family)
     needs_training_extra()
-    from genk8s_trainers.engine.sampling import write_samples
-    from genk8s_trainers.engine.stored import add_companions, load_trained
+    from genk8s_trainers.inference.load import add_companions, load_trained
+    from genk8s_trainers.inference.samples import write_samples
 
     trained = load_trained(run, step, [*(overrides or ()), *([f"sample.input={source}"] if source else ())])
     add_companions(trained, run.family, others)

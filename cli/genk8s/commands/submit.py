@@ -12,14 +12,14 @@ import typer
 from genk8s.cluster.client import Cluster
 from genk8s.cluster.lookup import find_run
 from genk8s.commands.options import AsJson, ConfigFile, FamilyName, KubeContext, Namespace, Overrides, print_json
-from genk8s.describe import printable
 from genk8s.submission.checks.finding import Level
+from genk8s.submission.job_spec import GRACE_SECONDS
 from genk8s.submission.placement import OPTIONS
-from genk8s.submission.work import GRACE_SECONDS
+from genk8s.terminal.run_summary import printable
+from genk8s_trainers.config.schema import MAX_SAMPLES
 from genk8s_trainers.errors import UserError, unknown
-from genk8s_trainers.limits import MOST_SAMPLES
-from genk8s_trainers.logs import print_verbatim
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
+from genk8s_trainers.utils.logging import print_verbatim
 
 if TYPE_CHECKING:
     from genk8s.submission.scheduler import Submission
@@ -48,7 +48,7 @@ def submit(
     out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
     code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
     count: Annotated[
-        int | None, typer.Option(min=1, max=MOST_SAMPLES, help="For sample: samples to draw, as at the desk.")
+        int | None, typer.Option(min=1, max=MAX_SAMPLES, help="For sample: samples to draw, as at the desk.")
     ] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
     companions: Annotated[
@@ -103,7 +103,7 @@ def submit(
         described = train(*(overrides or ()), family=family, **dataclasses.asdict(flags))
     else:
         find = functools.partial(find_run, namespace=namespace, context=context)
-        described = to_app(batch.batch_work(task, overrides or (), flags, model, find))
+        described = to_app(batch.batch_spec(task, overrides or (), flags, model, find))
     options = {
         "namespace": namespace,
         "context": context,

@@ -12,9 +12,9 @@ from genk8s.commands.options import AsJson, ConfigFile, FamilyName, Overrides, n
 from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET, family_names, find_family
-from genk8s_trainers.logs import log_to_stdout, print_verbatim
-from genk8s_trainers.request import DEFAULT_PRESET_HELP, resolve_request
+from genk8s_trainers.family.run_spec import DEFAULT_PRESET_HELP, resolve_run_spec
 from genk8s_trainers.secrets import mask_values
+from genk8s_trainers.utils.logging import log_to_stdout, print_verbatim
 
 app = typer.Typer()
 
@@ -67,15 +67,15 @@ def run(
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default runs/FAMILY-PRESET.")] = None,
 ) -> None:
     """Train on this machine, under the same launcher as a pod. The same command again resumes."""
-    request = resolve_request(family, preset, config_file, overrides or (), out)
+    spec = resolve_run_spec(family, preset, config_file, overrides or (), out)
     needs_training_extra()
-    from genk8s_trainers.launcher.node import Placement, launch
+    from genk8s_trainers.launcher.agent import AgentOptions, launch
 
     log_to_stdout()
-    outcome = launch(request, Placement(procs))
+    outcome = launch(spec, AgentOptions(procs))
     if outcome is None:
         raise Genk8sError("Interrupted. The same command goes on from the last saved step.")
     if not outcome.succeeded:
         raise (UserError if outcome.is_users_mistake else Genk8sError)(outcome.message)
     ending, *failures = outcome.message.split("\n")
-    print(*failures, f"{ending} Draw from it with: genk8s sample {shlex.quote(request.out)}", sep="\n")
+    print(*failures, f"{ending} Draw from it with: genk8s sample {shlex.quote(spec.out)}", sep="\n")

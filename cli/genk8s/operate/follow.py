@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
 from genk8s.cluster.lookup import find_run
-from genk8s.describe import printable
 from genk8s.operate.job import Job, find_job, find_pods, get_job, no_such_job
 from genk8s.operate.logs import follow_lines, pod_lines, stored_lines
 from genk8s.operate.progress import open_run_of
-from genk8s.operate.status import State, status_of
+from genk8s.operate.status import JobState, status_of
 from genk8s.operate.watching import cancelled, note, refresh
+from genk8s.terminal.run_summary import printable
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
 
@@ -24,7 +24,7 @@ def follow_job(cluster: Cluster, name: str) -> None:
     if ended is None or ended.is_deleted:
         raise cancelled(job)
     status = status_of(cluster, ended)
-    if status.state == State.FAILED:
+    if status.state == JobState.FAILED:
         failure = UserError if status.is_users_mistake else Genk8sError
         raise failure(printable(f"The job {name} failed. {status.reason}"))
     note(f"The job {name} has finished.")

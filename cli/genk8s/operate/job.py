@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import POD, WORKLOADS, Cluster, Manifest
+from genk8s.cluster.client import POD, WORKLOADS, Cluster, KubeObject
 from genk8s.cluster.lookup import workloads
 from genk8s_trainers.errors import UserError, unknown
 
@@ -18,7 +18,7 @@ def seconds_since(timestamp: str) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class _Object:
-    manifest: Manifest
+    manifest: KubeObject
 
     @property
     def name(self) -> str:
@@ -49,10 +49,10 @@ class _Object:
         return "deletionTimestamp" in self.manifest["metadata"]
 
     @property
-    def status(self) -> Manifest:
+    def status(self) -> KubeObject:
         return self.manifest.get("status") or {}
 
-    def condition(self, *types: str, status: str = "True") -> Manifest | None:
+    def condition(self, *types: str, status: str = "True") -> KubeObject | None:
         conditions = self.status.get("conditions") or []
         return next((entry for entry in conditions if entry["type"] in types and entry["status"] == status), None)
 
@@ -94,19 +94,19 @@ class Job(_Object):
         return self.condition("Succeeded", "Complete", "SuccessCriteriaMet") is not None
 
     @property
-    def failure(self) -> Manifest | None:
+    def failure(self) -> KubeObject | None:
         return self.condition("Failed", "FailureTarget")
 
     @property
     def has_ended(self) -> bool:
         return self.has_succeeded or self.failure is not None
 
-    def size_patch(self, size: int) -> Manifest:
+    def size_patch(self, size: int) -> KubeObject:
         if self.kind == "pytorchjob":
             return {"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": size}}}}
         return {"spec": {"parallelism": size, "completions": size}}
 
-    def suspension_patch(self, suspend: bool) -> Manifest:
+    def suspension_patch(self, suspend: bool) -> KubeObject:
         return {"spec": {"runPolicy": {"suspend": suspend}} if self.kind == "pytorchjob" else {"suspend": suspend}}
 
 
@@ -156,13 +156,13 @@ class Pod(_Object):
         return name
 
     @property
-    def container(self) -> Manifest:
+    def container(self) -> KubeObject:
         """Ours. A service mesh may put its own before it."""
-        containers: list[Manifest] = self.manifest["spec"]["containers"]
+        containers: list[KubeObject] = self.manifest["spec"]["containers"]
         return next((one for one in containers if one["name"] in labels.WORKER_CONTAINER.values()), containers[0])
 
     @property
-    def container_status(self) -> Manifest:
+    def container_status(self) -> KubeObject:
         statuses = self.status.get("containerStatuses") or []
         return next((status for status in statuses if status["name"] == self.container["name"]), {})
 
@@ -175,7 +175,7 @@ class Pod(_Object):
         return not {"running", "terminated"}.isdisjoint(self.container_status.get("state", {}))
 
     @property
-    def termination(self) -> Manifest | None:
+    def termination(self) -> KubeObject | None:
         """How the container ended, unless it runs again."""
         state, before = (self.container_status.get(key, {}) for key in ("state", "lastState"))
         return None if "running" in state else state.get("terminated") or before.get("terminated")

@@ -13,16 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from genk8s.cluster.client import Cluster, RefusedError
 from genk8s.operate.job import Job, Pod
+from genk8s.operate.job_snapshot import JobSnapshot, observe
 from genk8s.operate.pod_logs import Line, read_log
-from genk8s.operate.progress import Progress
-from genk8s.operate.scene import Scene, observe
-from genk8s.operate.status import State, judge
+from genk8s.operate.progress import JobProgress
+from genk8s.operate.status import JobState, judge
 from genk8s.operate.watching import note, poll, refresh
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
-from genk8s_trainers.runs.records import read_all
 from genk8s_trainers.secrets import LineMasker
+from genk8s_trainers.store.records import read_all
 
 _POLL_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 5.0
@@ -81,7 +81,7 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
     streams: dict[str, _Stream] = {}
     said, is_first_look = None, True
 
-    def look() -> Scene | None:
+    def look() -> JobSnapshot | None:
         current = refresh(cluster, job)
         return observe(cluster, [current])[0] if current else None
 
@@ -94,17 +94,17 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
                     raise line
                 yield line
 
-    for scene in poll(look, 0):
-        if scene is None:
+    for snapshot in poll(look, 0):
+        if snapshot is None:
             break
-        for pod in (pod for pod in scene.workers if pod.has_log):
+        for pod in (pod for pod in snapshot.workers if pod.has_log):
             if pod.uid not in streams:
                 streams[pod.uid] = _Stream(cluster, rank, lines, tail if is_first_look else None)
             streams[pod.uid].keep_up(pod)
-        if scene.job.has_ended:
+        if snapshot.job.has_ended:
             break
-        state, reason = judge(scene, Progress(is_training=True))
-        remark = f"{state}: {reason}" if reason and state != State.RUNNING else None
+        state, reason = judge(snapshot, JobProgress(is_training=True))
+        remark = f"{state}: {reason}" if reason and state != JobState.RUNNING else None
         if remark and remark != said:
             note(remark)
         said, is_first_look = remark, False

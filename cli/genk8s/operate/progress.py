@@ -29,7 +29,7 @@ _ATTEMPT = re.compile(r"\S+ Attempt (\d+) (of|ended)")
 
 
 @dataclasses.dataclass
-class Progress:
+class JobProgress:
     step: int | None = None
     total_steps: int | None = None
     loss: float | None = None
@@ -60,19 +60,19 @@ def open_run_of(job: Job) -> Run:
     return Run(job.run, _RETRY_SECONDS)
 
 
-def read_progress(cluster: Cluster, job: Job, workers: list[Pod]) -> Progress:
+def read_progress(cluster: Cluster, job: Job, workers: list[Pod]) -> JobProgress:
     if not job.run:
-        return Progress(is_training=any(pod.is_running for pod in workers))
+        return JobProgress(is_training=any(pod.is_running for pod in workers))
     try:
         return stored_progress(job)
     except Genk8sError as error:
         return dataclasses.replace(_logged_progress(cluster, workers), unread=str(error))
 
 
-def stored_progress(job: Job) -> Progress:
+def stored_progress(job: Job) -> JobProgress:
     run, job_id = open_run_of(job), job.annotations.get(labels.JOB_ID, "")
     outcome = run.outcome(job_id)
-    progress = Progress(restarts=0)
+    progress = JobProgress(restarts=0)
     if outcome and not outcome.succeeded:
         progress.failure, progress.is_users_mistake = outcome.message, outcome.is_users_mistake
     if (failed := run.latest_startup_failure(job_id)) and time.time() - failed.time < _STARTUP_FAILURE_SECONDS:
@@ -100,9 +100,9 @@ def stored_progress(job: Job) -> Progress:
     return progress
 
 
-def _logged_progress(cluster: Cluster, workers: list[Pod]) -> Progress:
+def _logged_progress(cluster: Cluster, workers: list[Pod]) -> JobProgress:
     """Rank 0 logs the steps, and is in one of the oldest pods that run."""
-    best = Progress()
+    best = JobProgress()
     for pod in sorted((pod for pod in workers if pod.has_log), key=lambda pod: not pod.is_running)[:_MOST_PODS_READ]:
         progress = parse_log([line.text for line in read_log(cluster, pod, tail=_TAIL_LINES)])
         progress.is_training &= pod.is_running
@@ -112,8 +112,8 @@ def _logged_progress(cluster: Cluster, workers: list[Pod]) -> Progress:
     return best
 
 
-def parse_log(lines: list[str]) -> Progress:
-    progress = Progress()
+def parse_log(lines: list[str]) -> JobProgress:
+    progress = JobProgress()
     for line in lines:
         if step := _STEP.match(line):
             progress.step, progress.total_steps, progress.is_training = int(step[1]), int(step[2]), True

@@ -8,14 +8,14 @@ from enum import StrEnum
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
 from genk8s.cluster.lookup import workloads
-from genk8s.operate import reasons
+from genk8s.operate import diagnosis
 from genk8s.operate.job import Job, Pod
-from genk8s.operate.progress import Progress, read_progress
-from genk8s.operate.scene import Scene, observe
+from genk8s.operate.job_snapshot import JobSnapshot, observe
+from genk8s.operate.progress import JobProgress, read_progress
 from genk8s_trainers.errors import UserError
 
 
-class State(StrEnum):
+class JobState(StrEnum):
     QUEUED = "queued"
     WAITING = "waiting"
     """Fewer pods run than it needs."""
@@ -31,7 +31,7 @@ class State(StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Status:
+class JobStatus:
     name: str
     namespace: str
     kind: str
@@ -39,7 +39,7 @@ class Status:
     family: str | None
     run: str | None
     created: float
-    state: State
+    state: JobState
     reason: str | None
     nodes: int
     running_nodes: int
@@ -59,33 +59,33 @@ class Status:
 
     @property
     def has_ended(self) -> bool:
-        return self.state in (State.FINISHED, State.FAILED)
+        return self.state in (JobState.FINISHED, JobState.FAILED)
 
     @property
     def exit_code(self) -> int:
         """For a command that has waited for the job's end."""
-        return 0 if self.state == State.FINISHED else UserError.exit_code if self.is_users_mistake else 1
+        return 0 if self.state == JobState.FINISHED else UserError.exit_code if self.is_users_mistake else 1
 
 
-def status_of(cluster: Cluster, job: Job) -> Status:
+def status_of(cluster: Cluster, job: Job) -> JobStatus:
     return _read(cluster, observe(cluster, [job])[0])
 
 
-def all_statuses(cluster: Cluster) -> list[Status]:
+def all_statuses(cluster: Cluster) -> list[JobStatus]:
     """The oldest first."""
     jobs = sorted(map(Job, workloads(cluster)), key=lambda job: (job.created, job.name))
     with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(lambda scene: _read(cluster, scene), observe(cluster, jobs)))
+        return list(pool.map(lambda snapshot: _read(cluster, snapshot), observe(cluster, jobs)))
 
 
-def _read(cluster: Cluster, scene: Scene) -> Status:
-    return assess(scene, read_progress(cluster, scene.job, scene.workers))
+def _read(cluster: Cluster, snapshot: JobSnapshot) -> JobStatus:
+    return assess(snapshot, read_progress(cluster, snapshot.job, snapshot.workers))
 
 
-def assess(scene: Scene, progress: Progress) -> Status:
-    job = scene.job
-    state, reason = judge(scene, progress)
-    return Status(
+def assess(snapshot: JobSnapshot, progress: JobProgress) -> JobStatus:
+    job = snapshot.job
+    state, reason = judge(snapshot, progress)
+    return JobStatus(
         name=job.name,
         namespace=job.manifest["metadata"]["namespace"],
         kind=job.kind,
@@ -94,61 +94,61 @@ def assess(scene: Scene, progress: Progress) -> Status:
         run=job.run,
         created=job.created,
         state=state,
-        reason=reason and reasons.with_memory_advice(scene, reason),
+        reason=reason and diagnosis.with_memory_advice(snapshot, reason),
         nodes=job.size,
-        running_nodes=scene.running,
+        running_nodes=snapshot.running,
         min_nodes=job.size_range[0],
         max_nodes=job.size_range[1],
-        gpus=sum(pod.gpus for pod in scene.workers if pod.is_running),
+        gpus=sum(pod.gpus for pod in snapshot.workers if pod.is_running),
         step=progress.step,
         total_steps=progress.total_steps,
         loss=progress.loss,
-        seconds_left=progress.seconds_left if state == State.RUNNING else None,
+        seconds_left=progress.seconds_left if state == JobState.RUNNING else None,
         durable_step=progress.durable_step,
         restarts=progress.restarts,
         store_error=progress.unread,
-        is_users_mistake=state == State.FAILED and _is_users_mistake(scene, progress),
-        pods=[_describe_pod(pod) for pod in sorted(scene.pods, key=lambda pod: (not pod.is_worker, pod.index))],
+        is_users_mistake=state == JobState.FAILED and _is_users_mistake(snapshot, progress),
+        pods=[_describe_pod(pod) for pod in sorted(snapshot.pods, key=lambda pod: (not pod.is_worker, pod.index))],
     )
 
 
-def judge(scene: Scene, progress: Progress) -> tuple[State, str | None]:
-    job = scene.job
-    saving = reasons.why_leaving(scene)
+def judge(snapshot: JobSnapshot, progress: JobProgress) -> tuple[JobState, str | None]:
+    job = snapshot.job
+    saving = diagnosis.why_leaving(snapshot)
     if job.is_deleted:
-        return State.CANCELLING, saving
+        return JobState.CANCELLING, saving
     if job.has_succeeded:
-        return State.FINISHED, None
+        return JobState.FINISHED, None
     if failure := job.failure:
-        told = reasons.out_of_memory(scene.workers) or progress.failure or reasons.why_died(scene.workers)
-        return State.FAILED, told or failure.get("message") or failure.get("reason")
-    is_held = not scene.admission.is_active if scene.admission else job.is_suspended and not job.queue
+        told = diagnosis.out_of_memory(snapshot.workers) or progress.failure or diagnosis.why_died(snapshot.workers)
+        return JobState.FAILED, told or failure.get("message") or failure.get("reason")
+    is_held = not snapshot.admission.is_active if snapshot.admission else job.is_suspended and not job.queue
     if is_held:
-        return (State.SUSPENDING, saving) if saving else (State.SUSPENDED, "`genk8s resume` goes on.")
+        return (JobState.SUSPENDING, saving) if saving else (JobState.SUSPENDED, "`genk8s resume` goes on.")
     if job.is_suspended:
-        return State.QUEUED, reasons.why_queued(scene)
+        return JobState.QUEUED, diagnosis.why_queued(snapshot)
     # One launcher's success is the run's, while the pods of another task finish one by one.
-    succeeded = sum(pod.has_succeeded for pod in scene.workers)
+    succeeded = sum(pod.has_succeeded for pod in snapshot.workers)
     if progress.is_complete or succeeded >= (1 if job.run else job.size):
-        return State.FINISHING, None
-    has_enough = scene.running + succeeded >= job.size_range[0]
+        return JobState.FINISHING, None
+    has_enough = snapshot.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
-    reason = reasons.why_waiting(scene, time.time() if is_training else progress.began)
+    reason = diagnosis.why_waiting(snapshot, time.time() if is_training else progress.began)
     # A group that has formed at the job's full size since then shows that the failure is over.
-    if (failed := progress.startup_failure) and (failed.time > progress.began or scene.running < job.size):
+    if (failed := progress.startup_failure) and (failed.time > progress.began or snapshot.running < job.size):
         reason = f"Pod {failed.host} could not start: {failed.message}"
     if not has_enough:
-        return State.WAITING, reason
+        return JobState.WAITING, reason
     if is_training:
-        return State.RUNNING, progress.trouble or reason
-    return State.STARTING, progress.trouble or reason or "The pods are meeting, and loading the model and the data."
+        return JobState.RUNNING, progress.trouble or reason
+    return JobState.STARTING, progress.trouble or reason or "The pods are meeting, and loading the model and the data."
 
 
-def _is_users_mistake(scene: Scene, progress: Progress) -> bool:
+def _is_users_mistake(snapshot: JobSnapshot, progress: JobProgress) -> bool:
     if progress.failure or progress.unread:
         return progress.is_users_mistake
     # A run that gives up says so itself. A pod that exits 2 without that was refused before it began.
-    return any((pod.termination or {}).get("exitCode") == UserError.exit_code for pod in scene.workers)
+    return any((pod.termination or {}).get("exitCode") == UserError.exit_code for pod in snapshot.workers)
 
 
 def _describe_pod(pod: Pod) -> dict[str, str | None]:

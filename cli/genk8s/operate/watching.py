@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from genk8s.cluster.client import Cluster, RefusedError
-from genk8s.describe import printable
 from genk8s.operate.job import Job, get_job
-from genk8s.operate.status import Status, status_of
+from genk8s.operate.status import JobStatus, status_of
+from genk8s.terminal.run_summary import printable
 from genk8s_trainers.errors import Genk8sError
 
 T = TypeVar("T")
@@ -52,10 +52,10 @@ def cancelled(job: Job) -> Genk8sError:
     return Genk8sError(f"The job {job.name} was cancelled.")
 
 
-def watch_status(cluster: Cluster, job: Job) -> Iterator[Status]:
+def watch_status(cluster: Cluster, job: Job) -> Iterator[JobStatus]:
     """Until the job has ended."""
 
-    def look() -> Status | None:
+    def look() -> JobStatus | None:
         current = refresh(cluster, job)
         return status_of(cluster, current) if current else None
 

@@ -14,7 +14,7 @@ from genk8s.report.previews import Preview, previews_of
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.secrets import mask_values
-from genk8s_trainers.wording import duration
+from genk8s_trainers.utils.formatting import duration
 
 _NOT_CURVES = {"step", "time", "attempt"}
 _LAST_CURVES = ("grad_norm", "lr", "step_seconds")

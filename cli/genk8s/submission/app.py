@@ -6,7 +6,7 @@ import json
 from torchx.specs import AppDef, Resource, Role, VolumeMount, macros
 
 from genk8s.cluster import labels
-from genk8s.submission.work import Work
+from genk8s.submission.job_spec import JobSpec
 from genk8s_trainers.family import MAIN_PRESET
 
 _WORK_KEY = "genk8s.io/work"
@@ -15,7 +15,7 @@ _SECONDS_TO_LEAVE = 5
 """The end of the grace period, in which the launcher records why its workers stopped."""
 
 
-def to_app(work: Work) -> AppDef:
+def to_app(work: JobSpec) -> AppDef:
     """The workers and, for several nodes, the rendezvous."""
     workers = _role(work, labels.WORKER, _launcher_arguments(work) if work.trains else _batch_arguments(work))
     workers.num_replicas, workers.min_replicas = work.max_nodes, work.min_nodes
@@ -33,12 +33,12 @@ def to_app(work: Work) -> AppDef:
     return AppDef(work.name, roles, {_WORK_KEY: json.dumps(dataclasses.asdict(work))})
 
 
-def work_of(app: AppDef) -> Work | None:
+def spec_of(app: AppDef) -> JobSpec | None:
     """None for an app that another component made."""
-    return Work(**json.loads(app.metadata[_WORK_KEY])) if _WORK_KEY in app.metadata else None
+    return JobSpec(**json.loads(app.metadata[_WORK_KEY])) if _WORK_KEY in app.metadata else None
 
 
-def completed(app: AppDef, work: Work) -> AppDef:
+def completed(app: AppDef, work: JobSpec) -> AppDef:
     """The app with the image and the run that only the scheduler could know, from the namespace's defaults."""
     roles = []
     for role in app.roles:
@@ -47,7 +47,7 @@ def completed(app: AppDef, work: Work) -> AppDef:
     return dataclasses.replace(app, roles=roles)
 
 
-def _role(work: Work, name: str, arguments: list[str]) -> Role:
+def _role(work: JobSpec, name: str, arguments: list[str]) -> Role:
     return Role(
         name=name,
         image=work.image,
@@ -58,7 +58,7 @@ def _role(work: Work, name: str, arguments: list[str]) -> Role:
     )
 
 
-def _launcher_arguments(work: Work) -> list[str]:
+def _launcher_arguments(work: JobSpec) -> list[str]:
     # The pod looks for a fork's or an import's own settings, since the desk may have no access to the run.
     preset = ["--preset", _literal(work.preset)] if work.preset else ["--default-preset", MAIN_PRESET]
     arguments = ["-m", "genk8s_trainers.launcher", _family(work), *map(_literal, work.overrides), *preset]
@@ -70,7 +70,7 @@ def _launcher_arguments(work: Work) -> list[str]:
     return arguments
 
 
-def _batch_arguments(work: Work) -> list[str]:
+def _batch_arguments(work: JobSpec) -> list[str]:
     arguments = ["-m", "genk8s_trainers.batch", work.task, _literal(work.source), *map(_literal, work.overrides)]
     arguments += ["--family", _family(work), *(["--preset", _literal(work.preset)] if work.preset else [])]
     arguments += [word for run in work.companions for word in ("--with", _literal(run))]
@@ -79,11 +79,11 @@ def _batch_arguments(work: Work) -> list[str]:
     return [*arguments, "--job-id", work.job_id]
 
 
-def _family(work: Work) -> str:
+def _family(work: JobSpec) -> str:
     return _literal(work.family_file or work.family)
 
 
-def _out(work: Work, role: str) -> list[str]:
+def _out(work: JobSpec, role: str) -> list[str]:
     """The arguments that depend on where the job's results go."""
     if not work.out:
         return []

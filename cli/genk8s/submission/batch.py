@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from genk8s.submission import settings, syntax
+from genk8s.submission import flag_parsing, settings
 from genk8s.submission.flags import Flags
-from genk8s.submission.work import Work
+from genk8s.submission.job_spec import JobSpec
 from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, find_stored_family
@@ -40,13 +40,13 @@ def refuse_other_flags(task: str, flags: Flags, model: ModelFlags) -> None:
             raise UserError(f"--{name} means nothing to a job that is to {task}. Leave it out.")
 
 
-def batch_work(task: str, words: Sequence[str], flags: Flags, model: ModelFlags, find: Callable[[str], str]) -> Work:
+def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags, find: Callable[[str], str]) -> JobSpec:
     """`words` are the arguments after the task's name, and `find` gives the run that a job's name stands for."""
     count = len(USAGES[task].split())
     if len(words) < count:
         raise UserError(f"Write it as: genk8s submit {task} {USAGES[task]} [KEY=VALUE]...")
     if task == "prepare":
-        work = dataclasses.replace(flags.work(words[0], words[2:], task), source=syntax.location(words[1]))
+        work = dataclasses.replace(flags.work(words[0], words[2:], task), source=flag_parsing.location(words[1]))
         work = settings.with_checked_settings(work, flags.config_file)
         # Where `genk8s submit` then looks for the preset's data.
         name = settings.resolve(work, None).data.name
@@ -54,13 +54,13 @@ def batch_work(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
             raise UserError("Say where the data go, with --out s3://bucket/data/NAME.")
         return dataclasses.replace(work, data_name=name or "")
 
-    run = syntax.location(find(words[0])).rstrip("/")
+    run = flag_parsing.location(find(words[0])).rstrip("/")
     overrides = [*words[1:], *([f"sample.input={model.input}"] if model.input else ())]
     parse_overrides(overrides)
     work = flags.work(model.family or _family_of(run), overrides, task)
-    find_family(work.family_at_desk)
+    find_family(work.local_family)
     out = work.out or (f"{run}/samples/{work.name}" if task == "sample" else run)
-    others = [syntax.location(find(other)).rstrip("/") for other in model.companions or ()]
+    others = [flag_parsing.location(find(other)).rstrip("/") for other in model.companions or ()]
     return dataclasses.replace(work, source=run, companions=others, step=model.step, count=model.count, out=out)
 
 

@@ -6,7 +6,7 @@ from typing import List, Optional
 
 from torchx.specs import AppDef
 
-from genk8s.submission import app, settings, work
+from genk8s.submission import app, job_spec, settings
 from genk8s.submission.flags import Flags
 
 
@@ -25,7 +25,7 @@ def train(
     memory: Optional[str] = None,
     env: Optional[List[str]] = None,
     volumes: Optional[List[str]] = None,
-    grace: int = work.GRACE_SECONDS,
+    grace: int = job_spec.GRACE_SECONDS,
     code: Optional[str] = None,
 ) -> AppDef:
     """Train a model family under the elastic launcher.

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import Cluster, Manifest, RefusedError, resource_of
+from genk8s.cluster.client import Cluster, KubeObject, RefusedError, resource_of
 from genk8s_trainers.errors import Genk8sError
 
 
-def create(cluster: Cluster, objects: list[Manifest]) -> None:
+def create(cluster: Cluster, objects: list[KubeObject]) -> None:
     """The workload, which is the first object, is made last: no GPU is held until all that it needs is there."""
     workload, *parts = objects
-    tried: list[Manifest] = []
+    tried: list[KubeObject] = []
     with removing_on_failure(cluster, tried):
         for manifest in (*parts, workload):
             tried.append(manifest)
@@ -28,7 +28,7 @@ def create(cluster: Cluster, objects: list[Manifest]) -> None:
 
 
 @contextlib.contextmanager
-def removing_on_failure(cluster: Cluster, objects: list[Manifest]) -> Iterator[None]:
+def removing_on_failure(cluster: Cluster, objects: list[KubeObject]) -> Iterator[None]:
     """Ctrl-C and a lost answer count too. An object of the same name from another submission is left alone."""
     try:
         yield
@@ -48,6 +48,6 @@ def removing_on_failure(cluster: Cluster, objects: list[Manifest]) -> Iterator[N
         raise
 
 
-def _submission(manifest: Manifest) -> str | None:
+def _submission(manifest: KubeObject) -> str | None:
     job_id: str | None = manifest["metadata"].get("annotations", {}).get(labels.JOB_ID)
     return job_id

@@ -1,18 +1,17 @@
-"""From the flags that every kind of job shares to its `Work`."""
+"""From the flags that every kind of job shares to its `JobSpec`."""
 
 import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from genk8s.describe import printable
-from genk8s.submission import syntax
-from genk8s.submission.work import Work, new_name
-from genk8s_trainers import family_files
-from genk8s_trainers.code import pack_code, reference_in
+from genk8s.submission import flag_parsing
+from genk8s.submission.job_spec import JobSpec, new_name
+from genk8s.terminal.run_summary import printable
 from genk8s_trainers.config.merge import refuse_secret
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import find_family
+from genk8s_trainers.family import find_family, from_file
+from genk8s_trainers.family.code_bundle import pack_code, reference_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +35,14 @@ class Flags:
     def config_file(self) -> Path | None:
         return Path(self.config) if self.config else None
 
-    def work(self, family: str, overrides: Sequence[str], task: str = "train") -> Work:
+    def work(self, family: str, overrides: Sequence[str], task: str = "train") -> JobSpec:
         """`family` is a name, or `path/to/file.py:Name`."""
         for key, _, value in (override.partition("=") for override in overrides):
             refuse_secret(key, value)
-        min_nodes, max_nodes = syntax.node_range(self.nodes)
+        min_nodes, max_nodes = flag_parsing.node_range(self.nodes)
         folder, key, file = self._code_of(family)
         family = find_family(family).name if file else family
-        return Work(
+        return JobSpec(
             task=task,
             family=family,
             family_file=file,
@@ -51,22 +50,22 @@ class Flags:
             code_key=key,
             preset=self.preset or "",
             overrides=list(overrides),
-            out=syntax.location(self.out or ""),
+            out=flag_parsing.location(self.out or ""),
             name=new_name(family if task == "train" else f"{task}-{family}") if self.name is None else self.name,
-            image=syntax.image(self.image or ""),
+            image=flag_parsing.image(self.image or ""),
             min_nodes=min_nodes,
             max_nodes=max_nodes,
-            gpus=syntax.at_least(0, self.gpus, "--gpus"),
-            procs=max(self.gpus, 1) if self.procs is None else syntax.at_least(1, self.procs, "--procs"),
-            cpu=syntax.cores(self.cpu or ""),
-            memory=syntax.memory(self.memory or ""),
-            env=syntax.environment(self.env or ()),
-            volumes=[syntax.volume(volume) for volume in self.volumes or ()],
-            grace=syntax.at_least(1, self.grace, "--grace"),
+            gpus=flag_parsing.at_least(0, self.gpus, "--gpus"),
+            procs=max(self.gpus, 1) if self.procs is None else flag_parsing.at_least(1, self.procs, "--procs"),
+            cpu=flag_parsing.cores(self.cpu or ""),
+            memory=flag_parsing.memory(self.memory or ""),
+            env=flag_parsing.environment(self.env or ()),
+            volumes=[flag_parsing.volume(volume) for volume in self.volumes or ()],
+            grace=flag_parsing.at_least(1, self.grace, "--grace"),
         )
 
     def _code_of(self, family: str) -> tuple[str, str, str]:
-        if not family_files.is_reference(family):
+        if not from_file.is_reference(family):
             if self.code:
                 raise UserError(f"--code is for a family in a file, and {family} is not. Give it as file.py:Name.")
             return "", "", ""

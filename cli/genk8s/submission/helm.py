@@ -10,11 +10,11 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from genk8s.cluster.client import CONFIG_MAP, SECRET, Cluster, Manifest, explain_refusal
+from genk8s.cluster.client import CONFIG_MAP, SECRET, Cluster, KubeObject, explain_refusal
 from genk8s.cluster.releases import JOB_CHART, forget_release
 from genk8s.submission.creation import removing_on_failure
 from genk8s.submission.defaults import camel_case
-from genk8s.submission.pods import Job
+from genk8s.submission.pods import JobPlan
 from genk8s_trainers.errors import Genk8sError, UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -38,7 +38,7 @@ def chart_folder(name: str) -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parents[1] / "charts" / name
 
 
-def chart_values(job: Job) -> dict[str, Any]:
+def chart_values(job: JobPlan) -> dict[str, Any]:
     work = job.work
     if work is None:
         raise UserError("The job chart runs only the component genk8s.train. Leave out via=helm.")
@@ -56,11 +56,11 @@ def _camel_keys(values: dict[str, Any]) -> dict[str, Any]:
     return {camel_case(name): value for name, value in values.items()}
 
 
-def template(job: Job) -> str:
+def template(job: JobPlan) -> str:
     return _helm("template", job, [], {})
 
 
-def install(cluster: Cluster, job: Job, objects: list[Manifest]) -> None:
+def install(cluster: Cluster, job: JobPlan, objects: list[KubeObject]) -> None:
     """`objects` are those that the chart will make, to be removed if it fails."""
     driver = os.environ.get("HELM_DRIVER") or _driver(cluster)
     flags = [f"--kube-context={cluster.context}"] if cluster.context else []
@@ -84,7 +84,7 @@ def _driver(cluster: Cluster) -> str:
     )
 
 
-def _helm(action: str, job: Job, flags: list[str], environment: dict[str, str]) -> str:
+def _helm(action: str, job: JobPlan, flags: list[str], environment: dict[str, str]) -> str:
     values = json.dumps(chart_values(job), ensure_ascii=False)
     program = shutil.which("helm")
     if program is None:

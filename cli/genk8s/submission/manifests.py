@@ -7,8 +7,8 @@ import yaml
 from torchx.specs import AppDef, Role
 
 from genk8s.cluster import client, labels
-from genk8s.cluster.client import Manifest, Resource
-from genk8s.submission.pods import Job, rendezvous_pod, worker_pod
+from genk8s.cluster.client import KubeObject, Resource
+from genk8s.submission.pods import JobPlan, rendezvous_pod, worker_pod
 from genk8s_trainers.errors import UserError
 
 # Training decides for itself when to give up, so these only end a pod that can never start.
@@ -18,7 +18,7 @@ _BATCH_FAILURES_A_POD = 3
 _TERMINATED = 143
 
 
-def render(job: Job, app: AppDef) -> list[Manifest]:
+def render(job: JobPlan, app: AppDef) -> list[KubeObject]:
     """The workload, then what it needs."""
     workers, *others = app.roles
     if others and not (job.work and [role.name for role in others] == [labels.RENDEZVOUS]):
@@ -32,15 +32,15 @@ def render(job: Job, app: AppDef) -> list[Manifest]:
     return objects
 
 
-def _object(job: Job, resource: Resource, spec: Manifest, role: str = labels.WORKER) -> Manifest:
-    metadata: Manifest = {"name": job.name if role == labels.WORKER else labels.rendezvous_name(job.name)}
+def _object(job: JobPlan, resource: Resource, spec: KubeObject, role: str = labels.WORKER) -> KubeObject:
+    metadata: KubeObject = {"name": job.name if role == labels.WORKER else labels.rendezvous_name(job.name)}
     if job.namespace:
         metadata["namespace"] = job.namespace
     metadata |= {"labels": job.labels(role), "annotations": {labels.JOB_ID: job.job_id}}
     return {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata, "spec": spec}
 
 
-def _workload(job: Job, role: Role, spec: Manifest) -> Manifest:
+def _workload(job: JobPlan, role: Role, spec: KubeObject) -> KubeObject:
     workload = _object(job, client.WORKLOADS[job.placement.kind], spec)
     annotations = workload["metadata"]["annotations"]
     annotations[labels.NODES] = f"{_least(role)}:{role.num_replicas}"
@@ -59,7 +59,7 @@ def _least(role: Role) -> int:
     return int(role.min_replicas or role.num_replicas)
 
 
-def _pytorch_job(job: Job, role: Role) -> list[Manifest]:
+def _pytorch_job(job: JobPlan, role: Role) -> list[KubeObject]:
     from kubeflow import training as models
     from kubernetes.client import ApiClient
 
@@ -88,11 +88,11 @@ def _pytorch_job(job: Job, role: Role) -> list[Manifest]:
     return [_workload(job, role, ApiClient().sanitize_for_serialization(spec))]
 
 
-def _procs(job: Job, role: Role) -> int:
+def _procs(job: JobPlan, role: Role) -> int:
     return job.work.procs if job.work else max(role.resource.gpu, 1)
 
 
-def _indexed_job(job: Job, role: Role) -> list[Manifest]:
+def _indexed_job(job: JobPlan, role: Role) -> list[KubeObject]:
     size = {"completions": role.num_replicas, "parallelism": role.num_replicas, "suspend": bool(job.placement.queue)}
     objects = [_workload(job, role, size | _job_spec(job, role))]
     if not job.work:
@@ -102,14 +102,14 @@ def _indexed_job(job: Job, role: Role) -> list[Manifest]:
     return objects
 
 
-def _failures_allowed(job: Job, role: Role) -> int:
+def _failures_allowed(job: JobPlan, role: Role) -> int:
     if not job.work:
         return int(role.max_retries)
     return _TRAINING_FAILURES if job.work.trains else _BATCH_FAILURES_A_POD * job.work.max_nodes
 
 
-def _job_spec(job: Job, role: Role) -> Manifest:
-    def on_exit(action: str, code: int) -> Manifest:
+def _job_spec(job: JobPlan, role: Role) -> KubeObject:
+    def on_exit(action: str, code: int) -> KubeObject:
         container = labels.WORKER_CONTAINER[job.placement.kind]
         return {"action": action, "onExitCodes": {"containerName": container, "operator": "In", "values": [code]}}
 
@@ -126,7 +126,7 @@ def _job_spec(job: Job, role: Role) -> Manifest:
     return spec | {"template": worker_pod(job, role)}
 
 
-def _train_job(job: Job, role: Role) -> list[Manifest]:
+def _train_job(job: JobPlan, role: Role) -> list[KubeObject]:
     """Ports and failure policies fit only in a runtime, so each job has its own."""
     trainer = {"metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}}
     nodes = {"name": "node", "replicas": 1, "template": trainer | {"spec": _job_spec(job, role)}}
@@ -142,7 +142,7 @@ def _train_job(job: Job, role: Role) -> list[Manifest]:
     return [_workload(job, role, spec), _object(job, client.TRAINING_RUNTIME, runtime)]
 
 
-def _rendezvous(job: Job, role: Role) -> list[Manifest]:
+def _rendezvous(job: JobPlan, role: Role) -> list[KubeObject]:
     server = {"backoffLimit": _RENDEZVOUS_FAILURES, "template": rendezvous_pod(job, role)}
     service = {
         "clusterIP": "None",
@@ -155,21 +155,21 @@ def _rendezvous(job: Job, role: Role) -> list[Manifest]:
     ]
 
 
-def _network_policy(job: Job, workers: Role) -> Manifest:
+def _network_policy(job: JobPlan, workers: Role) -> KubeObject:
     """Neither the rendezvous nor the ranks ask who connects, so only the job's own pods may."""
     own_pods = {"podSelector": {"matchLabels": {labels.JOB: job.name}}}
-    ingress: list[Manifest] = [{"from": [own_pods]}]
+    ingress: list[KubeObject] = [{"from": [own_pods]}]
     if labels.METRICS_PORT_NAME in workers.port_map:
         ingress.append({"ports": [{"port": labels.METRICS_PORT_NAME, "protocol": "TCP"}]})
     return _object(job, client.NETWORK_POLICY, own_pods | {"policyTypes": ["Ingress"], "ingress": ingress})
 
 
-def worker_template(objects: list[Manifest]) -> Manifest:
+def worker_template(objects: list[KubeObject]) -> KubeObject:
     """The workers' pod template among rendered objects."""
     spec = objects[0]["spec"]
     if objects[0]["kind"] == client.TRAIN_JOB.kind:
         spec = objects[1]["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]
-    template: Manifest = spec.get("pytorchReplicaSpecs", {}).get("Worker", spec)["template"]
+    template: KubeObject = spec.get("pytorchReplicaSpecs", {}).get("Worker", spec)["template"]
     return template
 
 
@@ -186,5 +186,5 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def to_yaml(objects: list[Manifest]) -> str:
+def to_yaml(objects: list[KubeObject]) -> str:
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

@@ -10,7 +10,7 @@ import yaml
 from genk8s_trainers.config.files import MAX_BYTES, read_config_file
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.secrets import holds_secret, is_secret_variable
-from genk8s_trainers.text import decode_text
+from genk8s_trainers.utils.text import decode_text
 
 OWN_CONTAINER = "worker"
 """What a patch calls our container, whose real name depends on the kind of job."""

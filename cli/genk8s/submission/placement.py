@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, List  # noqa: UP035  (TorchX compares option types with typing's.)
 
 from genk8s.cluster.client import WORKLOADS
-from genk8s.submission import syntax
+from genk8s.submission import flag_parsing
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.patch import read_patch
 from genk8s_trainers.errors import unknown
@@ -60,15 +60,15 @@ class Placement:
         account, queue, priority = (given.get(name, "") for name in ("service_account", "queue", "priority"))
         return cls(
             kind=given.get("kind", ""),
-            secrets=[syntax.object_name(name, "--secret") for name in given.get("secrets", ())],
-            service_account=account and syntax.object_name(account, "--service-account"),
-            pull_secrets=[syntax.object_name(name, "--pull-secret") for name in given.get("pull_secrets", ())],
-            node_selector=syntax.node_selector(given.get("node_selector", ())),
-            tolerations=[syntax.toleration(taint) for taint in given.get("tolerations", ())],
+            secrets=[flag_parsing.object_name(name, "--secret") for name in given.get("secrets", ())],
+            service_account=account and flag_parsing.object_name(account, "--service-account"),
+            pull_secrets=[flag_parsing.object_name(name, "--pull-secret") for name in given.get("pull_secrets", ())],
+            node_selector=flag_parsing.node_selector(given.get("node_selector", ())),
+            tolerations=[flag_parsing.toleration(taint) for taint in given.get("tolerations", ())],
             spot="spot" in given,
-            queue=queue and syntax.label_value(queue, "--queue"),
-            priority=priority and syntax.label_value(priority, "--priority"),
-            resources=syntax.resources(given.get("resources", ())),
+            queue=queue and flag_parsing.label_value(queue, "--queue"),
+            priority=priority and flag_parsing.label_value(priority, "--priority"),
+            resources=flag_parsing.resources(given.get("resources", ())),
             ipc_lock="ipc_lock" in given,
             pod_patch=read_patch(Path(given["pod_patch"])) if "pod_patch" in given else {},
         )

@@ -8,11 +8,11 @@ from typing import Any
 from torchx.specs import Role, VolumeMount, macros
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import Manifest
+from genk8s.cluster.client import KubeObject
 from genk8s.submission.defaults import Defaults
+from genk8s.submission.job_spec import GRACE_SECONDS, OWN_MOUNTS, JobSpec
 from genk8s.submission.patch import OWN_CONTAINER, apply_patch
 from genk8s.submission.placement import Placement
-from genk8s.submission.work import GRACE_SECONDS, OWN_MOUNTS, Work
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.secrets import FROM_SECRET
 from genk8s_trainers.store import is_remote
@@ -31,13 +31,13 @@ _STAND_IN_FOR_INDEX = "\0"
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class JobPlan:
     """Everything that a job's objects are made from, the roles apart."""
 
     name: str
     job_id: str
     namespace: str | None
-    work: Work | None
+    work: JobSpec | None
     """None for an app that another component made."""
     placement: Placement
     defaults: Defaults
@@ -46,7 +46,7 @@ class Job:
         return {labels.JOB: self.name, labels.ROLE: role}
 
 
-def worker_pod(job: Job, role: Role) -> Manifest:
+def worker_pod(job: JobPlan, role: Role) -> KubeObject:
     placement, defaults = job.placement, job.defaults
     pod = _pod(job, role, labels.WORKER, OWN_CONTAINER)
     spec, container = pod["spec"], pod["spec"]["containers"][0]
@@ -83,7 +83,7 @@ def worker_pod(job: Job, role: Role) -> Manifest:
     return pod
 
 
-def mount_of(pod: Manifest, location: str) -> Manifest | None:
+def mount_of(pod: KubeObject, location: str) -> KubeObject | None:
     """The mount that holds a path of the worker, unless it is one of our own, which end with the pod."""
     path = PurePosixPath(posixpath.normpath(location))
     mounts = pod["spec"]["containers"][0].get("volumeMounts", ())
@@ -92,7 +92,7 @@ def mount_of(pod: Manifest, location: str) -> Manifest | None:
     return nearest if nearest and nearest["name"] not in OWN_MOUNTS else None
 
 
-def rendezvous_pod(job: Job, role: Role) -> Manifest:
+def rendezvous_pod(job: JobPlan, role: Role) -> KubeObject:
     pod = _pod(job, role, labels.RENDEZVOUS, labels.RENDEZVOUS)
     pod["metadata"]["annotations"] = {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -106,7 +106,7 @@ def rendezvous_pod(job: Job, role: Role) -> Manifest:
     return pod
 
 
-def _pod(job: Job, role: Role, role_label: str, container_name: str) -> Manifest:
+def _pod(job: JobPlan, role: Role, role_label: str, container_name: str) -> KubeObject:
     """What all our pods share. It meets the `restricted` Pod Security level."""
     role = macros.Values("", job.name, _STAND_IN_FOR_INDEX, "MASTER_ADDR").apply(role)
     volumes, mounts = _volumes(role)
@@ -149,7 +149,7 @@ def _pod(job: Job, role: Role, role_label: str, container_name: str) -> Manifest
     return {"metadata": {"labels": job.labels(role_label)}, "spec": _without_empty(spec)}
 
 
-def _environment(job: Job, role: Role) -> list[Manifest]:
+def _environment(job: JobPlan, role: Role) -> list[KubeObject]:
     fields, variables = {"GENK8S_ADDRESS": "status.podIP", "GENK8S_NODE": "spec.nodeName"}, job.defaults.environment()
     if not job.work:
         kind = job.placement.kind
@@ -163,7 +163,7 @@ def _environment(job: Job, role: Role) -> list[Manifest]:
     return [*(entry for entry in from_pod if entry["name"] not in variables), *given]
 
 
-def _resources(role: Role) -> Manifest:
+def _resources(role: Role) -> KubeObject:
     """No CPU limit, which would only throttle; a memory limit if an amount was named."""
     wanted = role.resource
     least_cpu, least_memory = (str(2 * wanted.gpu), f"{8 * wanted.gpu}Gi") if wanted.gpu > 0 else ("250m", "1Gi")
@@ -173,12 +173,12 @@ def _resources(role: Role) -> Manifest:
     return {"requests": requests} | ({"limits": {"memory": memory}} if memory else {})
 
 
-def _volumes(role: Role) -> tuple[list[Manifest], list[Manifest]]:
-    volumes: list[Manifest] = [
+def _volumes(role: Role) -> tuple[list[KubeObject], list[KubeObject]]:
+    volumes: list[KubeObject] = [
         {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
         {"name": "scratch", "emptyDir": {}},
     ]
-    mounts: list[Manifest] = [{"name": name, "mountPath": path} for name, path in OWN_MOUNTS.items()]
+    mounts: list[KubeObject] = [{"name": name, "mountPath": path} for name, path in OWN_MOUNTS.items()]
     # The kubelet cannot mount one claim as two volumes.
     names: dict[str, str] = {}
     for mount in role.mounts:
@@ -191,7 +191,7 @@ def _volumes(role: Role) -> tuple[list[Manifest], list[Manifest]]:
     return volumes, mounts
 
 
-def _place(spec: Manifest, node_selector: dict[str, str], tolerations: list[Manifest]) -> None:
+def _place(spec: KubeObject, node_selector: dict[str, str], tolerations: list[KubeObject]) -> None:
     if node_selector:
         spec["nodeSelector"] = node_selector
     # By default a pod stays five minutes on a node that is gone.
@@ -209,5 +209,5 @@ def _distinct(names: list[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _without_empty(fields: dict[str, Any]) -> Manifest:
+def _without_empty(fields: dict[str, Any]) -> KubeObject:
     return {key: value for key, value in fields.items() if value not in ("", [])}

@@ -14,25 +14,25 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Schedule
 from torchx.specs import AppDef, AppDryRunInfo, runopts
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import Cluster, Manifest, NoClusterError, RefusedError, check_namespace
-from genk8s.describe import printable
+from genk8s.cluster.client import Cluster, KubeObject, NoClusterError, RefusedError, check_namespace
 from genk8s.submission import creation, helm, manifests
-from genk8s.submission.app import completed, work_of
+from genk8s.submission.app import completed, spec_of
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.defaults import Defaults
+from genk8s.submission.job_spec import JobSpec, new_name
 from genk8s.submission.placement import OPTIONS, Placement
-from genk8s.submission.pods import Job
-from genk8s.submission.work import Work, new_name
-from genk8s_trainers.code import pack_code, upload_code
+from genk8s.submission.pods import JobPlan
+from genk8s.terminal.run_summary import printable
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.family.code_bundle import pack_code, upload_code
 
-_GLANCE_SECONDS = 3.0
+_QUICK_LOOKUP_SECONDS = 3.0
 
 
 @dataclasses.dataclass
 class Submission:
-    job: Job
-    objects: list[Manifest]
+    job: JobPlan
+    objects: list[KubeObject]
     options: Mapping[str, Any]
     missed_defaults: Genk8sError | None
     """Why the namespace's defaults could not be read. The objects can then be shown, but not created."""
@@ -55,7 +55,7 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         """A role needs no resources: there are defaults."""
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[Submission]:
-        placement, work = Placement.from_options(cfg), work_of(app)
+        placement, work = Placement.from_options(cfg), spec_of(app)
         if work and not work.trains:
             if placement.kind not in ("", "job"):
                 raise UserError(f"A job that is to {work.task} is always a plain Job. Leave --kind out.")
@@ -69,7 +69,7 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
             check_namespace(namespace)
         needs_defaults = work is not None and not (work.image and work.out)
         try:
-            cluster = Cluster(namespace, cfg.get("context"), *(() if needs_defaults else (_GLANCE_SECONDS,)))
+            cluster = Cluster(namespace, cfg.get("context"), *(() if needs_defaults else (_QUICK_LOOKUP_SECONDS,)))
             namespace = cluster.namespace
             defaults = Defaults.read(cluster) or defaults
         except (NoClusterError, RefusedError) as error:
@@ -81,7 +81,7 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         if work:
             work = work.completed(defaults, namespace)
             app = completed(app, work)
-        job = Job(name, work.job_id if work else secrets.token_hex(8), namespace, work, placement, defaults)
+        job = JobPlan(name, work.job_id if work else secrets.token_hex(8), namespace, work, placement, defaults)
         objects = manifests.render(job, app)
         return AppDryRunInfo(Submission(job, objects, cfg, missed), _as_yaml)
 
@@ -102,12 +102,12 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         return f"{job.namespace}:{job.name}"
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
-        from genk8s.submission.following import describe_job
+        from genk8s.submission.torchx_status import describe_job
 
         return describe_job(*self._locate(app_id))
 
     def list(self) -> list[ListAppResponse]:
-        from genk8s.submission.following import list_jobs
+        from genk8s.submission.torchx_status import list_jobs
 
         return list_jobs(Cluster(None, self._context))
 
@@ -122,14 +122,14 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         should_tail: bool = False,
         streams: Stream | None = None,
     ) -> Iterable[str]:
-        from genk8s.submission.following import replica_lines
+        from genk8s.submission.torchx_status import replica_lines
 
         if until or streams not in (None, Stream.COMBINED):
             raise UserError("Kubernetes keeps one stream of a pod's log, and reads it to its end.")
         return replica_lines(*self._locate(app_id), k, regex, since, should_tail)
 
     def _cancel_existing(self, app_id: str) -> None:
-        from genk8s.operate.steering import cancel
+        from genk8s.operate.control import cancel
 
         cancel(*self._locate(app_id))
 
@@ -156,7 +156,7 @@ def _check(cluster: Cluster, submission: Submission) -> None:
         print(f"genk8s: warning: {printable(warning)}", file=sys.stderr)
 
 
-def _upload_code(work: Work) -> None:
+def _upload_code(work: JobSpec) -> None:
     code = pack_code(Path(work.code_folder))
     if code.key != work.code_key:
         raise UserError(f"A file in {work.code_folder} changed just now. Submit again; if it is a log, git-ignore it.")

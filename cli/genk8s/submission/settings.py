@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from genk8s.submission.work import METRICS_PORT, Work
+from genk8s.submission.job_spec import METRICS_PORT, JobSpec
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import parse_overrides
@@ -19,9 +19,9 @@ from genk8s_trainers.runs.settings import latest_settings
 from genk8s_trainers.store import is_remote
 
 
-def resolve(work: Work, own: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
+def resolve(work: JobSpec, own: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
     """The checked config. `own` holds the settings of the run, if that exists already."""
-    config = find_family(work.family_at_desk).resolve(work.preset or MAIN_PRESET, config_file, work.overrides, own)
+    config = find_family(work.local_family).resolve(work.preset or MAIN_PRESET, config_file, work.overrides, own)
     if work.trains:
         config.check_world_size(work.max_nodes * work.procs)
     if config.train.device == "cuda" and not work.gpus:
@@ -30,7 +30,7 @@ def resolve(work: Work, own: Mapping[str, Any] | None, config_file: Path | None 
     return config
 
 
-def with_checked_settings(work: Work, config_file: Path | None) -> Work:
+def with_checked_settings(work: JobSpec, config_file: Path | None) -> JobSpec:
     """Check the config. A pod cannot read the file, so what it sets travels as overrides."""
     try:
         config = resolve(work, None, config_file)
@@ -49,7 +49,7 @@ def with_checked_settings(work: Work, config_file: Path | None) -> Work:
     return dataclasses.replace(work, overrides=[f"{key}={value}" for key, value in given.items()])
 
 
-def _stored_settings(work: Work) -> dict[str, Any] | None:
+def _stored_settings(work: JobSpec) -> dict[str, Any] | None:
     if is_remote(work.out):
         with contextlib.suppress(Genk8sError):
             return latest_settings(Run(work.out, retry_seconds=0), work.family)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from genk8s_trainers.families.ebm import FAMILY
-from genk8s_trainers.families.ebm.about import FACTOR, About
-from genk8s_trainers.families.ebm.model import PictureDenoiser, PlaneDenoiser
+from genk8s_trainers.families.ebm.metadata import FACTOR, DataMetadata
+from genk8s_trainers.families.ebm.model import ImageDenoiser, PlaneDenoiser
 from genk8s_trainers.families.ebm.plane import DENSITIES, Box
 from genk8s_trainers.families.ebm.schedule import levels_of
 from tests.support.vectors import Vector
@@ -35,7 +35,7 @@ def sampling(preset="blender64", **changes):
     return dataclasses.replace(FAMILY.resolve(preset).sample, **changes)
 
 
-def picture_config(original):
+def image_config(original):
     same = ("num_channels", "channel_mult", "num_res_blocks", "attention_resolutions", "num_heads", "dropout")
     same += ("num_head_channels", "num_heads_upsample", "use_scale_shift_norm", "resblock_updown", "learn_sigma")
     settings = {f"model.{key}": original[key] for key in same} | {
@@ -47,10 +47,10 @@ def picture_config(original):
     return FAMILY.restore(settings)
 
 
-def picture_model(vector):
+def image_model(vector):
     sizes = [int(size) for size in (vector.config["num_classes"] or "").split(",") if size]
-    about = About(ENCODERS[vector.config["dataset"]] if sizes else "none", sizes)
-    model = PictureDenoiser(picture_config(vector.config), about)
+    metadata = DataMetadata(ENCODERS[vector.config["dataset"]] if sizes else "none", sizes)
+    model = ImageDenoiser(image_config(vector.config), metadata)
     assert list(model.network.state_dict()) == list(vector.shapes)
     model.network.load_state_dict(vector.weights())
     return model
@@ -58,7 +58,7 @@ def picture_model(vector):
 
 def plane_model(vector, form="energy_dae", factors="ab"):
     config = FAMILY.resolve("notebook_product", None, [f"model.form={form}"])
-    model = PlaneDenoiser(config, About(FACTOR, [len(factors)]))
+    model = PlaneDenoiser(config, DataMetadata(FACTOR, [len(factors)]))
     model.network.load_state_dict({name: tensor for name, tensor in vector.weights().items() if name[0] in factors})
     return model
 

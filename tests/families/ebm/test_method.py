@@ -10,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from genk8s_trainers.engine.gradients import compiled
 from genk8s_trainers.families.ebm import FAMILY
-from genk8s_trainers.families.ebm.about import FACTOR, About
 from genk8s_trainers.families.ebm.annealing import anneal
 from genk8s_trainers.families.ebm.composition import Composition, Point, Term
 from genk8s_trainers.families.ebm.mcmc import Chains
-from genk8s_trainers.families.ebm.model import PictureDenoiser, PlaneDenoiser
+from genk8s_trainers.families.ebm.metadata import FACTOR, DataMetadata
+from genk8s_trainers.families.ebm.model import ImageDenoiser, PlaneDenoiser
 from genk8s_trainers.families.ebm.schedule import kept_levels, levels_of
 from tests.families.ebm.cases import COSINE, PLANE_LEVELS, Exact, product_hits, sampling
 
@@ -38,7 +38,7 @@ def run_on_normal(sampler, shape, **changes):
 
 def tiny_model(*overrides):
     """With no layer at zero."""
-    model = PictureDenoiser(FAMILY.resolve("tiny", None, overrides), About("class", [3]))
+    model = ImageDenoiser(FAMILY.resolve("tiny", None, overrides), DataMetadata("class", [3]))
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     return model.eval()
@@ -165,7 +165,7 @@ def test_checkpointing_changes_no_gradient_at_a_size_that_needs_padding(form):
 
 def test_an_energy_of_several_buckets_compiles_under_ddp(tmp_path):
     config = FAMILY.resolve("demo", None, ["model.mlp.n_layers=1", "model.mlp.h_dim=400"])
-    model, points = PlaneDenoiser(config, About(FACTOR, [1])), torch.randn(4, 1, 2)
+    model, points = PlaneDenoiser(config, DataMetadata(FACTOR, [1])), torch.randn(4, 1, 2)
     for parameter in model.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)
 

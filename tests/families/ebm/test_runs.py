@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from genk8s_trainers.batch.meeting import StoredModel
 from genk8s_trainers.batch.sample import Sample
-from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.batch.shared_job import StoredModel
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm import FAMILY
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from tests.families.using import command, samples
 from tests.support.training import train, weights_of

@@ -3,19 +3,19 @@ import torch
 import torch.nn.functional as F
 
 from genk8s_trainers.families.ebm import FAMILY
-from genk8s_trainers.families.ebm.about import About
 from genk8s_trainers.families.ebm.annealing import clean_guess, reverse_step
 from genk8s_trainers.families.ebm.composition import Composition, Point, Term
 from genk8s_trainers.families.ebm.mcmc import Chains
-from genk8s_trainers.families.ebm.model import PictureDenoiser
+from genk8s_trainers.families.ebm.metadata import DataMetadata
+from genk8s_trainers.families.ebm.model import ImageDenoiser
 from genk8s_trainers.families.ebm.schedule import levels_of
 from genk8s_trainers.networks.guided_unet import GuidedUNet
 from tests.families.ebm.cases import (
     COSINE,
     PLANE_LEVELS,
     EbmVector,
-    picture_config,
-    picture_model,
+    image_config,
+    image_model,
     plane_model,
     sampling,
 )
@@ -83,7 +83,7 @@ def check_pass(vector, network, seen, loss):
 )
 def test_unets(name):
     vector = EbmVector(name)
-    model = picture_model(vector)
+    model = image_model(vector)
     network, clean, noise, t = model.network, vector["x0"], vector["noise"], vector["t"]
     label = (vector["y"].view(len(t), -1), vector["mask"]) if "y" in vector.arrays else (None, None)
     vector.check("x_t", noisy := model.noisy(clean, noise, t))
@@ -100,7 +100,7 @@ def test_unets(name):
 def test_the_upsamplers_network():
     """The family refuses to train it, but its trunk is the one that flowsr uses."""
     vector = EbmVector("upsampler")
-    network = GuidedUNet(picture_config(vector.config).model, 8, 6, 6)
+    network = GuidedUNet(image_config(vector.config).model, 8, 6, 6)
     network.load_state_dict(vector.weights())
     seen = watch(vector, network)
     output = network(torch.cat([vector["x_t"], F.interpolate(vector["low_res"], 8, mode="bilinear")], 1), vector["t"])
@@ -110,7 +110,7 @@ def test_the_upsamplers_network():
 
 def test_blender64_has_the_originals_tensors():
     with torch.device("meta"):
-        network = PictureDenoiser(FAMILY.resolve("blender64"), About("class", [3])).network
+        network = ImageDenoiser(FAMILY.resolve("blender64"), DataMetadata("class", [3])).network
     assert list(shapes_of(network.state_dict()).items()) == list(shapes_file("ebm", "blender64")["weights"].items())
     assert sum(parameter.numel() for parameter in network.parameters()) == 125_121_667
 
@@ -118,7 +118,7 @@ def test_blender64_has_the_originals_tensors():
 @torch.no_grad()
 def test_a_guided_product_of_labels(feed):
     vector = EbmVector("compose_image")
-    model, level, x = picture_model(vector), levels_of("linear", 100)[70], vector["x"]
+    model, level, x = image_model(vector), levels_of("linear", 100)[70], vector["x"]
     terms = [Term(model, label.view(1, 1)) for label in vector["labels"]]
     outputs = model.branches(x, level.t, [*(term.condition for term in terms), None])
     vector.check("energies", model.energy_terms(x, outputs).sum((1, 2, 3, 4)))

@@ -11,7 +11,7 @@ from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
 from genk8s_trainers.families.flowsr.degrading import enlarged
 from genk8s_trainers.families.flowsr.losses import times_of, weights_of
 from genk8s_trainers.families.flowsr.model import Flow
-from genk8s_trainers.families.flowsr.preparing import TILE, records_of
+from genk8s_trainers.families.flowsr.prepare import TILE, records_of
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
 from genk8s_trainers.families.flowsr.samplers import rk45
 from genk8s_trainers.families.flowsr.tiling import tiles
@@ -23,7 +23,7 @@ def tiny(*overrides):
     return Flow(FAMILY.resolve("tiny", None, overrides))
 
 
-def test_rk45_gives_each_picture_what_it_gets_alone():
+def test_rk45_gives_each_image_what_it_gets_alone():
     rates, start = torch.tensor([0.1, 4.0, 30.0]).view(3, 1, 1, 1), torch.linspace(-1, 1, 36).view(3, 3, 2, 2)
 
     def solved(chosen):
@@ -59,7 +59,7 @@ def test_tiles_keep_each_pixel_once_from_inside_what_they_see(height, width, sid
 
 
 @pytest.mark.parametrize("size", [(8, 200_000), (12_000, 16_000)])
-def test_tiles_of_a_thin_or_huge_picture_are_small_and_cost_little_more_than_its_area(size):
+def test_tiles_of_a_thin_or_huge_image_are_small_and_cost_little_more_than_its_area(size):
     areas = [rows.length * columns.length for rows, columns in tiles(*size, 256, 32)]
     assert max(areas) <= 2 * 256**2
     assert sum(areas) < 2 * size[0] * size[1]
@@ -78,7 +78,7 @@ def test_noise_is_standard_and_the_same_through_every_window():
 
 @pytest.mark.parametrize("operator", ["ir.mode=bicubic", "ir.mode=nearest", "ir.degradation=sr_avp"])
 @torch.no_grad()
-def test_tiles_start_from_the_same_picture_and_noise_as_the_whole(operator):
+def test_tiles_start_from_the_same_image_and_noise_as_the_whole(operator):
     # A new network predicts no velocity, so the result is the start.
     def start(*overrides):
         model = tiny(operator, "ir.scale_factor=3", "sample.refield=4", *overrides)
@@ -92,17 +92,17 @@ def test_tiles_start_from_the_same_picture_and_noise_as_the_whole(operator):
 
 @settings(max_examples=25)
 @given(st.integers(1, 700), st.integers(1, 700), st.integers(1, TILE), st.integers(0, 99))
-def test_a_crop_is_a_window_of_its_picture_from_five_tiles_at_most(height, width, size, seed):
+def test_a_crop_is_a_window_of_its_image_from_five_tiles_at_most(height, width, size, seed):
     rows, columns = np.indices((height, width))
-    picture = np.stack([rows % 256, columns % 256, rows // 256 * 16 + columns // 256], 2).astype(np.uint8)
-    records, read = [*records_of(255 - picture, 0, False), *records_of(picture, 0, False)], []
+    image = np.stack([rows % 256, columns % 256, rows // 256 * 16 + columns // 256], 2).astype(np.uint8)
+    records, read = [*records_of(255 - image, 0, False), *records_of(image, 0, False)], []
     source = Tiles(lambda numbers: read.extend(numbers) or [records[n] for n in numbers], len(records), "")
     index = len(records) // 2 + seed % (len(records) // 2)
     (crop,) = Crops(source, size, True, False).batch(np.array([index]), np.random.default_rng(seed))["pixels"].numpy()
     row, column, tile = crop[0, 0].tolist()
     top, left = row + tile // 16 * 256, column + tile % 16 * 256
     assert crop.shape == (size, size, 3)
-    assert np.array_equal(crop[:height, :width], picture[top : top + size, left : left + size])
+    assert np.array_equal(crop[:height, :width], image[top : top + size, left : left + size])
     assert len(read) <= 5
 
 

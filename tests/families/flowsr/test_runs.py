@@ -1,4 +1,4 @@
-"""What a user does: training on their pictures, upscaling them, scoring, and bringing the original's files."""
+"""What a user does: training on their images, upscaling them, scoring, and bringing the original's files."""
 
 import dataclasses
 
@@ -7,18 +7,18 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from genk8s_trainers.batch.meeting import StoredModel
 from genk8s_trainers.batch.sample import Sample
+from genk8s_trainers.batch.shared_job import StoredModel
 from genk8s_trainers.data import PreparedData
-from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr import FAMILY
-from genk8s_trainers.families.flowsr.importing import original_tensors
+from genk8s_trainers.families.flowsr.convert import original_tensors
 from genk8s_trainers.families.flowsr.model import Flow
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.inputs import check_inputs, default_data_path
+from genk8s_trainers.interop.weights import Weights, read_weights
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.settings import changed_fixed_keys, latest_settings
-from genk8s_trainers.weights import Weights, read_weights
 from tests.families.using import command
 from tests.support.lpips import write_lpips_files
 from tests.support.programs import TEST_FILES, invoke
@@ -32,7 +32,7 @@ def train_tiny(out, *overrides):
     return train(out, "metrics.port=null", *overrides, family="flowsr", preset="tiny").training
 
 
-def picture(path, height, width, seed=0):
+def image(path, height, width, seed=0):
     path.parent.mkdir(parents=True, exist_ok=True)
     pixels = np.random.default_rng(seed).integers(40, 216, (-(-height // 4), -(-width // 4), 3), dtype=np.uint8)
     Image.fromarray(pixels := pixels.repeat(4, 0).repeat(4, 1)[:height, :width]).save(path)
@@ -71,7 +71,7 @@ def test_scores_do_not_depend_on_the_batch(run):
 
 
 def test_bicubic_is_pillows_and_padding_is_not_scored(run, tmp_path):
-    pixels = picture(tmp_path / "val/a.png", 32, 36)
+    pixels = image(tmp_path / "val/a.png", 32, 36)
     write_lpips_files(tmp_path, "alex")
     lpips = ("ir.calc_LPIPS=true", f"lpips.folder={tmp_path}")
     found = scores(run, f"data.val_path={tmp_path / 'val'}", "data.val_img_size=64", *lpips)
@@ -87,8 +87,8 @@ def test_files_of_any_size_keep_their_names_and_do_not_affect_each_other(run, tm
     sizes = {"a.png": (1, 1), "a.BMP": (5, 9), "sub/été.png": (41, 23), "grid.png": (4, 4), "thin.png": (1, 300)}
     sizes |= {f"many/{number}.png": (2, 3) for number in range(14)}
     for name, size in sizes.items():
-        picture(tmp_path / "in" / name, *size)
-    (tmp_path / "in/broken.jpg").write_bytes(b"no picture")
+        image(tmp_path / "in" / name, *size)
+    (tmp_path / "in/broken.jpg").write_bytes(b"no image")
     (tmp_path / "in/notes.txt").write_text("stray")
     files = upscaled(run, tmp_path / "in", tmp_path / "out", "sample.min_size=32", "sample.refield=8")
     assert len(files) == len(sizes) + 1
@@ -102,7 +102,7 @@ def test_files_of_any_size_keep_their_names_and_do_not_affect_each_other(run, tm
 
 
 def test_grey_alpha_16_bits_and_exif_give_the_result_of_a_plain_file(run, tmp_path):
-    plain = Image.fromarray(grey := picture(tmp_path / "in/plain.png", 6, 9)[..., 0])
+    plain = Image.fromarray(grey := image(tmp_path / "in/plain.png", 6, 9)[..., 0])
     plain.convert("RGB").save(tmp_path / "in/plain.png")
     plain.save(tmp_path / "in/grey.PNG")
     plain.convert("RGBA").save(tmp_path / "in/alpha.png")
@@ -115,28 +115,28 @@ def test_grey_alpha_16_bits_and_exif_give_the_result_of_a_plain_file(run, tmp_pa
 
 
 @pytest.mark.parametrize("out", [".", "results"])
-def test_results_may_lie_among_the_pictures_and_are_not_upscaled_again(run, tmp_path, out):
+def test_results_may_lie_among_the_images_and_are_not_upscaled_again(run, tmp_path, out):
     for name in ("a.png", "a.jpg", "sub/b.png"):
-        picture(tmp_path / name, 2, 2)
+        image(tmp_path / name, 2, 2)
     for _ in range(2):
         assert set(upscaled(run, tmp_path, tmp_path / out)) == {
             *("a.png_x2.png", "a.jpg_x2.png", "sub/b_x2.png", "grid.png")
         }
-    picture(tmp_path / "sub/c.png", 2, 2)
+    image(tmp_path / "sub/c.png", 2, 2)
     (tmp_path / out / "sub/c_x2.png").write_text("mine")
     with pytest.raises(UserError, match=r"c_x2.png exists"):
         upscaled(run, tmp_path, tmp_path / out)
     assert (tmp_path / out / "sub/c_x2.png").read_text() == "mine"
 
 
-def test_a_job_upscales_every_picture_as_the_desk_does_though_a_whole_part_is_broken(run, tmp_path):
+def test_a_job_upscales_every_image_as_the_desk_does_though_a_whole_part_is_broken(run, tmp_path):
     def job(source, name):
         model = StoredModel(str(run), None, [f"sample.input={source}", "sample.batch=16"])
         Sample(model, str(tmp_path / f"{name}.meeting"), None, str(out := tmp_path / name))()
         return {str(file.relative_to(out)): np.asarray(Image.open(file)) for file in out.rglob("*.png")}
 
     for number in range(32):
-        picture(tmp_path / f"in/{number % 2}/{number}.png", 2, 2, seed=number)
+        image(tmp_path / f"in/{number % 2}/{number}.png", 2, 2, seed=number)
     (tmp_path / "in/z.png").write_text("broken")
     files = job(tmp_path / "in", "job")
     assert len(files) == 33
@@ -147,9 +147,9 @@ def test_a_job_upscales_every_picture_as_the_desk_does_though_a_whole_part_is_br
         job(tmp_path / "in/0", "none")
 
 
-def test_whole_pictures_are_held_out_and_small_ones_train(tmp_path):
+def test_whole_images_are_held_out_and_small_ones_train(tmp_path):
     for number, size in enumerate([(300, 520), (300, 520), (1, 200), (300, 520)]):
-        picture(tmp_path / f"photos/{number}.png", *size, seed=number)
+        image(tmp_path / f"photos/{number}.png", *size, seed=number)
     (tmp_path / "photos/9.png").write_text("The last file cannot be the one that is held out.")
     command("prepare", "flowsr", tmp_path / "photos", "--out", tmp_path / "data", "--procs", 1, "data.held_out=1e-9")
     data = PreparedData(str(tmp_path / "data"))
@@ -161,14 +161,14 @@ def test_whole_pictures_are_held_out_and_small_ones_train(tmp_path):
 
 def test_a_flat_validation_folder_counts_beside_training_classes(tmp_path):
     for name in ("train/cats/a.png", "train/dogs/a.png", "val/b.png", "val/c.png"):
-        picture(tmp_path / "photos" / name, 12, 12)
+        image(tmp_path / "photos" / name, 12, 12)
     task = train_tiny(tmp_path / "run", f"data.path={tmp_path / 'photos'}", "train.steps=1").task
     assert (len(task.load_data()), len(task.load_held_out())) == (2, 2)
 
 
 def test_classes(tmp_path):
     for name in ("cats/a.png", "cats/b.png", "dogs/a.png"):
-        picture(tmp_path / "photos" / name, 12, 12)
+        image(tmp_path / "photos" / name, 12, 12)
     settings = (f"data.path={tmp_path / 'photos'}", "data.held_out=0", "train.steps=5")
     with pytest.raises(UserError, match=r"Set model.num_classes=2"):
         train_tiny(tmp_path / "few", *settings, "model.num_classes=1")
@@ -215,7 +215,7 @@ def test_a_checkpoint_imports_exports_and_fine_tunes_by_its_averages(run, checkp
     assert changed_fixed_keys(latest_settings(Run(str(tmp_path / "b"))), FAMILY.resolve("tiny")) == []
     with pytest.raises(UserError, match="Add --input"):
         command("sample", tmp_path / "b", "--out", tmp_path / "out")
-    picture(tmp_path / "sharp/a.png", 12, 12)
+    image(tmp_path / "sharp/a.png", 12, 12)
     sharp = f"data.val_path={tmp_path / 'sharp'}"
     assert scores(tmp_path / "b", sharp) | {"loss": 0} == pytest.approx(scores(run, sharp) | {"loss": 0}, rel=1e-4)
 

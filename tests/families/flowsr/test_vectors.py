@@ -17,12 +17,12 @@ from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
 from genk8s_trainers.families.flowsr.degrading import enlarged, mirrored, perturbed, shrunk
 from genk8s_trainers.families.flowsr.losses import times_of
 from genk8s_trainers.families.flowsr.model import Flow
-from genk8s_trainers.families.flowsr.preparing import area_resized, records_of
+from genk8s_trainers.families.flowsr.prepare import area_resized, records_of
 from genk8s_trainers.families.flowsr.samplers import euler, rk45, solve
 from genk8s_trainers.families.flowsr.task import FlowSrTask
 from genk8s_trainers.families.flowsr.tiling import tiles
+from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.networks.pixels import as_images
-from genk8s_trainers.original import Original
 from tests.support.lpips import write_lpips_files
 from tests.support.vectors import Vector, shapes_file, shapes_of
 
@@ -191,7 +191,7 @@ def test_rk45(tolerance):
         calls.append(float(times))
         return 3 * times * (vector["cond"] - x) + 2 * torch.sin(4 * x + 9 * times)
 
-    # The original takes a whole batch as one state, so here it is one picture.
+    # The original takes a whole batch as one state, so here it is one image.
     vector.check(f"{tolerance}/out", rk45(field, vector["x0"][None], 0.001, 1.0, tolerance)[0])
     vector.check(f"{tolerance}/nfe", len(calls))
     # An attempt looks at 1/5 of its step and at its end, which tells where it began.

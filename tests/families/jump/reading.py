@@ -4,7 +4,7 @@ import numpy as np
 
 from genk8s_trainers.data import Source
 from genk8s_trainers.families.jump import FAMILY
-from genk8s_trainers.families.jump.sources.preparer import JumpPreparer
+from genk8s_trainers.families.jump.prepare import JumpPreparer
 
 
 def read(path, *overrides):

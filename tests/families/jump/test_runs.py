@@ -12,19 +12,19 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from genk8s_trainers.batch.meeting import StoredModel
 from genk8s_trainers.batch.prepare import Prepare
 from genk8s_trainers.batch.sample import Sample
-from genk8s_trainers.engine.exchange import exported, import_run
-from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.batch.shared_job import StoredModel
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump import FAMILY
 from genk8s_trainers.families.jump.datasets import Data
 from genk8s_trainers.families.jump.task import JumpTask
-from genk8s_trainers.original import Original
+from genk8s_trainers.inference.import_export import exported, import_run
+from genk8s_trainers.inference.load import load_trained
+from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.interop.weights import read_weights
 from genk8s_trainers.runs import Run
-from genk8s_trainers.weights import read_weights
-from tests.support.painter import write_pictures
+from tests.support.painter import write_images
 from tests.support.programs import TEST_FILES
 from tests.support.training import train
 
@@ -87,7 +87,7 @@ def test_prepared_data_refuse_other_settings_for_reading_them(tmp_path):
     Prepare("jump", config, str(tmp_path / "t.csv"), str(tmp_path / "data"))()
 
     def names(*settings):
-        return Data(FAMILY.resolve("tiny", None, [f"data.path={tmp_path / 'data'}", *settings])).about().names
+        return Data(FAMILY.resolve("tiny", None, [f"data.path={tmp_path / 'data'}", *settings])).metadata().names
 
     assert names() == names("data.table.ignore=c,b") == names("data.layout=table") == ["a", "d"]
     for setting in ("data.table.ignore=a", "data.table.header=false", "data.text.max_words=5", "data.layout=texts"):
@@ -129,10 +129,10 @@ def test_documents_list_their_strongest_words_first(tmp_path):
     assert previews(tmp_path / "run") == {"histograms.png", "top-words.txt"}
 
 
-def test_pictures_train_a_unet_and_come_back_as_pictures(tmp_path):
+def test_images_train_a_unet_and_come_back_as_images(tmp_path):
     settings = ["data.image_size=4", "model.ch_multipliers=1", "train.global_batch=4", "diffusion.timesteps=4"]
-    pictures = write_pictures(tmp_path / "pictures", 6)
-    model = trained(tmp_path / "run", f"data.path={pictures}", *settings, "sample.progress_every=2")
+    images = write_images(tmp_path / "pictures", 6)
+    model = trained(tmp_path / "run", f"data.path={images}", *settings, "sample.progress_every=2")
     sizes = {name: Image.open(io.BytesIO(content)).size for name, content in samples(model, 1).items()}
     assert sizes.pop("grid.png")
     assert sizes == {"000000.png": (4, 4), "progress/000000.png": (12, 4)}

@@ -140,9 +140,9 @@ def test_cifar_in_both_versions(tmp_path):
 
 
 def test_celeba_is_cropped_to_the_face(tmp_path):
-    picture = Image.new("RGB", (178, 218))
-    picture.paste((9, 99, 199), (25, 57, 153, 185))
-    picture.save(tmp_path / "face.png")
+    image = Image.new("RGB", (178, 218))
+    image.paste((9, 99, 199), (25, 57, 153, 185))
+    image.save(tmp_path / "face.png")
     folder = write(tmp_path / "set", {"list_eval_partition.txt": "000001.jpg 0"})
     zipped(folder / "img_align_celeba.zip", {"img_align_celeba/000001.png": (tmp_path / "face.png").read_bytes()})
     _, images = read(folder)

@@ -17,11 +17,11 @@ from scipy import sparse
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump import FAMILY
-from genk8s_trainers.families.jump.about import About
 from genk8s_trainers.families.jump.data_config import JumpDataConfig, TableConfig
-from genk8s_trainers.families.jump.results import as_csv
+from genk8s_trainers.families.jump.metadata import DataMetadata
+from genk8s_trainers.families.jump.outputs import as_csv
+from genk8s_trainers.families.jump.prepare import JumpPreparer
 from genk8s_trainers.families.jump.sources.binary_tables import read_array
-from genk8s_trainers.families.jump.sources.preparer import JumpPreparer
 from genk8s_trainers.families.jump.sources.text_tables import read_table
 from tests.families.jump.reading import read
 
@@ -122,14 +122,14 @@ def test_an_ambiguous_table_names_the_setting_that_decides(tmp_path, content, se
 @given(arrays(np.float32, st.tuples(st.integers(1, 5), st.integers(1, 4)), elements=st.integers(0, 10**6).map(float)))
 def test_what_is_written_reads_back(values):
     names = [f"x{column}" for column in range(values.shape[1])]
-    content = as_csv(sparse.csr_array(values), About("table", [len(names)], names), range(len(values)))
+    content = as_csv(sparse.csr_array(values), DataMetadata("table", [len(names)], names), range(len(values)))
     table = read_table("samples.csv", content, JumpDataConfig())
     assert (table.names, table.values.toarray().tolist()) == (names, values.tolist())
 
 
 def test_a_name_that_would_run_as_a_formula_is_written_as_text():
     names = ["=1+1", "+a", "-b", "@c", " =d", "e=f", "g,h"]
-    content = as_csv(sparse.csr_array(np.ones((1, 7))), About("table", [7], names), [0])
+    content = as_csv(sparse.csr_array(np.ones((1, 7))), DataMetadata("table", [7], names), [0])
     assert content.decode().splitlines()[0] == "'=1+1,'+a,'-b,'@c,' =d,e=f,\"g,h\""
 
 

@@ -10,13 +10,13 @@ import trimesh
 from PIL import Image
 
 from genk8s_trainers.data import BrokenItem, Source
-from genk8s_trainers.data.preparing import Preparation
+from genk8s_trainers.data.prepare import Preparation
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.agreement import agreement
 from genk8s_trainers.families.mira.cameras import limits_of, rays_of
 from genk8s_trainers.families.mira.datasets import TrainingViews, open_objects
 from genk8s_trainers.families.mira.meshes import read_mesh
-from genk8s_trainers.families.mira.preparing import ObjectPreparer
+from genk8s_trainers.families.mira.prepare import ObjectPreparer
 from genk8s_trainers.families.mira.views import squared, unpack
 from tests.families.mira.parts import BALL, RADIUS, RED, broken, prepare, tiny, write_object
 
@@ -61,7 +61,7 @@ def test_bad_views_and_objects_are_named_and_skipped(tmp_path, caplog):
     )
     for name, reason in [
         ("000.png", "it has no camera"),
-        ("001.npy", "it has no picture"),
+        ("001.npy", "it has no image"),
         *[(f"00{number}.png", "its camera is not a rigid pose") for number in (2, 3, 5)],
         ("004.png", "its camera is not a 3x4"),
         ("006.png", "it is empty"),
@@ -251,7 +251,7 @@ def test_a_compressed_glb_is_called_so(tmp_path):
 
 
 @pytest.mark.parametrize("size", [(40, 20), (20, 40), (300, 3)])
-def test_a_picture_is_padded_with_white_and_not_stretched(size):
+def test_a_image_is_padded_with_white_and_not_stretched(size):
     dark = squared(Image.new("RGB", size), 20)[..., 0] < 255
     expected = [max(1, 20 * side // max(size)) for side in size]
     assert [dark.any(0).sum(), dark.any(1).sum()] == expected and dark[9:11, 9:11].any()

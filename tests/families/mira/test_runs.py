@@ -12,16 +12,16 @@ import trimesh
 from PIL import Image
 
 from genk8s.report.previews import previews_of
-from genk8s_trainers.batch.meeting import StoredModel
 from genk8s_trainers.batch.sample import Sample
-from genk8s_trainers.engine.stored import load_trained
+from genk8s_trainers.batch.shared_job import StoredModel
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira import FAMILY
 from genk8s_trainers.families.mira.encoders import VitEncoder
+from genk8s_trainers.inference.load import load_trained
+from genk8s_trainers.interop.weights import read_weights
 from genk8s_trainers.monitoring.trackers.base import Context
 from genk8s_trainers.monitoring.trackers.tensorboard import TensorBoardTracker
 from genk8s_trainers.runs import Run
-from genk8s_trainers.weights import read_weights
 from tests.families.mira.parts import tiny, write_clip
 from tests.families.using import command
 from tests.support.lpips import write_lpips_files
@@ -91,7 +91,7 @@ def test_lpips_and_clip_are_scored_when_they_are_given(run, clip, tmp_path):
     assert scores["lpips"] > 0 and 0 < scores["clip_similarity"] < 1
 
 
-def test_a_picture_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run, tmp_path):
+def test_a_image_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run, tmp_path):
     pixels = np.zeros((8, 4, 4), np.uint8)
     pixels[2:6] = (200, 0, 0, 255)
     Image.fromarray(pixels).save(tmp_path / "tall [1].png")
@@ -106,7 +106,7 @@ def test_a_picture_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run
     assert trimesh.load(tmp_path / "plain/000000-mesh.glb", force="mesh").volume > 0.1
 
 
-def test_a_job_writes_the_desks_files_and_a_broken_picture_keeps_its_number(run, tmp_path):
+def test_a_job_writes_the_desks_files_and_a_broken_image_keeps_its_number(run, tmp_path):
     (source := tmp_path / "pictures").mkdir()
     Image.new("L", (5, 9), 90).save(source / "a.png")
     (source / "b.png").write_bytes(b"x")

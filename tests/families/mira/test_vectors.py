@@ -78,7 +78,7 @@ def targets_of(vector):
 
 @pytest.mark.parametrize("name", ["forward", "forward_packed"])
 @pytest.mark.parametrize("chunk", [10**6, 700])
-def test_tokens_give_the_originals_planes_pictures_and_gradients_in_any_chunks(name, chunk):
+def test_tokens_give_the_originals_planes_images_and_gradients_in_any_chunks(name, chunk):
     vector, seen = Vector("mira", name), {}
     model = model_of(vector, loss__lpips_weight=0, render__chunk_points=chunk)
     for module in vector.names("act/"):
@@ -95,7 +95,7 @@ def test_the_whole_loss_is_the_originals_but_for_the_range_that_lpips_gets(tmp_p
     vector = Vector("mira", "train_step")
     model = model_of(vector, lpips__folder=write_lpips_files(tmp_path, "alex", vector.weights()).folder)
     # This undoes our 2x - 1, and only that.
-    model.lpips.register_forward_pre_hook(lambda _, pictures: tuple((each + 1) / 2 for each in pictures))
+    model.lpips.register_forward_pre_hook(lambda _, images: tuple((each + 1) / 2 for each in images))
     vector.check("planes", planes := model.transformer(vector["tokens"], vector["source_camera"]))
     vector.check("images_rgb", (views := render(model.renderer, planes, vector)).rgb)
     check_gradients(vector, model.loss(views, targets_of(vector))["loss"], dict(model.named_parameters()))

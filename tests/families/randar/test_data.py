@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.randar import FAMILY, coding
+from genk8s_trainers.families.randar import FAMILY, metadata
 from genk8s_trainers.families.randar.datasets import StoredCodes
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.inputs import check_inputs, default_data_path
+from genk8s_trainers.interop.weights import read_weights
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import open_store
-from genk8s_trainers.weights import read_weights
 from tests.families.tokenizers import save_stripes, save_tokenizer
 from tests.families.using import prepare, samples
 from tests.support.training import train
@@ -41,7 +41,7 @@ def everything(records):
 
 
 @pytest.mark.parametrize("kind", ["llamagen", "maskgit"])
-def test_the_views_are_the_codes_of_the_picture_and_of_its_mirror_image(kind, tmp_path):
+def test_the_views_are_the_codes_of_the_image_and_of_its_mirror_image(kind, tmp_path):
     pixels, tokenizer = torch.from_numpy(save_stripes(tmp_path / "in")), save_tokenizer("vq.pt", kind)
     data = prepare("in", "codes", "tokenizer.path=vq.pt")
     expected = tokenizer.encode(torch.stack([pixels, pixels.flip(2)], 1).flatten(0, 1)).reshape(24, 2, 16)
@@ -58,13 +58,13 @@ def test_each_visit_takes_one_of_the_ten_crops(tmp_path):
     np.testing.assert_array_equal(visits.unique(dim=0), np.unique(views, axis=0))
 
 
-def test_raw_pictures_train_and_their_held_out_ones_are_what_is_scored(tmp_path):
+def test_raw_images_train_and_their_held_out_ones_are_what_is_scored(tmp_path):
     pixels = save_stripes(tmp_path / "in")
     train_on("in", "data.held_out=0.3")
     task = load_trained(Run("run")).task
     real = everything(task.load_real_pictures())["pixels"]
     assert len(real) == len(task.load_held_out()) == 24 - len(task.load_data()) > 0
-    assert all((picture == pixels).all((1, 2, 3)).any() for picture in real)
+    assert all((image == pixels).all((1, 2, 3)).any() for image in real)
 
 
 def test_the_originals_codes_are_the_same_from_a_folder_a_tar_or_llamagens_layout(tmp_path):
@@ -148,7 +148,7 @@ def test_a_run_carries_a_small_tokenizer_and_refuses_another(tmp_path):
 
 
 def test_a_large_tokenizer_stays_in_the_buckets_weights(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr(coding, "CARRIED_BYTES", 1000)
+    monkeypatch.setattr(metadata, "CARRIED_BYTES", 1000)
     save_codes(tmp_path / "in")
     config, weights = FAMILY.resolve("main"), open_store(f"{bucket}/weights")
     default_data_path(config, bucket)
@@ -199,8 +199,8 @@ def test_data_whose_labels_mean_other_classes_are_refused(tmp_path):
 
 
 def test_only_imported_numbers_stand_for_any_class():
-    imported, folders = (coding.Coding(32, 16, ["0", "1", "2"], digest=digest) for digest in (None, "x"))
-    later = coding.Coding(32, 16, ["1", "2"], digest="x")
+    imported, folders = (metadata.Coding(32, 16, ["0", "1", "2"], digest=digest) for digest in (None, "x"))
+    later = metadata.Coding(32, 16, ["1", "2"], digest="x")
     imported.check_same_labels(later, "data")
     later.check_same_labels(imported, "data")
     with pytest.raises(UserError, match="Class 0 is '1' in data, but '0'"):

@@ -10,7 +10,7 @@ from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.engine.worker import train_alone
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar import FAMILY
-from genk8s_trainers.request import resolve_request
+from genk8s_trainers.family.run_spec import resolve_run_spec
 from genk8s_trainers.runs import Run
 from tests.families.randar.models import random_model
 from tests.families.tokenizers import save_stripes, save_tokenizer
@@ -64,7 +64,7 @@ def test_an_import_samples_trains_on_and_exports_the_originals_tensors(tensors):
     assert {"--max-iters", "--no-compile", "ema", "accelerator.gradient_accumulation_steps"} <= report["ignored"].keys()
     assert samples("run")["000000.png"].shape == (8, 8, 3)
 
-    request = resolve_request("randar", None, None, [], "run")
+    request = resolve_run_spec("randar", None, None, [], "run")
     assert (request.config.optim.lr, request.config.schedule.name) == (0.01, "linear")
     train_alone(request.family, request.config, "run")
     assert command("export", "run", "--out", "last.safetensors")["step"] == 3

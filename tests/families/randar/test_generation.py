@@ -74,7 +74,7 @@ def test_extrapolation_matches_the_original_and_decodes_its_last_step_too(guided
     assert logits.shape[1] == 36
 
 
-def test_extrapolation_puts_an_ordinary_picture_on_the_even_cells():
+def test_extrapolation_puts_an_ordinary_image_on_the_even_cells():
     model = random_model(position_order="raster")
     coarse = []
     model.tok_embeddings.register_forward_hook(lambda _module, inputs, _output: coarse.append(inputs[0]))

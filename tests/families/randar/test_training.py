@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from genk8s_trainers.engine.schedules import lr_factor
-from genk8s_trainers.engine.stored import load_trained
 from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.datasets import InMemory
 from genk8s_trainers.families.randar.task import RandarTask
+from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from tests.families.randar.models import model_of, random_model
 from tests.support.training import train

@@ -14,8 +14,8 @@ from genk8s_trainers.families.vq.config import AdversarialConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.task import VqTask
 from genk8s_trainers.inputs import check_inputs, default_data_path
-from genk8s_trainers.networks.frozen import digest_of, frozen_tokenizer
-from genk8s_trainers.weights import read_weights
+from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.networks.tokenizers.load import digest_of, frozen_tokenizer
 from tests.families.using import command, samples
 from tests.support.lpips import write_lpips_files
 from tests.support.training import train, weights_of

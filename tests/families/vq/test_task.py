@@ -7,10 +7,10 @@ from PIL import Image
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.vq import FAMILY
 from genk8s_trainers.families.vq.task import VqTask
-from genk8s_trainers.networks.frozen import frozen_tokenizer
-from genk8s_trainers.networks.llamagen import USAGE_BUFFER
+from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.networks.tokenizers.llamagen import USAGE_BUFFER
+from genk8s_trainers.networks.tokenizers.load import frozen_tokenizer
 from genk8s_trainers.runs import Run
-from genk8s_trainers.weights import read_weights
 from tests.families.tokenizers import save_stripes
 from tests.families.using import command, prepare, samples
 from tests.support.training import train, weights_of
@@ -21,13 +21,13 @@ def folder(tmp_path_factory):
     """Holds `pictures`, and the run `vq` that was trained on them."""
     folder = tmp_path_factory.mktemp("vq")
     save_stripes(folder / "pictures", 48)
-    settings = [f"data.path={folder}/pictures", "data.held_out=0.3", "model.codebook_l2_norm=false", "train.steps=40"]
+    settings = [f"data.path={folder}/images", "data.held_out=0.3", "model.codebook_l2_norm=false", "train.steps=40"]
     settings += ["train.micro_batch=8", "preview.every_steps=40", "checkpoint.keep_steps=1"]
     train(folder / "vq", *settings, family="vq", preset="tiny")
     return folder
 
 
-def test_it_learns_to_reconstruct_held_out_pictures(folder):
+def test_it_learns_to_reconstruct_held_out_images(folder):
     first, last = (command("eval", folder / "vq", "--step", step, "eval.count=0")["scores"] for step in (1, 40))
     assert last["psnr"] > first["psnr"] + 1
     assert 1 / 16 < last["codebook_usage"] <= 1
@@ -54,7 +54,7 @@ def test_a_sample_is_the_reconstruction_of_the_input(folder, tmp_path):
     drawn = samples(folder / "vq", f"sample.input={tmp_path}", indices=range(1, 9))
     assert list(drawn) == ["000001.png", "000002.png", "grid.png"]
     np.testing.assert_allclose(drawn["000002.png"], tokenizer.decode(tokenizer.encode(pixels))[2], atol=1)
-    with pytest.raises(UserError, match="not a picture"):
+    with pytest.raises(UserError, match="not an image"):
         samples(folder / "vq", f"sample.input={tmp_path}/a broken one.png")
 
 
@@ -95,7 +95,7 @@ def test_the_demo_trains_on_its_own_photographs(tmp_path):
     assert samples(tmp_path, indices=range(1))["000000.png"].std() > 0
 
 
-def test_pictures_that_were_prepared_too_small_are_refused(tmp_path):
+def test_images_that_were_prepared_too_small_are_refused(tmp_path):
     save_stripes(tmp_path / "in")
     command("prepare", "vq", tmp_path / "in", "--out", tmp_path / "data", "--preset", "tiny", "data.image_size=4")
 

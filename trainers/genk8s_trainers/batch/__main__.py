@@ -12,15 +12,15 @@ import traceback
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from genk8s_trainers.code import use_code
-from genk8s_trainers.data.layout import read_manifest
+from genk8s_trainers.data.format import read_manifest
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
+from genk8s_trainers.family.code_bundle import use_code
+from genk8s_trainers.family.run_spec import Parser
 from genk8s_trainers.inputs import default_data_path
-from genk8s_trainers.logs import log_to_stdout
-from genk8s_trainers.pod import FAILED, LEFT, TRY_AGAIN, fail
-from genk8s_trainers.request import Parser
 from genk8s_trainers.store import open_store
+from genk8s_trainers.utils.logging import log_to_stdout
+from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
 
 if TYPE_CHECKING:
     from genk8s_trainers.batch.prepare import Prepare
@@ -51,10 +51,10 @@ def _parser() -> Parser:
 
 def _work(options: argparse.Namespace) -> "tuple[Prepare | Sample | Score, str]":
     """What to do, and the setting of its device."""
-    from genk8s_trainers.batch.meeting import StoredModel
     from genk8s_trainers.batch.prepare import Prepare
     from genk8s_trainers.batch.sample import Sample
     from genk8s_trainers.batch.score import Score
+    from genk8s_trainers.batch.shared_job import StoredModel
 
     needed = {"prepare": ("family", "out"), "sample": ("job_id", "out"), "eval": ("job_id",)}[options.task]
     if missing := [f"--{name.replace('_', '-')}" for name in needed if not getattr(options, name)]:
@@ -67,22 +67,22 @@ def _work(options: argparse.Namespace) -> "tuple[Prepare | Sample | Score, str]"
         return Prepare(family.reference, dataclasses.asdict(config), options.source, options.out), config.train.device
     run = options.source.rstrip("/")
     model = StoredModel(run, options.step, options.overrides, options.family, options.companions)
-    meeting, train = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings()
+    shared_dir, train = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings()
     train.use_gpus(options.gpus)
     model.overrides, device = [*model.overrides, f"train.device={train.device}"], train.device
     if options.task == "sample":
-        return Sample(model, meeting, options.count, options.out), device
-    return Score(model, meeting, f"{run}/evaluations/features"), device
+        return Sample(model, shared_dir, options.count, options.out), device
+    return Score(model, shared_dir, f"{run}/evaluations/features"), device
 
 
 def _is_done(work: "Prepare | Sample | Score") -> bool:
-    from genk8s_trainers.batch.meeting import Meeting
     from genk8s_trainers.batch.prepare import Prepare
+    from genk8s_trainers.batch.shared_job import SharedJob
 
     return (
         read_manifest(open_store(work.out)) is not None
         if isinstance(work, Prepare)
-        else Meeting(work.meeting).is_over()
+        else SharedJob(work.shared_dir).is_over()
     )
 
 
@@ -92,7 +92,7 @@ def main() -> int:
     log_to_stdout()
     try:
         from genk8s_trainers.batch.processes import count_processes, helped_by
-        from genk8s_trainers.engine.world import require_gpus
+        from genk8s_trainers.distributed.world import require_gpus
 
         options = _parser().parse_intermixed_args()
         if options.code:

@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 from genk8s_trainers.batch.processes import configure_process
+from genk8s_trainers.data.prepare import BROKEN, Preparation
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN
-from genk8s_trainers.data.preparing import BROKEN, Preparation
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
-from genk8s_trainers.progress import Progress
 from genk8s_trainers.store import open_store
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
+from genk8s_trainers.utils.progress import Progress
 
 
 @dataclasses.dataclass

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from genk8s_trainers.config.schema import TrainConfig
-from genk8s_trainers.engine.machine import configure_torch
-from genk8s_trainers.engine.world import count_gpus, pick_device
+from genk8s_trainers.distributed.torch_setup import configure_torch
+from genk8s_trainers.distributed.world import count_gpus, pick_device
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.limits import check_process_count
-from genk8s_trainers.logs import log_to_stdout
+from genk8s_trainers.utils.logging import log_to_stdout
+from genk8s_trainers.utils.process import check_process_count
 
 _LEAVE_SECONDS = 5.0
 

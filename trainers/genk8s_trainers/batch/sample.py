@@ -13,18 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from genk8s_trainers.batch.meeting import Meeting, Report, StoredModel
-from genk8s_trainers.engine.sampling import evaluating, open_ledger
+from genk8s_trainers.batch.shared_job import Report, SharedJob, StoredModel
+from genk8s_trainers.config.schema import MAX_SAMPLES
+from genk8s_trainers.distributed.work_sharing import MOST_PARTS, Sharing, even_ranges
+from genk8s_trainers.engine.previews import evaluating
 from genk8s_trainers.engine.seeding import seed_all
-from genk8s_trainers.engine.sharing import MOST_PARTS, Sharing, even_ranges
-from genk8s_trainers.engine.stored import Trained
 from genk8s_trainers.engine.task import File
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.inference.load import Trained
+from genk8s_trainers.inference.samples import open_ledger
 from genk8s_trainers.inputs import RETRY_SECONDS
-from genk8s_trainers.limits import MOST_SAMPLES
-from genk8s_trainers.progress import LoggedProgress
 from genk8s_trainers.store import Store, open_store
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
+from genk8s_trainers.utils.progress import LoggedProgress
 
 _JOINED = (".npz", ".csv")
 
@@ -32,17 +33,17 @@ _JOINED = (".npz", ".csv")
 @dataclasses.dataclass
 class Sample:
     model: StoredModel
-    meeting: str
+    shared_dir: str
     count: int | None
     """None takes the family's usual count."""
     out: str
 
     def __post_init__(self) -> None:
-        if self.count is not None and not 1 <= self.count <= MOST_SAMPLES:
-            raise UserError(f"--count must be between 1 and {MOST_SAMPLES:,}, not {self.count}.")
+        if self.count is not None and not 1 <= self.count <= MAX_SAMPLES:
+            raise UserError(f"--count must be between 1 and {MAX_SAMPLES:,}, not {self.count}.")
 
     def __call__(self) -> Report:
-        return Meeting(self.meeting).hold(self.model, self._sample)
+        return SharedJob(self.shared_dir).hold(self.model, self._sample)
 
     def _sample(self, trained: Trained, sharing: Sharing) -> Report:
         task, out, progress = trained.task, open_store(self.out, RETRY_SECONDS), LoggedProgress("Drew", "samples")

@@ -5,16 +5,16 @@ import logging
 import math
 from typing import Any
 
-from genk8s_trainers.batch.meeting import Meeting, Report, StoredModel
-from genk8s_trainers.data.layout import digest_of
+from genk8s_trainers.batch.shared_job import Report, SharedJob, StoredModel
+from genk8s_trainers.data.format import digest_of
+from genk8s_trainers.distributed.work_sharing import Sharing
 from genk8s_trainers.engine.evaluation import DISTANCE, Evaluator
-from genk8s_trainers.engine.sharing import Sharing
-from genk8s_trainers.engine.stored import Trained
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.inference.load import Trained
 from genk8s_trainers.inputs import RETRY_SECONDS
-from genk8s_trainers.progress import LoggedProgress, Progress
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import StoreError, open_store
+from genk8s_trainers.utils.progress import LoggedProgress, Progress
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,15 @@ _TITLES = {DISTANCE: "FD-DINOv2", "loss": "held-out loss"}
 @dataclasses.dataclass
 class Score:
     model: StoredModel
-    meeting: str
+    shared_dir: str
     cache: str | None = None
-    """Where the features of real pictures are kept, if not on this machine."""
+    """Where the features of real images are kept, if not on this machine."""
 
     def __call__(self, progress: Progress | None = None) -> Report:
         progress = progress or LoggedProgress("Scored", "batches")
-        return Meeting(self.meeting).hold(self.model, lambda trained, sharing: self._score(trained, sharing, progress))
+        return SharedJob(self.shared_dir).hold(
+            self.model, lambda trained, sharing: self._score(trained, sharing, progress)
+        )
 
     def _score(self, trained: Trained, sharing: Sharing, progress: Progress) -> Report:
         cache = open_store(self.cache, RETRY_SECONDS) if self.cache else None
@@ -39,7 +41,7 @@ class Score:
         run, config = Run(self.model.run, RETRY_SECONDS), dataclasses.asdict(trained.task.config)
         if not result.scores:
             raise UserError(
-                f"There is nothing to score: this {run.family} run has no held-out samples and no pictures to compare. "
+                f"There is nothing to score: this {run.family} run has no held-out samples and no images to compare. "
                 "Check data.held_out and eval.count, or give the family `load_held_out`."
             )
         report = {
@@ -62,7 +64,7 @@ class Score:
     def describe(report: Report) -> str:
         counts = report["counts"]
         used = [f"{counts['held_out']} held-out samples"] if counts["held_out"] else []
-        used += [f"{counts['drawn']} drawn and {counts['real']} real pictures"] if counts["drawn"] else []
+        used += [f"{counts['drawn']} drawn and {counts['real']} real images"] if counts["drawn"] else []
         lines = [f"Step {report['step']}{', on ' if used else ''}{', '.join(used)}:"]
         lines += [_row([_TITLES.get(name, name), value]) for name, value in report["scores"].items()]
         if report["sweep"]:

@@ -64,7 +64,7 @@ def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard
     return shards
 
 
-class Snapshot:
+class StagingBuffer:
     """A shard's file in memory, filled again for each save. The safetensors library would make two more copies."""
 
     def __init__(self, shard: Shard) -> None:

@@ -31,11 +31,9 @@ class DataConfig:
 @dataclass
 class EvalConfig:
     every_steps: int | None = setting(None, "Evaluate at multiples of this step and at the end; 0 is off.", minimum=0)
-    count: int = setting(
-        1024, "Pictures drawn for FD-DINOv2, precision and recall; 0 is off.", minimum=0, maximum=10**6
-    )
+    count: int = setting(1024, "Images drawn for FD-DINOv2, precision and recall; 0 is off.", minimum=0, maximum=10**6)
     held_out_count: int = setting(4096, "Most held-out samples that are measured.", minimum=0)
     batch: int = setting(32, "Samples in one forward pass of an evaluation.", minimum=1, maximum=2**20)
     guidance: list[float] = setting([], "Guidance scales to score, each with the same noise; empty takes the config's.")
     encoder: str = setting("facebook/dinov2-small", "The DINOv2 model: a hub name, a folder or an s3:// URL.")
-    resolution: int = setting(224, "Side to which pictures are resized for the encoder.", minimum=14, maximum=1024)
+    resolution: int = setting(224, "Side to which images are resized for the encoder.", minimum=14, maximum=1024)

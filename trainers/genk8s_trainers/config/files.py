@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.text import decode_text
+from genk8s_trainers.utils.text import decode_text
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16

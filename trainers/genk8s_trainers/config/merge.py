@@ -16,7 +16,7 @@ from genk8s_trainers.config.schema import Config
 from genk8s_trainers.config.settings import Setting, flatten, settings_of
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.secrets import is_secret_setting
-from genk8s_trainers.wording import quoted
+from genk8s_trainers.utils.formatting import quoted
 
 C = TypeVar("C", bound=Config)
 

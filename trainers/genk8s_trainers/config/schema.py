@@ -9,7 +9,8 @@ from genk8s_trainers.errors import UserError
 
 PER_INVOCATION = ("train.stop_at", "train.device", "data.allow_change", "metrics.port")
 """These belong to one command or job, so the next one on the same run does not inherit them."""
-MAX_MICRO_BATCHES = 2**16
+MAX_MICRO_BATCHES, MAX_SAMPLES = 2**16, 10_000_000
+"""These lie far above real use. They catch a slip before it fills the memory or a disk."""
 SCHEDULES = (
     "constant",
     "constant_with_warmup",
@@ -171,7 +172,7 @@ class Config:
         if self.init.step is not None and self.init.path is None:
             raise UserError("init.step needs a run to take the step from. Add init.path=RUN.")
         if 0 < self.eval.count < 4:
-            raise UserError("Precision and recall need 4 pictures or more. Raise eval.count, or set it to 0.")
+            raise UserError("Precision and recall need 4 images or more. Raise eval.count, or set it to 0.")
 
     def inputs(self) -> dict[str, str | None]:
         """The paths or URLs that training reads, by key; None for one that is needed but not set."""
@@ -192,11 +193,11 @@ class Config:
     def check_world_size(self, ranks: int) -> None:
         """Raise `UserError` if a step cannot be shared by this many processes."""
         train = self.train
-        slices = -(-train.global_batch // train.micro_batch)
-        if train.exact and ranks > slices:
+        micro_batches = -(-train.global_batch // train.micro_batch)
+        if train.exact and ranks > micro_batches:
             raise UserError(
-                f"Exact mode cuts train.global_batch={train.global_batch} into {slices} slices, too few for {ranks} "
-                "processes. Lower train.micro_batch or use fewer processes."
+                f"Exact mode cuts train.global_batch={train.global_batch} into {micro_batches} micro-batches, too few "
+                f"for {ranks} processes. Lower train.micro_batch or use fewer processes."
             )
         if ranks > train.global_batch:
             raise UserError(

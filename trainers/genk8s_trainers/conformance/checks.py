@@ -15,7 +15,7 @@ from typing import Any, cast
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.family import Family, find_family
-from genk8s_trainers.logs import mask_output
+from genk8s_trainers.utils.logging import mask_output
 
 STEPS = 8
 RANKS = 2
@@ -31,23 +31,23 @@ class Check(StrEnum):
 
 
 @dataclasses.dataclass
-class Finding:
+class CheckResult:
     check: Check
     result: str
     """`ok`, `failed`, or `not run` after an error."""
     message: str | None = None
 
 
-def check_family(family: Family, config: Config) -> Iterator[Finding]:
+def check_family(family: Family, config: Config) -> Iterator[CheckResult]:
     """One finding for each `Check`, in order."""
     left = list(Check)
     with tempfile.TemporaryDirectory() as folder:
         common = (family.reference, dataclasses.asdict(_shortened(family, config)), Path(folder))
         for size in (1, RANKS):
             for check, message in _verdicts(common, size):
-                yield Finding(left.pop(0), "failed" if message else "ok", message)
+                yield CheckResult(left.pop(0), "failed" if message else "ok", message)
                 if check is None or (message and check == Check.TRAINS):
-                    yield from (Finding(other, "not run") for other in left)
+                    yield from (CheckResult(other, "not run") for other in left)
                     return
 
 
@@ -96,7 +96,7 @@ def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answ
     os.dup2(2, 1)
     mask_output()
     from genk8s_trainers.conformance.trials import Trials
-    from genk8s_trainers.engine.world import is_peer_failure
+    from genk8s_trainers.distributed.world import is_peer_failure
 
     try:
         family = find_family(reference)

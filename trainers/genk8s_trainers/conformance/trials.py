@@ -13,22 +13,23 @@ from torch import Tensor
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.conformance.checks import STEPS, Check
-from genk8s_trainers.engine.clock import Clock
+from genk8s_trainers.distributed.torch_setup import configure_torch
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.evaluation import evaluate
 from genk8s_trainers.engine.frozen import digest_of
 from genk8s_trainers.engine.loop import Loop
-from genk8s_trainers.engine.machine import configure_torch
-from genk8s_trainers.engine.sampling import draw_previews, write_samples
+from genk8s_trainers.engine.previews import draw_previews
 from genk8s_trainers.engine.setup import Training
-from genk8s_trainers.engine.stored import load_trained
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import Family
+from genk8s_trainers.inference.load import load_trained
+from genk8s_trainers.inference.samples import write_samples
+from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_attempt
 from genk8s_trainers.store import open_store
-from genk8s_trainers.wording import some_of
+from genk8s_trainers.utils.formatting import some_of
 
 _CPU = torch.device("cpu")
 
@@ -93,7 +94,9 @@ class Trials:
         run, family = self._run(name), self._family
         config = family.restore(self._settings, overrides)
         configure_torch(config.train)
-        number = world.from_first(lambda: begin_attempt(run, family.name, config, name, world.size, time.time()).number)
+        number = world.from_rank_0(
+            lambda: begin_attempt(run, family.name, config, name, world.size, time.time()).number
+        )
         self._attempt = Attempt(run.store, number)
         return Loop(family, config, run, self._attempt, world, Clock())
 

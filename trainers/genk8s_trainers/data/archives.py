@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.places import cache_folder
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 MAX_MEMBERS = 20_000_000

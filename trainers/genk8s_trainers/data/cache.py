@@ -17,12 +17,12 @@ from pathlib import Path
 
 import xxhash
 
-from genk8s_trainers.data.layout import Shard, read_manifest, shards_of
+from genk8s_trainers.data.format import DataShard, read_manifest, shards_of
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.inputs import RETRY_SECONDS
-from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import open_store
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +34,17 @@ _CACHED = "[0-9a-f]" * 32 + ".bin"
 
 
 class ShardCache:
-    def __init__(self, url: str, shards: Sequence[Shard], limit: int) -> None:
+    def __init__(self, url: str, shards: Sequence[DataShard], limit: int) -> None:
         self._url, self._limit = url, limit
         self._folder = cache_folder("shards")
         self._next_check = 0.0
         self._filler: subprocess.Popen[bytes] | None = None
-        self._kept: list[Shard] = []
+        self._kept: list[DataShard] = []
         for shard in shards:
             if (limit := limit - shard.size) >= 0:
                 self._kept.append(shard)
 
-    def path(self, shard: Shard) -> Path:
+    def path(self, shard: DataShard) -> Path:
         return self._folder / f"{shard.digest}.bin"
 
     def fill(self) -> None:

@@ -1,22 +1,17 @@
 """Open whatever `data.path` points to."""
 
 import logging
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from genk8s_trainers.config import Config
-from genk8s_trainers.data.layout import MANIFEST
+from genk8s_trainers.data.format import MANIFEST
+from genk8s_trainers.data.prepare import MARK, Preparation
 from genk8s_trainers.data.preparer import Preparer
-from genk8s_trainers.data.preparing import MARK, Preparation
 from genk8s_trainers.data.reader import PreparedData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
-from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import is_remote, open_store
-
-if TYPE_CHECKING:
-    import torch
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +29,10 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
         raw, location = location, f"{place.rstrip('/')}/{preparation.identity[:24]}"
         if not _has(location, MANIFEST):
             log.info("Preparing %s in %s", raw, location)
-            preparation.run(location, choose_device(config.train.device))
+            # The client imports this package too, and has no torch.
+            from genk8s_trainers.distributed.world import pick_device, place_from_environment
+
+            preparation.run(location, pick_device(config.train.device, place_from_environment()[2]))
     data = PreparedData(location, config.data.cache_gib)
     if data.kind != preparer.kind:
         raise UserError(
@@ -50,14 +48,3 @@ def _has(location: str, key: str) -> bool:
     if not is_remote(location):
         return Path(store.url, key).is_file()
     return store.read_json(key) is not None
-
-
-def choose_device(setting: str) -> "torch.device":
-    """This process's device, for work that needs no process group."""
-    import torch
-
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError("train.device=cuda, but torch sees no GPU. Use train.device=cpu, or check the driver.")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())

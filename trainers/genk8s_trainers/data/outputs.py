@@ -5,8 +5,8 @@ import posixpath
 from collections.abc import Iterable
 
 from genk8s_trainers.data.files import BrokenItem, SourceFile
-from genk8s_trainers.ledger import LEDGER, RECORD_NAME, RECORDS, parse_ledger
 from genk8s_trainers.runs.run import RUN_ENTRIES
+from genk8s_trainers.store.ledger import LEDGER, RECORD_NAME, RECORDS, parse_ledger
 
 # Only these entries, and those of a run, are left out, because the user's own files may lie in the same folder.
 CACHE_ENTRIES = frozenset(

@@ -22,7 +22,7 @@ TRAIN, HELD_OUT = "train", "held_out"
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Item:
-    """One piece of work: a picture, an object with its views, or a block of a table's rows."""
+    """One piece of work: an image, an object with its views, or a block of a table's rows."""
 
     name: str
     """Unique. It is shown if the item is broken, and decides which records are held out."""

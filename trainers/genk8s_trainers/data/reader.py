@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genk8s_trainers.data.cache import ShardCache
-from genk8s_trainers.data.layout import OFFSET, Codec, DamagedDataError, Shard, read_manifest, shards_of
+from genk8s_trainers.data.format import OFFSET, Codec, DamagedDataError, DataShard, read_manifest, shards_of
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Record
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
@@ -147,7 +147,7 @@ class Records:
         store = self._stores[os.getpid()]
         self._cache.fill()
 
-        def read(shard: Shard, start: int, end: int) -> bytes:
+        def read(shard: DataShard, start: int, end: int) -> bytes:
             try:
                 return store.read_range(shard.key, start, end - start)
             except MissingKeyError:
@@ -178,7 +178,7 @@ class Records:
                 self._indexes[number] = index
         return number in self._indexes
 
-    def _damaged(self, shard: Shard) -> DamagedDataError:
+    def _damaged(self, shard: DataShard) -> DamagedDataError:
         return DamagedDataError(f"{self._location.rstrip('/')}/{shard.key}")
 
 

@@ -15,10 +15,10 @@ from genk8s_trainers.data import archives, outputs
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS, nothing_at, split_url
-from genk8s_trainers.ledger import LEDGER, RECORDS
-from genk8s_trainers.places import cache_folder
 from genk8s_trainers.store import MissingKeyError, Store, is_remote, open_store
-from genk8s_trainers.wording import counted
+from genk8s_trainers.store.ledger import LEDGER, RECORDS
+from genk8s_trainers.utils.cache_dir import cache_folder
+from genk8s_trainers.utils.formatting import counted
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -12,11 +11,12 @@ import numpy as np
 import xxhash
 
 from genk8s_trainers.data.files import BrokenItem
-from genk8s_trainers.data.layout import OFFSET, Codec, Fields, Shard, fields_of
+from genk8s_trainers.data.format import OFFSET, Codec, DataShard, Fields, fields_of
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer, Record
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import Store
+from genk8s_trainers.utils.process import usable_cores
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +34,7 @@ class ShardWriter:
         self._waiting: list[Record] = []
         self._content, self._offsets = bytearray(), [0]
         self._fields: Fields = {}
-        self._shards: list[Shard] = []
+        self._shards: list[DataShard] = []
 
     def add(self, record: Record) -> None:
         self._waiting.append(record)
@@ -67,7 +67,7 @@ class ShardWriter:
         # Named after its content, so that a second writer of this part cannot spoil the first one's receipt.
         key = f"shards/{self._split}-{self._part:05}-{len(self._shards):03}-{digest[:12]}.bin"
         self._store.write(key, memoryview(self._content))
-        self._shards.append(Shard(key, len(self._offsets) - 1, len(self._content), digest))
+        self._shards.append(DataShard(key, len(self._offsets) - 1, len(self._content), digest))
         self._content, self._offsets = bytearray(), [0]
 
 
@@ -85,8 +85,7 @@ def loaded(preparer: Preparer, items: Sequence[Item]) -> Iterator[tuple[Item, li
         except BrokenItem as error:
             return BrokenItem(str(error))
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = 16 if any(file.remote for file in items[0].files) else min(cores, 16)
+    threads = 16 if any(file.remote for file in items[0].files) else min(usable_cores(), 16)
     ahead: collections.deque[tuple[Item, Future[list[Record] | BrokenItem]]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for position, item in enumerate(items):

@@ -14,17 +14,17 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from genk8s_trainers.distributed.work_sharing import OverRanks, Sharing
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.loader import on_device
-from genk8s_trainers.engine.sampling import evaluating
+from genk8s_trainers.engine.previews import evaluating
 from genk8s_trainers.engine.seeding import seed_all, seed_of
-from genk8s_trainers.engine.sharing import OverRanks, Sharing
 from genk8s_trainers.engine.task import Batch, Dataset, Task
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.places import cache_folder
 from genk8s_trainers.scoring.distances import FEWEST, coverage, frechet_distance
 from genk8s_trainers.scoring.encoder import Encoder, load_encoder
 from genk8s_trainers.store import Store, open_store
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 DISTANCE = "fd_dinov2"
 Indices = NDArray[np.int64]
@@ -58,7 +58,7 @@ class Evaluator:
         progress: Callable[[int, int], None],
         cache: Store | None = None,
     ) -> None:
-        """`progress` is told the batches done and their total. `cache` keeps the features of real pictures."""
+        """`progress` is told the batches done and their total. `cache` keeps the features of real images."""
         self._task, self._model, self._device, self._sharing, self._progress = task, model, device, sharing, progress
         self._cache = cache or open_store(str(cache_folder("features")))
         self._settings, self._seed = task.config.eval, task.config.sample.seed
@@ -71,7 +71,7 @@ class Evaluator:
         held_out = self._task.load_held_out() if self._settings.held_out_count else None
         real = self._task.load_real_pictures() if self._settings.count else None
         if real is not None and min(len(real), self._settings.count) < FEWEST:
-            raise UserError(f"Scoring needs {FEWEST} real pictures, not {len(real)}. Add some, or set eval.count=0.")
+            raise UserError(f"Scoring needs {FEWEST} real images, not {len(real)}. Add some, or set eval.count=0.")
         return held_out, real
 
     def load_inputs(self) -> None:

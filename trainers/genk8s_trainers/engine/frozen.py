@@ -7,7 +7,7 @@ import xxhash
 from torch import Tensor, nn
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.wording import some_of
+from genk8s_trainers.utils.formatting import some_of
 
 STORED, CHANGING = "stored", "changing"
 Frozen = dict[str, str]

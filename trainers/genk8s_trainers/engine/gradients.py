@@ -1,4 +1,4 @@
-"""The gradient of one global batch, summed over slices and ranks: as floats, or exactly."""
+"""The gradient of one global batch, summed over micro-batches and ranks: as floats, or exactly."""
 
 import collections
 import contextlib
@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from genk8s_trainers.config.schema import TrainConfig
-from genk8s_trainers.engine.clock import Clock, Phase
-from genk8s_trainers.engine.order import Slice, slices_of
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.precision import autocast
+from genk8s_trainers.engine.sampler import MicroBatch, micro_batches_of
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.task import Batch
-from genk8s_trainers.engine.world import World
+from genk8s_trainers.engine.wait_timer import WaitTimer
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.monitoring.phase_clock import Clock
 
 FIXED_POINT = 2.0**40
 
@@ -46,19 +47,19 @@ def compiled(module: nn.Module, backend: str = "inductor") -> Any:
 
 class Gradients(ABC):
     def __init__(self, model: nn.Module, train: TrainConfig, world: World, clock: Clock) -> None:
-        self.slices = slices_of(train, world.rank, world.size)
+        self.micro_batches = micro_batches_of(train, world.rank, world.size)
         self._train, self._world, self._clock = train, world, clock
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._module = self._wrap(model)
         self._forward: Any = compiled(self._module) if train.compile else self._module
-        self._waits: list[tuple[Any, Any]] = []
+        self.waits = WaitTimer(world.device, clock)
 
     def compute(self, step: int, batches: list[Batch], loss_scale: Tensor | None) -> Scalars:
         """Leave the unscaled gradient of the whole batch in `.grad`. Returns this rank's share of each scalar."""
         shares: Scalars = collections.defaultdict(lambda: torch.zeros((), device=self._world.device))
         for parameter in self._parameters:
             parameter.grad = None
-        for part, batch in zip(self.slices, batches, strict=True):
+        for part, batch in zip(self.micro_batches, batches, strict=True):
             self._clock.touch()
             seed_all(self._train.seed, "step", step, part.start)
             weight = part.size / self._train.global_batch
@@ -72,42 +73,23 @@ class Gradients(ABC):
         self._finish(loss_scale)
         return shares
 
-    def take_device_wait(self) -> float:
-        """How long a GPU has waited for other ranks since the last call. Call it when the GPU has caught up."""
-        waits, self._waits = self._waits, []
-        return float(sum(start.elapsed_time(end) for start, end in waits if end.query()) / 1000)
-
-    def _begin_waiting(self) -> None:
-        if self._world.device.type == "cuda":
-            self._waits.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
-            self._waits[-1][0].record()
-        if self._clock.phase == Phase.COMPUTE:
-            self._clock.enter(Phase.COMMUNICATION)
-
-    def _end_waiting(self) -> None:
-        if self._waits:
-            # The host stays in the phase: it may block behind the reduction at any later point of the step.
-            self._waits[-1][1].record()
-        elif self._clock.phase == Phase.COMMUNICATION:
-            self._clock.enter(Phase.COMPUTE)
-
     def _wrap(self, model: nn.Module) -> nn.Module:
         return model
 
-    def _around(self, part: Slice) -> contextlib.AbstractContextManager[Any]:
+    def _around(self, part: MicroBatch) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     @abstractmethod
     def _collect(self, loss_scale: Tensor | None) -> None:
-        """Called after each slice's backward pass."""
+        """Called after each micro-batch's backward pass."""
 
     @abstractmethod
     def _finish(self, loss_scale: Tensor | None) -> None:
-        """Called after the last slice."""
+        """Called after the last micro-batch."""
 
 
 class FloatGradients(Gradients):
-    """Autograd accumulates, and DDP reduces once, during the last slice's backward pass."""
+    """Autograd accumulates, and DDP reduces once, during the last micro-batch's backward pass."""
 
     def _wrap(self, model: nn.Module) -> nn.Module:
         if self._world.size == 1:
@@ -124,13 +106,13 @@ class FloatGradients(Gradients):
     def _sum_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """Slices are already weighted by their share, so the buckets are summed, not averaged."""
         if bucket.is_last():
-            self._begin_waiting()
+            self.waits.begin()
         work: Any = dist.all_reduce(bucket.buffer(), async_op=True)
         summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
         return summed
 
-    def _around(self, part: Slice) -> contextlib.AbstractContextManager[Any]:
-        if isinstance(self._module, DistributedDataParallel) and part != self.slices[-1]:
+    def _around(self, part: MicroBatch) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self._module, DistributedDataParallel) and part != self.micro_batches[-1]:
             return self._module.no_sync()
         return contextlib.nullcontext()
 
@@ -138,18 +120,18 @@ class FloatGradients(Gradients):
         pass
 
     def _finish(self, loss_scale: Tensor | None) -> None:
-        self._end_waiting()
+        self.waits.end()
         if loss_scale is not None:
             torch._foreach_div_([p.grad for p in self._parameters if p.grad is not None], loss_scale)
 
 
 class ExactGradients(Gradients):
-    """Each slice's gradient is rounded to a multiple of 2^-40 and summed as integers, which is associative."""
+    """Each micro-batch's gradient is rounded to a multiple of 2^-40 and summed as integers, which is associative."""
 
     def __init__(self, model: nn.Module, train: TrainConfig, world: World, clock: Clock) -> None:
         super().__init__(model, train, world, clock)
         self._sizes = [parameter.numel() for parameter in self._parameters]
-        # The last element counts the slices that were not finite, or so large that the sum might overflow.
+        # The last element counts the micro-batches that were not finite, or so large that the sum might overflow.
         self._total = torch.zeros(sum(self._sizes) + 1, dtype=torch.int64, device=world.device)
         self._largest = 2.0**62 / -(-train.global_batch // train.micro_batch)
 
@@ -164,9 +146,9 @@ class ExactGradients(Gradients):
 
     def _finish(self, loss_scale: Tensor | None) -> None:
         if self._world.size > 1:
-            self._begin_waiting()
+            self.waits.begin()
             dist.all_reduce(self._total)
-            self._end_waiting()
+            self.waits.end()
         gradient = self._total[:-1].float().mul_(torch.where(self._total[-1] > 0, torch.nan, 1 / FIXED_POINT))
         self._total.zero_()
         for parameter, piece in zip(self._parameters, gradient.split(self._sizes), strict=True):

@@ -1,4 +1,4 @@
-"""Loading a rank's slices of each step, ahead of time if there are loader processes."""
+"""Loading a rank's micro-batches of each step, ahead of time if there are loader processes."""
 
 import dataclasses
 import signal
@@ -10,18 +10,18 @@ import torch.utils.data
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.schema import TrainConfig
-from genk8s_trainers.engine.order import Slice, sample_indices
+from genk8s_trainers.engine.sampler import MicroBatch, sample_indices
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.engine.task import Batch, Dataset
-from genk8s_trainers.runs.manifest import Origin
+from genk8s_trainers.runs.manifest import DataOrigin
 
 
 @dataclasses.dataclass
 class _Steps(torch.utils.data.Dataset[list[Batch]]):
     dataset: Dataset
     train: TrainConfig
-    slices: list[Slice]
-    origin: Origin | None
+    micro_batches: list[MicroBatch]
+    origin: DataOrigin | None
 
     def __getitem__(self, step: int) -> list[Batch]:
         return [
@@ -29,19 +29,19 @@ class _Steps(torch.utils.data.Dataset[list[Batch]]):
                 sample_indices(self.train, len(self.dataset), step, part, self.origin),
                 np.random.default_rng(seed_of(self.train.seed, "data", step, part.start)),
             )
-            for part in self.slices
+            for part in self.micro_batches
         ]
 
 
 def load_steps(
     dataset: Dataset,
     config: Config,
-    slices: list[Slice],
+    micro_batches: list[MicroBatch],
     steps: range,
     device: torch.device,
-    origin: Origin | None = None,
+    origin: DataOrigin | None = None,
 ) -> Iterator[list[Batch]]:
-    source = _Steps(dataset, config.train, slices, origin)
+    source = _Steps(dataset, config.train, micro_batches, origin)
     loaded: Iterable[list[Batch]] = (source[step] for step in steps)
     if config.data.workers or device.type == "cuda":
         loaded = torch.utils.data.DataLoader(

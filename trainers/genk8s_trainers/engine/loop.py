@@ -7,28 +7,28 @@ import logging
 import threading
 from collections.abc import Iterator
 
-from genk8s_trainers.checkpoints.saver import Saver
-from genk8s_trainers.checkpoints.writing import Writer
+from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
-from genk8s_trainers.engine.clock import Clock, Phase
-from genk8s_trainers.engine.compiled import CompiledCode
+from genk8s_trainers.distributed.world import World
+from genk8s_trainers.engine.compile_cache import CompiledCode
+from genk8s_trainers.engine.eval_runner import EvalRunner
 from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
 from genk8s_trainers.engine.health import CHECK_EVERY
 from genk8s_trainers.engine.loader import load_steps
 from genk8s_trainers.engine.meter import Meter
-from genk8s_trainers.engine.monitor import Monitor
 from genk8s_trainers.engine.recorder import Recorder
+from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.schedules import is_due
-from genk8s_trainers.engine.setup import rehearse, set_up
+from genk8s_trainers.engine.setup import dry_run, set_up
 from genk8s_trainers.engine.task import Batch
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import Family
+from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending, Failure, SupersededError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.forking import way_back
-from genk8s_trainers.runs.past import Past, past_of
-from genk8s_trainers.wording import counted
+from genk8s_trainers.runs.prior_attempts import PriorAttempts, prior_attempts_of
+from genk8s_trainers.utils.formatting import counted
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +41,21 @@ class Loop:
 
     def __init__(self, family: Family, config: Config, run: Run, attempt: Attempt, world: World, clock: Clock) -> None:
         self._config, self._run, self._world, self._clock = config, run, world, clock
-        self._past = past = Past(**world.from_first(lambda: dataclasses.asdict(past_of(run, attempt.number))))
-        clock.count_from(past.held_since, past.is_recovery)
+        self._prior = prior = PriorAttempts(
+            **world.from_rank_0(lambda: dataclasses.asdict(prior_attempts_of(run, attempt.number)))
+        )
+        clock.count_from(prior.held_since, prior.is_recovery)
         self.training = training = set_up(family.load_task(), config, run, world)
         self._state = training.state
         summing = ExactGradients if config.train.exact else FloatGradients
         self._gradients = summing(training.model, config.train, world, clock)
-        self._compiled = CompiledCode(attempt, world, self._gradients.slices) if config.train.compile else None
-        self._meter = Meter(world, clock, self._gradients)
+        self._compiled = CompiledCode(attempt, world, self._gradients.micro_batches) if config.train.compile else None
+        self._meter = Meter(world, clock, self._gradients.waits)
         facts = (training.total_steps, training.data_fingerprint, training.origin, training.build_seed)
         writer = Writer(run, attempt.number, config, *facts)
-        self._saver = Saver(writer, training.state, world, training.restored, past.job_has_saved)
-        self.recorder = Recorder(training, run, attempt, world, clock, self._saver, past)
-        self._monitor = Monitor(training, self.recorder, world, clock)
+        self._saver = Saver(writer, training.state, world, training.restored, prior.job_has_saved)
+        self.recorder = Recorder(training, run, attempt, world, clock, self._saver, prior)
+        self._eval_runner = EvalRunner(training, self.recorder, world, clock)
 
     def train(self, stop: threading.Event) -> Ending:
         """Train to the last step, or until `stop` is set on any rank. Either way the step reached is stored."""
@@ -80,16 +82,16 @@ class Loop:
             if saver.wants_to_save(any_overdue):
                 with self._clock.during(Phase.CHECKPOINT):
                     saver.save_or_put_off(any_busy)
-            self._monitor.run_due()
+            self._eval_runner.run_due()
 
         self._clock.enter(Phase.CHECKPOINT)
         saver.make_durable()
-        saver.prune_for_good()
+        saver.final_prune()
         if reason := training.updater.divergence(state.step, is_end=state.step >= training.total_steps):
             return self._diverged(reason)
         if state.step < training.last_step:
             return Ending(Cause.PREEMPTED)
-        self._monitor.run_final(self._past, first_step)
+        self._eval_runner.run_final(self._prior, first_step)
         return Ending(Cause.FINISHED if state.step >= training.total_steps else Cause.STOPPED)
 
     def leave(self, is_orderly: bool, may_wait: bool = False) -> None:
@@ -98,22 +100,22 @@ class Loop:
         is_idle = self._clock.phase == Phase.EVALUATION or self._saver.stats.is_waiting
         can_copy = self._world.device.type == "cpu" or self._world.size == 1 or is_idle
         self._clock.leave(is_orderly)
-        has_rescued = False
+        has_saved = False
         try:
             if not is_orderly and can_copy and self._state.freeze(_UPDATE_SECONDS):
-                has_rescued = self._saver.rescue(may_wait)
+                has_saved = self._saver.emergency_save(may_wait)
         finally:
-            self.recorder.close(stands_in_for_first=has_rescued)
+            self.recorder.close(stands_in_for_rank_0=has_saved)
 
     def _diverged(self, reason: str) -> Ending:
         self.recorder.has_diverged = True
-        advice = self._world.from_first(lambda: way_back(self._run, self._config))
+        advice = self._world.from_rank_0(lambda: way_back(self._run, self._config))
         failure = Failure(f"The run has diverged: {reason}.\n{advice}", self._world.rank, self._state.step)
         return Ending(Cause.DIVERGED, failure, is_fatal=True)
 
     def _start(self) -> Iterator[list[Batch]]:
         training, gradients, world, first = self.training, self._gradients, self._world, self._state.step
-        for change in self._past.changes if world.rank == 0 else ():
+        for change in self._prior.changes if world.rank == 0 else ():
             log.warning("%s, from step %d.", change, first)
         if first >= training.last_step:
             if world.rank == 0:
@@ -126,21 +128,23 @@ class Loop:
             "Rank %d of %d trains on %s from step %d to %d: %s, %s of each %d.",
             *(world.rank, world.size, world.device, first, training.last_step),
             counted(sum(p.numel() for p in training.model.parameters() if p.requires_grad), "parameter"),
-            counted(sum(part.size for part in gradients.slices), "sample"),
+            counted(sum(part.size for part in gradients.micro_batches), "sample"),
             self._config.train.global_batch,
         )
         planned = range(first, training.last_step)
-        steps = load_steps(training.dataset, self._config, gradients.slices, planned, world.device, training.origin)
+        steps = load_steps(
+            training.dataset, self._config, gradients.micro_batches, planned, world.device, training.origin
+        )
         batches = next(steps)
-        with self._state.rehearsing(world):
-            flops_per_sample = rehearse(training, batches[0], world.device) / gradients.slices[0].size
-            self.recorder.flops_per_step = flops_per_sample * sum(part.size for part in gradients.slices)
+        with self._state.dry_running(world):
+            flops_per_sample = dry_run(training, batches[0], world.device) / gradients.micro_batches[0].size
+            self.recorder.flops_per_step = flops_per_sample * sum(part.size for part in gradients.micro_batches)
             if world.size > 1 or self._compiled:
                 # DDP lays out its buckets anew after its first pass, which would change the sums of a resumed run.
                 with self._compiled.reusing() if self._compiled else contextlib.nullcontext():
                     gradients.compute(first, batches, training.updater.loss_scale)
-            if not self._past.job_has_stepped:
-                self._monitor.try_out()
+            if not self._prior.job_has_stepped:
+                self._eval_runner.try_out()
         world.barrier()
         return itertools.chain([batches], steps)
 
@@ -156,5 +160,5 @@ class Loop:
             norm = training.updater.apply(step, lr)
             training.ema.update(step)
         self._meter.add(scalars, norm)
-        self._clock.finish_step(is_redone=step < self._past.highest_step)
+        self._clock.finish_step(is_redone=step < self._prior.highest_step)
         return lr

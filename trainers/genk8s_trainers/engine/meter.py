@@ -6,9 +6,10 @@ import statistics
 import torch
 from torch import Tensor
 
-from genk8s_trainers.engine.clock import Clock, Phase
-from genk8s_trainers.engine.gradients import Gradients, Scalars
-from genk8s_trainers.engine.world import World
+from genk8s_trainers.distributed.world import World
+from genk8s_trainers.engine.gradients import Scalars
+from genk8s_trainers.engine.wait_timer import WaitTimer
+from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 
 
 @dataclasses.dataclass
@@ -25,8 +26,8 @@ class Window:
 
 
 class Meter:
-    def __init__(self, world: World, clock: Clock, gradients: Gradients) -> None:
-        self._world, self._clock, self._gradients = world, clock, gradients
+    def __init__(self, world: World, clock: Clock, waits: WaitTimer) -> None:
+        self._world, self._clock, self._waits = world, clock, waits
         self._sums: Scalars = {}
         self._norms: list[Tensor] = []
         self._before = clock.phase_seconds()
@@ -48,7 +49,7 @@ class Meter:
         totals = self._clock.phase_seconds()
         if self._world.device.type == "cuda":
             # The host runs ahead, so only the GPU knows how long it waited for the others.
-            self._device_wait += self._gradients.take_device_wait()
+            self._device_wait += self._waits.take_device_seconds()
             totals[Phase.COMPUTE] += totals[Phase.COMMUNICATION] - self._device_wait
             totals[Phase.COMMUNICATION] = self._device_wait
         spent = {phase: totals[phase] - self._before[phase] for phase in totals}

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from genk8s_trainers.config.schema import OptimConfig
-from genk8s_trainers.family import needing_extra
+from genk8s_trainers.utils.extras import needing_extra
 
-Groups = list[dict[str, Any]]
+ParamGroups = list[dict[str, Any]]
 
 
-def build_optimizer(groups: Groups, optim: OptimConfig) -> Any:
+def build_optimizer(groups: ParamGroups, optim: OptimConfig) -> Any:
     options: dict[str, Any] = {"lr": 0.0, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
     if optim.name == "adamw8bit":
         return AdamW8bit(groups, options)
@@ -44,7 +44,7 @@ def _with_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 class AdamW8bit:
     """That of bitsandbytes (Dettmers et al., arXiv:2110.02861). Tensors under 4,096 numbers keep float32 moments."""
 
-    def __init__(self, groups: Groups, options: dict[str, Any]) -> None:
+    def __init__(self, groups: ParamGroups, options: dict[str, Any]) -> None:
         self._inner = _bitsandbytes().optim.AdamW8bit(groups, **options)
         self.param_groups, self.defaults = self._inner.param_groups, self._inner.defaults
         self.state: dict[Tensor, dict[str, Tensor]] = {}
@@ -76,7 +76,7 @@ def _bitsandbytes() -> Any:
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
     complaints.disabled = True
     try:
-        with needing_extra("mira"):
+        with needing_extra("adamw8bit"):
             return importlib.import_module("bitsandbytes")
     finally:
         complaints.disabled = False

@@ -2,12 +2,12 @@
 
 import torch
 
-from genk8s_trainers.checkpoints.reading import check_fit, from_newest, read_group
+from genk8s_trainers.checkpoints.load import check_fit, from_newest, read_group
 from genk8s_trainers.config import Config
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.building import build_model
 from genk8s_trainers.engine.frozen import check_frozen, saved_weights
 from genk8s_trainers.engine.setup import load_dataset, origin_for
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.family import Family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.manifest import Manifest

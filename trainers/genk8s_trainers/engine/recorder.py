@@ -9,21 +9,21 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from genk8s_trainers.checkpoints.saver import Saver
-from genk8s_trainers.engine.clock import Clock
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.meter import Window
+from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.engine.task import File
-from genk8s_trainers.engine.world import World
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.monitoring.gpu import read_gpu
-from genk8s_trainers.monitoring.status import Status
+from genk8s_trainers.monitoring.phase_clock import Clock
+from genk8s_trainers.monitoring.status import WorkerStatus
 from genk8s_trainers.monitoring.trackers import Trackers
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, Progress, SupersededError
-from genk8s_trainers.runs.past import Past
+from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, AttemptProgress, SupersededError
+from genk8s_trainers.runs.prior_attempts import PriorAttempts
 from genk8s_trainers.secrets import mask
-from genk8s_trainers.wording import duration
+from genk8s_trainers.utils.formatting import duration
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +32,27 @@ class Recorder:
     """Every rank keeps the record, so that any can finish it. While all is well, a thread of rank 0 stores it."""
 
     def __init__(
-        self, training: Training, run: Run, attempt: Attempt, world: World, clock: Clock, saver: Saver, past: Past
+        self,
+        training: Training,
+        run: Run,
+        attempt: Attempt,
+        world: World,
+        clock: Clock,
+        saver: Saver,
+        prior: PriorAttempts,
     ) -> None:
         self.flops_per_step = 0.0
         self.has_diverged = False
         self.superseded: SupersededError | None = None
         self._training, self._run, self._attempt, self._world = training, run, attempt, world
-        self._clock, self._saver, self._past = clock, saver, past
+        self._clock, self._saver, self._prior = clock, saver, prior
         self._start_step = training.state.step
         self._history = attempt.history_journal()
         self._latest: dict[str, Any] = {}
         self._window: Window | None = None
         self._lr: float | None = None
         self._skipped = training.updater.skipped()
-        self._evaluation_failures = dict.fromkeys(past.evaluation_failures, 0)
+        self._evaluation_failures = dict.fromkeys(prior.evaluation_failures, 0)
         self._evaluation_errors: dict[str, str] = {}
         self._closed, self._flush_lock = threading.Event(), threading.Lock()
         self._trackers = Trackers(training.config, run, attempt.number) if world.rank == 0 else None
@@ -93,12 +100,12 @@ class Recorder:
         with self._flush_lock:
             self._history.flush()
 
-    def status(self) -> Status:
-        training, past, window = self._training, self._past, self._window
+    def status(self) -> WorkerStatus:
+        training, prior, window = self._training, self._prior, self._window
         spent = self._clock.part_seconds()
         saves = self._saver.stats
         flops_per_second = self.flops_per_step / window.step_seconds if window else None
-        return Status(
+        return WorkerStatus(
             rank=self._world.rank,
             world_size=self._world.size,
             step=training.state.step,
@@ -113,19 +120,20 @@ class Recorder:
             skipped=self._skipped,
             has_diverged=self.has_diverged,
             evaluation_failures={
-                kind: earlier + self._evaluation_failures[kind] for kind, earlier in past.evaluation_failures.items()
+                kind: earlier + self._evaluation_failures[kind] for kind, earlier in prior.evaluation_failures.items()
             },
             evaluation_errors=self._evaluation_errors,
-            restarts=past.restarts,
-            checkpoint=dataclasses.asdict(saves) | {"failures": past.checkpoint_failures + saves.failures},
+            restarts=prior.restarts,
+            checkpoint=dataclasses.asdict(saves) | {"failures": prior.checkpoint_failures + saves.failures},
             device_seconds={
-                part: earlier + spent.get(part, 0.0) * self._world.size for part, earlier in past.device_seconds.items()
+                part: earlier + spent.get(part, 0.0) * self._world.size
+                for part, earlier in prior.device_seconds.items()
             },
         )
 
-    def close(self, stands_in_for_first: bool = False) -> None:
+    def close(self, stands_in_for_rank_0: bool = False) -> None:
         self._closed.set()
-        if self._world.rank == 0 or stands_in_for_first:
+        if self._world.rank == 0 or stands_in_for_rank_0:
             self._flush()
         if self._trackers:
             self._trackers.close()
@@ -155,8 +163,8 @@ class Recorder:
             except Genk8sError as error:
                 log.warning("The run's record was not updated: %s", error)
 
-    def _progress(self) -> Progress:
-        return Progress(
+    def _progress(self) -> AttemptProgress:
+        return AttemptProgress(
             time=time.time(),
             start_step=self._start_step,
             step=self._training.state.step,

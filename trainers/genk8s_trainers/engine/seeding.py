@@ -15,7 +15,7 @@ def seed_of(*keys: int | str) -> int:
 def seed_all(*keys: int | str) -> None:
     """Seed the global generators of torch, NumPy and Python."""
     seed = seed_of(*keys)
-    # torch.manual_seed also visits every kind of accelerator, which is too slow for each slice.
+    # torch.manual_seed also visits every kind of accelerator, which is too slow for each micro-batch.
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)

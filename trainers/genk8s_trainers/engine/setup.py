@@ -9,30 +9,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from genk8s_trainers.checkpoints.reading import from_newest, load_into, read_group
+from genk8s_trainers.checkpoints.load import from_newest, load_into, read_group
 from genk8s_trainers.config import Config
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.building import build_model, classify_frozen
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
 from genk8s_trainers.engine.frozen import Frozen, check_frozen, enter_training_mode, saved_weights
 from genk8s_trainers.engine.gradients import forward
-from genk8s_trainers.engine.order import origin_after, planned_steps, schedule_position
+from genk8s_trainers.engine.sampler import origin_after, planned_steps, schedule_position
 from genk8s_trainers.engine.schedules import lr_factor
 from genk8s_trainers.engine.seeding import seed_all
-from genk8s_trainers.engine.starting import read_init, start_from
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.task import Batch, Dataset, Task
 from genk8s_trainers.engine.updater import Updater
-from genk8s_trainers.engine.world import World
+from genk8s_trainers.engine.warm_start import read_init, start_from
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.manifest import Manifest, Origin
+from genk8s_trainers.runs.manifest import DataOrigin, Manifest
 from genk8s_trainers.runs.resuming import check_length
 
 
 class Training:
     def __init__(
-        self, task: Task[Any], dataset: Dataset, model: nn.Module, frozen: Frozen, origin: Origin, build_seed: int
+        self, task: Task[Any], dataset: Dataset, model: nn.Module, frozen: Frozen, origin: DataOrigin, build_seed: int
     ) -> None:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError("The model has no trainable parameter. Check what build_model returns.")
@@ -65,7 +65,7 @@ def load_dataset(task: Task[Any]) -> Dataset:
     return dataset
 
 
-def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> Origin:
+def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> DataOrigin:
     """Where training goes on in these data. Raises `UserError` if they are others, or leave no step to train."""
     if saved.data_fingerprint not in (None, _fingerprint_of(dataset)) and not config.data.allow_change:
         raise UserError(
@@ -84,7 +84,7 @@ def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, 
     origin = origin_for(run, config, dataset, saved)
     model = build_model(task, world.device, saved.build_seed)
     check_frozen(model, saved.frozen, run.url)
-    frozen = world.from_first(lambda: classify_frozen(task, model, saved.build_seed, saved.frozen))
+    frozen = world.from_rank_0(lambda: classify_frozen(task, model, saved.build_seed, saved.frozen))
     # Only a checkpoint of format 1, or one from before a part was added, lacks any of these.
     in_checkpoint = saved_weights(model, saved.frozen)
     _share(world, [tensor for name, tensor in saved_weights(model, frozen).items() if name not in in_checkpoint])
@@ -109,16 +109,16 @@ def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training
     dataset = load_dataset(task)
     init = read_init(config) if world.rank == 0 else None
     # With the seed of the run that is fine-tuned, whatever its build drew and did not store comes out alike.
-    seed = world.from_first(lambda: config.train.seed if init is None or init.build_seed is None else init.build_seed)
+    seed = world.from_rank_0(lambda: config.train.seed if init is None or init.build_seed is None else init.build_seed)
     model = build_model(task, world.device, seed)
     if init:
         start_from(init, task, model)
-    frozen = world.from_first(lambda: classify_frozen(task, model, seed))
+    frozen = world.from_rank_0(lambda: classify_frozen(task, model, seed))
     if world.rank > 0:
         check_frozen(model, frozen, "rank 0")
     # The family may have drawn its first weights from a generator of its own.
     _share(world, saved_weights(model, frozen).values())
-    return Training(task, dataset, model, frozen, Origin(config.train.global_batch, len(dataset)), seed)
+    return Training(task, dataset, model, frozen, DataOrigin(config.train.global_batch, len(dataset)), seed)
 
 
 def _share(world: World, tensors: Iterable[Tensor]) -> None:
@@ -132,8 +132,8 @@ def _fingerprint_of(dataset: Dataset) -> str:
     return getattr(dataset, "fingerprint", None) or f"{len(dataset)} samples"
 
 
-def rehearse(training: Training, batch: Batch, device: torch.device) -> int:
-    """Count the FLOPs of one slice, and refuse a model that would fail later in a less telling way."""
+def dry_run(training: Training, batch: Batch, device: torch.device) -> int:
+    """Count the FLOPs of one micro-batch, and refuse a model that would fail later in a less telling way."""
     model = training.model
     counter = FlopCounter()
     try:

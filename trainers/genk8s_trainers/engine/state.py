@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
+from genk8s_trainers.checkpoints.save import Position
 from genk8s_trainers.checkpoints.shards import Groups
-from genk8s_trainers.checkpoints.writing import Position
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.frozen import CHANGING, Frozen, frozen_parameters, quick_sum, saved_weights
 from genk8s_trainers.engine.updater import Updater
-from genk8s_trainers.engine.world import World
 
 
 class State:
@@ -68,7 +68,7 @@ class State:
             self._live(name).copy_(copy)
 
     @contextlib.contextmanager
-    def rehearsing(self, world: World) -> Iterator[None]:
+    def dry_running(self, world: World) -> Iterator[None]:
         """Undo what forward passes inside the block do to buffers and frozen parameters."""
         unchanging = (name for name in frozen_parameters(self._model) if name not in self._copies)
         before = {name: self._live(name).to("cpu", copy=True) for name in unchanging}

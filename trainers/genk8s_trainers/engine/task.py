@@ -16,8 +16,8 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.data import Preparer
 
 if TYPE_CHECKING:
-    from genk8s_trainers.original import Original
-    from genk8s_trainers.weights import Weights
+    from genk8s_trainers.interop.upstream import Original
+    from genk8s_trainers.interop.weights import Weights
 
 C = TypeVar("C", bound=Config)
 
@@ -124,11 +124,11 @@ class Task(ABC, Generic[C]):
         return None
 
     def drawn_count(self) -> int:
-        """How many pictures evaluation draws. Fewer than `eval.count` if each answers to one real picture."""
+        """How many images evaluation draws. Fewer than `eval.count` if each answers to one real image."""
         return self.config.eval.count
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
-        """These of `drawn_count` pictures, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
+        """These of `drawn_count` images, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
         raise NotImplementedError
 
     @classmethod
@@ -148,3 +148,13 @@ class Task(ABC, Generic[C]):
     def export(self, weights: "Weights") -> "Weights":
         """For `genk8s export`: our model's tensors as the original project loads them."""
         return weights
+
+
+class IndexedTask(Task[C]):
+    """A task whose samples depend on their numbers, as when classes take turns. It gives only `sample_part`."""
+
+    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        return self.sample_part(model, range(count))
+
+    @abstractmethod
+    def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]: ...

@@ -12,23 +12,23 @@ import uuid
 from collections.abc import Callable
 from typing import NoReturn
 
-from genk8s_trainers.checkpoints.saver import CannotSaveError
 from genk8s_trainers.config import Config
-from genk8s_trainers.engine.clock import Clock, Phase
+from genk8s_trainers.distributed.torch_setup import configure_torch
+from genk8s_trainers.distributed.world import World, is_peer_failure, pick_device
 from genk8s_trainers.engine.loop import Loop
-from genk8s_trainers.engine.machine import configure_torch
 from genk8s_trainers.engine.preflight import preflight
-from genk8s_trainers.engine.world import World, is_peer_failure, pick_device
+from genk8s_trainers.engine.saver import CannotSaveError
 from genk8s_trainers.errors import Genk8sError, MissingGpuError, UserError
 from genk8s_trainers.family import Family
-from genk8s_trainers.monitoring.status import Status
+from genk8s_trainers.monitoring.phase_clock import Clock, Phase
+from genk8s_trainers.monitoring.status import WorkerStatus
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending, Failure, SupersededError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_attempt, check_is_idle
 from genk8s_trainers.runs.resuming import check_resumable
-from genk8s_trainers.signals import stop_signals
 from genk8s_trainers.store import StoreError
+from genk8s_trainers.utils.process import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Worker:
         self._leaving = threading.Lock()
         self._has_left = False
 
-    def status(self) -> Status | None:
+    def status(self) -> WorkerStatus | None:
         return self._loop.recorder.status() if self._loop else None
 
     def work(self, rank: int, join: Callable[[], tuple[World, Attempt]]) -> NoReturn:

@@ -10,17 +10,17 @@ import signal
 import sys
 import traceback
 
-from genk8s_trainers.code import use_code
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET
+from genk8s_trainers.family.code_bundle import use_code
+from genk8s_trainers.family.run_spec import Parser, resolve_run_spec
 from genk8s_trainers.inputs import RETRY_SECONDS
-from genk8s_trainers.launcher.false_starts import start_patiently
-from genk8s_trainers.launcher.node import Placement, launch
-from genk8s_trainers.launcher.protocol import DEFAULT_PORT
-from genk8s_trainers.logs import log_to_stdout
-from genk8s_trainers.pod import FAILED, LEFT, TRY_AGAIN, fail
-from genk8s_trainers.request import Parser, resolve_request
+from genk8s_trainers.launcher.agent import AgentOptions, launch
+from genk8s_trainers.launcher.rendezvous.protocol import DEFAULT_PORT
+from genk8s_trainers.launcher.startup_failures import start_with_retries
 from genk8s_trainers.runs.run import Outcome
+from genk8s_trainers.utils.logging import log_to_stdout
+from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
 
 log = logging.getLogger("genk8s_trainers")
 
@@ -40,52 +40,52 @@ def _parser() -> Parser:
     return parser
 
 
-def _placement(options: argparse.Namespace) -> Placement:
-    nodes = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", options.nodes)
+def _options(arguments: argparse.Namespace) -> AgentOptions:
+    nodes = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", arguments.nodes)
     if not nodes or not 1 <= int(nodes[1]) <= int(nodes[2] or nodes[1]):
-        raise UserError(f"--nodes must be N or MIN:MAX, from 1, not {options.nodes!r}.")
-    if not re.fullmatch(r"auto|[1-9]\d{0,3}", options.procs):
-        raise UserError(f"--procs must be a number from 1 or `auto`, not {options.procs!r}.")
-    placement = Placement(
-        procs=None if options.procs == "auto" else int(options.procs),
-        gpus=options.gpus,
+        raise UserError(f"--nodes must be N or MIN:MAX, from 1, not {arguments.nodes!r}.")
+    if not re.fullmatch(r"auto|[1-9]\d{0,3}", arguments.procs):
+        raise UserError(f"--procs must be a number from 1 or `auto`, not {arguments.procs!r}.")
+    options = AgentOptions(
+        procs=None if arguments.procs == "auto" else int(arguments.procs),
+        gpus=arguments.gpus,
         min_nodes=int(nodes[1]),
         max_nodes=int(nodes[2] or nodes[1]),
-        address=options.address,
-        job=options.job_id,
-        name=options.name,
-        grace_seconds=options.grace,
+        address=arguments.address,
+        job=arguments.job_id,
+        name=arguments.name,
+        grace_seconds=arguments.grace,
         always_name_ranks=True,
     )
-    if placement.max_nodes > 1:
-        endpoint = re.fullmatch(r"\[?(.+?)\]?(?::(\d{1,5}))?", options.rendezvous or "")
-        if not endpoint or not options.job_id:
+    if options.max_nodes > 1:
+        endpoint = re.fullmatch(r"\[?(.+?)\]?(?::(\d{1,5}))?", arguments.rendezvous or "")
+        if not endpoint or not arguments.job_id:
             raise UserError("Several nodes need --rendezvous HOST:PORT and --job-id, the same on each.")
-        placement.rendezvous = (endpoint[1], int(endpoint[2] or DEFAULT_PORT))
-    return placement
+        options.rendezvous = (endpoint[1], int(endpoint[2] or DEFAULT_PORT))
+    return options
 
 
-def _run(options: argparse.Namespace) -> Outcome | None:
-    placement = _placement(options)
+def _run(arguments: argparse.Namespace) -> Outcome | None:
+    options = _options(arguments)
 
     def start() -> Outcome | None:
-        if options.code:
-            use_code(options.code)
-        request = resolve_request(
-            options.family,
-            options.preset,
-            options.config,
-            options.overrides,
-            options.out,
-            options.bucket,
+        if arguments.code:
+            use_code(arguments.code)
+        spec = resolve_run_spec(
+            arguments.family,
+            arguments.preset,
+            arguments.config,
+            arguments.overrides,
+            arguments.out,
+            arguments.bucket,
             RETRY_SECONDS,
-            options.default_preset,
+            arguments.default_preset,
         )
-        request.config.train.use_gpus(options.gpus)
-        return launch(request, placement)
+        spec.config.train.use_gpus(arguments.gpus)
+        return launch(spec, options)
 
     try:
-        return start_patiently(start, placement, options.out)
+        return start_with_retries(start, options, arguments.out)
     except UserError as error:
         # The job has begun, so the mistake may be this pod's alone.
         raise Genk8sError(str(error)) from None

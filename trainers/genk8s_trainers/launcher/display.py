@@ -4,9 +4,9 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from genk8s_trainers.logs import say
-from genk8s_trainers.monitoring.status import Status
-from genk8s_trainers.wording import duration
+from genk8s_trainers.monitoring.status import WorkerStatus
+from genk8s_trainers.utils.formatting import duration
+from genk8s_trainers.utils.logging import say
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -24,7 +24,7 @@ class Display:
         if not (self._is_terminal and STEP_LINE.match(text)):
             say(f"[rank {rank}] {text}" if self._always_name_ranks or world_size > 1 else text)
 
-    def progress(self, status: Status) -> None:
+    def progress(self, status: WorkerStatus) -> None:
         if not self._is_terminal:
             return
         bar = self._bar = self._bar or _start_bar()

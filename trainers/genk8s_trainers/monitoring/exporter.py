@@ -9,9 +9,9 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from genk8s_trainers.family.run_spec import RunSpec
 from genk8s_trainers.monitoring.metrics import AGES, PER_RANK, RUN_WIDE, Ages, Metric
-from genk8s_trainers.monitoring.status import Status
-from genk8s_trainers.request import Request
+from genk8s_trainers.monitoring.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ _SCRAPE_WAIT_SECONDS = 65.0
 class Exporter(Collector):
     """Every node reports the run-wide series, so queries take their `max` over pods."""
 
-    def __init__(self, request: Request, name: str | None) -> None:
-        self._port = request.config.metrics.port
-        self._labels = {"run": name or request.open_run().name, "family": request.family.name}
-        self._ranks: dict[int, Status] = {}
-        self._run_wide: Status | None = None
+    def __init__(self, spec: RunSpec, name: str | None) -> None:
+        self._port = spec.config.metrics.port
+        self._labels = {"run": name or spec.open_run().name, "family": spec.family.name}
+        self._ranks: dict[int, WorkerStatus] = {}
+        self._run_wide: WorkerStatus | None = None
         self._ages = Ages()
         self._scraped = threading.Event()
 
@@ -41,7 +41,7 @@ class Exporter(Collector):
         else:
             log.info("Metrics are at http://localhost:%d/metrics", server.server_port)
 
-    def update(self, status: Status, idle_seconds: float) -> None:
+    def update(self, status: WorkerStatus, idle_seconds: float) -> None:
         self._ranks = self._ranks | {status.rank: status}
         if status.rank == min(self._ranks):
             self._run_wide = status
@@ -77,7 +77,7 @@ class Exporter(Collector):
             ages.add_sample(ages.name, self._labels, time.time() - getattr(self._ages, name))
             yield ages
 
-    def _series(self, metric: Metric, sources: list[tuple[dict[str, str], Status]]) -> prometheus_client.Metric:
+    def _series(self, metric: Metric, sources: list[tuple[dict[str, str], WorkerStatus]]) -> prometheus_client.Metric:
         name = f"genk8s_{metric.name}"
         series = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, metric.meaning)
         for labels, status in sources:

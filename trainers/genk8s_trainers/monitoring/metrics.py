@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Mapping
 
-from genk8s_trainers.monitoring.status import Status
+from genk8s_trainers.monitoring.status import WorkerStatus
 from genk8s_trainers.runs.goodput import useful_share
 
 Reading = float | Mapping[str, float] | None
@@ -15,24 +15,24 @@ class Metric:
     name: str
     """Without `genk8s_`. One that ends in `_total` is a counter, and the others are gauges."""
     meaning: str
-    read: Callable[[Status], Reading]
+    read: Callable[[WorkerStatus], Reading]
     label: str | None = None
     """Its label, if the reading is a mapping."""
 
 
-def _of_window(key: str) -> Callable[[Status], Reading]:
+def _of_window(key: str) -> Callable[[WorkerStatus], Reading]:
     return lambda status: status.window[key] if status.window else None
 
 
-def _scalars(status: Status) -> dict[str, float]:
+def _scalars(status: WorkerStatus) -> dict[str, float]:
     return dict(status.window["scalars"]) if status.window else {}
 
 
-def _of_gpu(key: str) -> Callable[[Status], Reading]:
+def _of_gpu(key: str) -> Callable[[WorkerStatus], Reading]:
     return lambda status: status.gpu.get(key)
 
 
-def _of_checkpoint(key: str) -> Callable[[Status], Reading]:
+def _of_checkpoint(key: str) -> Callable[[WorkerStatus], Reading]:
     return lambda status: status.checkpoint[key]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclasses.dataclass
-class Status:
+class WorkerStatus:
     rank: int
     world_size: int
     step: int

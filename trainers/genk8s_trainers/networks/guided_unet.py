@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from genk8s_trainers.networks.guided_unet_config import GROUPS, GuidedUNetConfig
-from genk8s_trainers.networks.layers import conv3x3
+from genk8s_trainers.networks.tokenizers.layers import conv3x3
 
 Layer = TypeVar("Layer", bound=nn.Module)
 Resize = Literal["down", "up"]

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
-from genk8s_trainers.places import cache_folder
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 log = logging.getLogger(__name__)
 

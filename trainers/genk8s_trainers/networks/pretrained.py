@@ -12,17 +12,17 @@ import torch
 from safetensors import SafetensorError
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import needing_extra
 from genk8s_trainers.inputs import fetch, is_hub_name
 from genk8s_trainers.networks.hub import HubModel, HubRefusal
+from genk8s_trainers.utils.extras import needing_extra
 
 _UNUSABLE = (HubRefusal, OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError)
 
 
 class Pretrained:
-    def __init__(self, location: str, advice: str, extra: str) -> None:
-        """Reads only the model's config. `advice` ends each error, and `extra` is one that installs `transformers`."""
-        with needing_extra(extra):
+    def __init__(self, location: str, advice: str) -> None:
+        """Reads only the model's config. `advice` ends each error."""
+        with needing_extra("pretrained"):
             import transformers
 
         transformers.logging.set_verbosity_error()

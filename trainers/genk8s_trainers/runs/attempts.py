@@ -11,9 +11,9 @@ from typing import Any
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.journal import Journal, read_lines
-from genk8s_trainers.runs.records import from_fields, read_record
 from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import MissingKeyError, Store
+from genk8s_trainers.store.records import from_fields, read_record
 
 PROGRESS_SECONDS = 5.0
 """How often a running attempt writes its progress."""
@@ -43,7 +43,7 @@ class Claim:
 
 
 @dataclasses.dataclass
-class Progress:
+class AttemptProgress:
     time: float = 0.0
     start_step: int | None = None
     step: int | None = None
@@ -93,7 +93,7 @@ class Ending:
 class AttemptRecord:
     number: int
     claim: Claim
-    progress: Progress
+    progress: AttemptProgress
     cause: str | None
     """None while it runs."""
     last_seen: float
@@ -105,7 +105,7 @@ class AttemptRecord:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "AttemptRecord":
-        parts = {"claim": Claim, "progress": Progress, "failure": Failure}
+        parts = {"claim": Claim, "progress": AttemptProgress, "failure": Failure}
         read: dict[str, Any] = {name: stored[name] and from_fields(kind, stored[name]) for name, kind in parts.items()}
         return from_fields(cls, stored | read)
 
@@ -130,7 +130,7 @@ class Attempt:
             self.store.read(Attempt(self.store, self.number + 1)._key("claim.json"))
             raise SupersededError(f"Attempt {self.number + 1} has taken over {self.store.url}, so this one stops.")
 
-    def write_progress(self, progress: Progress) -> None:
+    def write_progress(self, progress: AttemptProgress) -> None:
         self.store.write_json(self._key("progress.json"), dataclasses.asdict(progress))
 
     def end(self, cause: Cause, failure: Failure | None = None) -> None:
@@ -143,7 +143,7 @@ class Attempt:
         claim = read_record(self.store, self._key("claim.json"), Claim)
         if claim is None:
             return None
-        progress = read_record(self.store, self._key("progress.json"), Progress) or Progress()
+        progress = read_record(self.store, self._key("progress.json"), AttemptProgress) or AttemptProgress()
         end = read_record(self.store, self._key("end.json"), End)
         last_seen = max(claim.started, progress.time, end.time if end else 0.0)
         is_live = is_latest and time.time() - last_seen < _SILENCE_SECONDS

@@ -34,7 +34,7 @@ LOSSES = (Cause.NODE_LOST, Cause.LOST)
 RESTARTS = (*GRACEFUL, *FAULTS, *LOSSES)
 
 
-def weightiest(*causes: Cause | None) -> Cause | None:
+def most_severe(*causes: Cause | None) -> Cause | None:
     """The cause to record when several are known: a fault outweighs an orderly stop. Of equals the first stands."""
     known = [cause for cause in causes if cause]
     return max(known, key=lambda cause: 2 if cause in FINAL else 0 if cause in GRACEFUL else 1, default=None)

@@ -6,8 +6,8 @@ import time
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.runs.catalog import Catalog
 from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.checkpoint_index import CheckpointIndex
 from genk8s_trainers.runs.claiming import begin_seeded_run
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
 from genk8s_trainers.runs.retention import before_trouble
@@ -28,7 +28,7 @@ def checkpoint_at(run: Run, step: int | None) -> Manifest:
     raise UserError(f"The {family} run at {run.url} has no good checkpoint {wanted}. It has: {steps}.")
 
 
-def _steps_of(catalog: Catalog) -> str:
+def _steps_of(catalog: CheckpointIndex) -> str:
     return ", ".join(map(str, sorted({entry.step for entry in catalog.entries() if entry.is_good})))
 
 

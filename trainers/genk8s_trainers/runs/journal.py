@@ -2,9 +2,9 @@
 
 import threading
 
-from genk8s_trainers.runs.records import read_all
 from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import Store
+from genk8s_trainers.store.records import read_all
 
 _LINES_PER_PART = 1000
 _MOST_UNWRITTEN_PARTS = 8

@@ -21,8 +21,8 @@ from urllib.parse import quote
 
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, AttemptRecord
-from genk8s_trainers.runs.records import read_all, read_record
 from genk8s_trainers.store import Store, open_store
+from genk8s_trainers.store.records import read_all, read_record
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-from genk8s_trainers.runs.records import check_format, from_fields
 from genk8s_trainers.store import DamagedError
+from genk8s_trainers.store.records import check_format, from_fields
 
 FORMAT_VERSION = 2
 CHECKPOINTS, SNAPSHOTS = "checkpoints", "snapshots"
@@ -34,7 +34,7 @@ class ShardFile:
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class DataOrigin:
     """The place in the data at the step where the batch size or the data last changed."""
 
     batch: int
@@ -62,7 +62,7 @@ class Manifest:
     weights_sha256: str
     files: list[ShardFile]
     kind: str = CHECKPOINTS
-    origin: Origin = dataclasses.field(kw_only=True)
+    origin: DataOrigin = dataclasses.field(kw_only=True)
     build_seed: int = dataclasses.field(kw_only=True)
     """The seed with which the model was first built. It outlasts a change of `train.seed`."""
     frozen: dict[str, str] | None = None
@@ -95,7 +95,7 @@ class Manifest:
             raise DamagedError(f"{where} names a file outside its folder.")
         # Version 1 had neither field, and went by its settings.
         train = body["config"]["train"]
-        origin = from_fields(Origin, body.get("origin") or {"batch": train["global_batch"]})
+        origin = from_fields(DataOrigin, body.get("origin") or {"batch": train["global_batch"]})
         return from_fields(cls, {"build_seed": train["seed"]} | body | {"files": files, "origin": origin})
 
 

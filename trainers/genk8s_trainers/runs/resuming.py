@@ -2,8 +2,8 @@
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.runs.catalog import SAVED_MARKER
 from genk8s_trainers.runs.causes import COMPLETE
+from genk8s_trainers.runs.checkpoint_index import SAVED_MARKER
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.run import Run
 from genk8s_trainers.runs.settings import Change, changed_fixed_keys, changes_between, latest_settings, listed, stages

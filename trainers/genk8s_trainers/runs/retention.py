@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from genk8s_trainers.runs.catalog import Entry
+    from genk8s_trainers.runs.checkpoint_index import Entry
 
 
 def surplus(entries: "Sequence[Entry]", keep_last: int, keep_trail: bool) -> "list[Entry]":

@@ -10,14 +10,14 @@ from urllib.parse import quote
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.attempts import Attempt, AttemptRecord
-from genk8s_trainers.runs.catalog import SAVED_MARKER, Catalog
+from genk8s_trainers.runs.checkpoint_index import SAVED_MARKER, CheckpointIndex
 from genk8s_trainers.runs.history import Row, read_history
-from genk8s_trainers.runs.index import NEWEST_LEFT_OUT, Index
 from genk8s_trainers.runs.leases import Leases
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
-from genk8s_trainers.runs.records import check_format, read_all, read_record
+from genk8s_trainers.runs.record_cache import NEWEST_LEFT_OUT, RecordCache
 from genk8s_trainers.secrets import mask
-from genk8s_trainers.store import DESK_RETRY_SECONDS, open_store
+from genk8s_trainers.store import CLIENT_RETRY_SECONDS, open_store
+from genk8s_trainers.store.records import check_format, read_all, read_record
 
 FORMAT_VERSION = 1
 WRITTEN_FIRST = frozenset({"code", "jobs", "leases"})
@@ -47,15 +47,15 @@ class StartupFailure:
 
 
 class Run:
-    def __init__(self, url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> None:
+    def __init__(self, url: str, retry_seconds: float = CLIENT_RETRY_SECONDS) -> None:
         self.store = open_store(url, retry_seconds)
         self.url = self.store.url
-        self.checkpoints = Catalog(self.store)
-        self.snapshots = Catalog(self.store, SNAPSHOTS)
+        self.checkpoints = CheckpointIndex(self.store)
+        self.snapshots = CheckpointIndex(self.store, SNAPSHOTS)
         self.leases = Leases(self.store)
-        self._attempts = Index(self.store, "attempts")
+        self._attempts = RecordCache(self.store, "attempts")
 
-    def catalog_of(self, manifest: Manifest) -> Catalog:
+    def catalog_of(self, manifest: Manifest) -> CheckpointIndex:
         return self.snapshots if manifest.kind == SNAPSHOTS else self.checkpoints
 
     @property

@@ -5,8 +5,8 @@ from typing import Any
 
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.runs.attempts import AttemptRecord, Failure, evaluation_failures_of
-from genk8s_trainers.runs.catalog import Entry
 from genk8s_trainers.runs.causes import COMPLETE, Cause
+from genk8s_trainers.runs.checkpoint_index import Entry
 from genk8s_trainers.runs.goodput import describe_goodput, goodput_of
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.retention import surplus

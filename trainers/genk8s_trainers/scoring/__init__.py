@@ -1,1 +1,1 @@
-"""How close drawn pictures are to real ones."""
+"""How close drawn images are to real ones."""

@@ -15,7 +15,7 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     """Between Gaussians with the sets' means and unbiased covariances (Heusel et al., 2017)."""
     (mean_a, factor_a), (mean_b, factor_b) = _gaussian(first), _gaussian(second)
     # The trace of the root of AᵀA·BᵀB is the sum of the singular values of ABᵀ. Unlike a matrix root, that stays real
-    # and exact when there are fewer pictures than features.
+    # and exact when there are fewer images than features.
     shared = torch.linalg.svdvals(factor_a @ factor_b.T).sum()
     distance = (mean_a - mean_b).square().sum() + factor_a.square().sum() + factor_b.square().sum() - 2 * shared
     return max(float(distance), 0.0)
@@ -31,16 +31,16 @@ def _gaussian(features: Tensor) -> tuple[Tensor, Tensor]:
 def coverage(points: Tensor, by: Tensor) -> float:
     """The share of `points` in a ball around one of `by` that reaches its third neighbour (Kynkäänniemi et al., 2019).
 
-    Precision is the coverage of drawn pictures by real ones, and recall the reverse.
+    Precision is the coverage of drawn images by real ones, and recall the reverse.
     """
     points, by = points.double(), by.double()
     # Each point is its own nearest neighbour.
     radii = torch.cat([block.topk(NEIGHBOUR + 1, largest=False).values[:, -1] for block in _distances(by, by)])
-    # Equal pictures must count as inside a ball of radius 0, whatever the rounding.
+    # Equal images must count as inside a ball of radius 0, whatever the rounding.
     radii += 1e-6 * by.norm(dim=1)
     return sum(int((block <= radii).any(1).sum()) for block in _distances(points, by)) / len(points)
 
 
 def _distances(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
-    """In blocks of rows, as all distances between 50,000 pictures would take 20 GB."""
+    """In blocks of rows, as all distances between 50,000 images would take 20 GB."""
     return (torch.cdist(block, columns) for block in rows.split(max(1, _BLOCK_DISTANCES // len(columns))))

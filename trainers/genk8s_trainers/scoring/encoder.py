@@ -1,4 +1,4 @@
-"""DINOv2 features of pictures."""
+"""DINOv2 features of images."""
 
 import functools
 
@@ -24,7 +24,7 @@ class Encoder(nn.Module):
         """Changes with anything that changes the features."""
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """The class token of each of these uint8 [count, height, width, 3] pictures."""
+        """The class token of each of these uint8 [count, height, width, 3] images."""
         size = (self.resolution, self.resolution)
         values = nn.functional.interpolate(pixels.permute(0, 3, 1, 2) / 255, size, mode="bicubic", antialias=True)
         mean, deviation = (values.new_tensor(channels)[:, None, None] for channels in (_MEAN, _DEVIATION))
@@ -34,7 +34,7 @@ class Encoder(nn.Module):
 
 @functools.lru_cache(maxsize=1)
 def load_encoder(location: str, resolution: int) -> Encoder:
-    source = Pretrained(location, _CHOICES, "randar")
+    source = Pretrained(location, _CHOICES)
     if source.config.model_type not in _MODEL_TYPES:
         raise source.wrong_kind()
     if resolution < (patch_size := source.config.patch_size):

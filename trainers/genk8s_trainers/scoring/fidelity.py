@@ -1,4 +1,4 @@
-"""How close pictures are to their targets, pixel by pixel. Both are [batch, channels, height, width]."""
+"""How close images are to their targets, pixel by pixel. Both are [batch, channels, height, width]."""
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +11,16 @@ _SSIM_SIGMA = 1.5
 
 
 def psnr(images: Tensor, targets: Tensor, data_range: float, eps: float = 1e-8) -> Tensor:
-    """In decibels, for each picture. `data_range` is white minus black; `eps` keeps a perfect picture finite."""
+    """In decibels, for each image. `data_range` is white minus black; `eps` keeps a perfect image finite."""
     errors = (images.float() - targets.float()).square().flatten(1).mean(1)
     return 10 * torch.log10(data_range**2 / (errors + eps))
 
 
 def ssim(images: Tensor, targets: Tensor, data_range: float) -> Tensor:
-    """Of each picture (Wang et al., 2004), by channel, in Gaussian windows without padding. Black must be 0."""
+    """Of each image (Wang et al., 2004), by channel, in Gaussian windows without padding. Black must be 0."""
     if min(images.shape[2:]) < SSIM_WINDOW:
         raise UserError(
-            f"SSIM needs pictures of {SSIM_WINDOW} pixels a side or more, not {images.shape[3]}x{images.shape[2]}."
+            f"SSIM needs images of {SSIM_WINDOW} pixels a side or more, not {images.shape[3]}x{images.shape[2]}."
         )
     # The variances are differences of close numbers, and neither autocast nor TF32 touches float64.
     x, y = images.double() / data_range, targets.double() / data_range

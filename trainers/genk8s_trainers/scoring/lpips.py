@@ -1,4 +1,4 @@
-"""LPIPS 0.1 (Zhang et al., arXiv:1801.03924): how different two pictures look, by AlexNet's or VGG-16's features."""
+"""LPIPS 0.1 (Zhang et al., arXiv:1801.03924): how different two images look, by AlexNet's or VGG-16's features."""
 
 import dataclasses
 import tempfile
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from genk8s_trainers.config.lpips import SMALLEST_SIDE, LpipsConfig
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import exists, fetch
-from genk8s_trainers.weights import read_weights
+from genk8s_trainers.interop.weights import read_weights
 
 _SHIFT, _SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
 _LARGEST_CHANNEL_FILE = 2**20
@@ -80,14 +80,14 @@ class Lpips(nn.Module):
         return self
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
-        """One float32 distance for each pair of [batch, 3, height, width] pictures in [-1, 1]."""
+        """One float32 distance for each pair of [batch, 3, height, width] images in [-1, 1]."""
         return self.by_tap(images, targets).sum(0)
 
     def by_tap(self, images: Tensor, targets: Tensor) -> Tensor:
         """The five terms of each distance: [5, batch]."""
         if min(images.shape[2:]) < SMALLEST_SIDE[self.net]:
             raise UserError(
-                f"LPIPS with {self.net} needs pictures of {SMALLEST_SIDE[self.net]} pixels a side or more, and these "
+                f"LPIPS with {self.net} needs images of {SMALLEST_SIDE[self.net]} pixels a side or more, and these "
                 f"are {images.shape[3]}x{images.shape[2]}. Use larger ones, or do without LPIPS."
             )
         self.load()

@@ -8,14 +8,14 @@ from genk8s_trainers.store.folder import FolderStore
 
 __all__ = ["DamagedError", "MissingKeyError", "Store", "StoreAccessError", "StoreError", "is_remote", "open_store"]
 
-DESK_RETRY_SECONDS = 5.0
+CLIENT_RETRY_SECONDS = 5.0
 
 
 def is_remote(url: str) -> bool:
     return url.lower().startswith("s3://")
 
 
-def open_store(url: str, retry_seconds: float = DESK_RETRY_SECONDS) -> Store:
+def open_store(url: str, retry_seconds: float = CLIENT_RETRY_SECONDS) -> Store:
     """Open a folder or an `s3://bucket/prefix`, without touching it. Failed requests are retried for a while."""
     if is_remote(url):
         # boto3 takes a fifth of a second to import, which commands on folders need not pay.

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import Cluster, Manifest, resource_of
+from genk8s.cluster.client import Cluster, KubeObject, resource_of
 from genk8s.submission.checks import cluster as namespace
 from genk8s.submission.checks.finding import Finding
 from genk8s.submission.checks.nodes import check_nodes
 from genk8s.submission.checks.store import check_run_and_data
 from genk8s.submission.manifests import worker_template
-from genk8s.submission.pods import Job
+from genk8s.submission.pods import JobPlan
 
 
-def examine_job(cluster: Cluster, job: Job, objects: list[Manifest]) -> Iterator[Finding]:
+def examine_job(cluster: Cluster, job: JobPlan, objects: list[KubeObject]) -> Iterator[Finding]:
     """Stop at the first failure: each check relies on those before it."""
     pod, least = worker_template(objects), int(objects[0]["metadata"]["annotations"][labels.NODES].partition(":")[0])
     yield from namespace.check_kind(cluster, job.placement.kind)

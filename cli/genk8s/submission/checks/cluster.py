@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from genk8s.cluster import client, labels
-from genk8s.cluster.client import Cluster, Manifest, RefusedError, Resource
+from genk8s.cluster.client import Cluster, KubeObject, RefusedError, Resource
 from genk8s.cluster.lookup import workloads
-from genk8s.operate.job import Job as LiveJob
+from genk8s.operate.job import Job
 from genk8s.submission.checks.finding import Finding, Level
-from genk8s.submission.pods import Job
+from genk8s.submission.pods import JobPlan
 from genk8s_trainers.secrets import FROM_SECRET
 
 _NAMESPACE = Resource("v1", "Namespace", "namespaces", namespaced=False)
@@ -36,8 +36,8 @@ def check_permissions(cluster: Cluster, needs: Iterable[tuple[str, Resource]]) -
         yield Finding("permissions", Level.OK, "You may submit, watch and cancel jobs.")
 
 
-def check_is_new(cluster: Cluster, job: Job) -> Iterator[Finding]:
-    for other in map(LiveJob, workloads(cluster)):
+def check_is_new(cluster: Cluster, job: JobPlan) -> Iterator[Finding]:
+    for other in map(Job, workloads(cluster)):
         remove = f"`genk8s cancel {other.name}`"
         if other.name == job.name:
             text = f"There is already a job {job.name}. Choose another --name, or {remove}, which keeps its run."
@@ -47,7 +47,7 @@ def check_is_new(cluster: Cluster, job: Job) -> Iterator[Finding]:
             yield Finding("run", Level.FAILED, text)
 
 
-def check_references(cluster: Cluster, pod: Manifest) -> Iterator[Finding]:
+def check_references(cluster: Cluster, pod: KubeObject) -> Iterator[Finding]:
     """A pod waits without end for any of these."""
     spec = pod["spec"]
     sources = [source for container in spec["containers"] for source in container.get("envFrom", ())]
@@ -92,7 +92,7 @@ def _check_exists(cluster: Cluster, resource: Resource, name: str, flag: str) ->
     return Finding(check, Level.OK, f"The {described} exists.")
 
 
-def check_pod(cluster: Cluster, name: str, pod: Manifest) -> Iterator[Finding]:
+def check_pod(cluster: Cluster, name: str, pod: KubeObject) -> Iterator[Finding]:
     """Kubeflow's CRDs check little of a pod, and Pod Security refuses it only later. A trial Job shows both now."""
     trial = {"apiVersion": client.JOB.api_version, "kind": client.JOB.kind, "metadata": {"generateName": f"{name}-"}}
     try:

@@ -13,7 +13,7 @@ from genk8s.submission.checks.nodes import check_nodes
 from genk8s.submission.checks.store import check_bucket
 from genk8s.submission.defaults import INSTALL_HINT, Defaults
 from genk8s.submission.placement import Placement
-from genk8s.submission.pods import Job, worker_pod
+from genk8s.submission.pods import JobPlan, worker_pod
 from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError
 
@@ -46,7 +46,7 @@ def _examine_namespace(cluster: Cluster, placement: Placement, gpus: int) -> Ite
     needs = [(verb, part) for verb in ("create", "list", "patch", "delete") for part in dict.fromkeys(parts)]
     yield from namespace.check_permissions(cluster, [*needs, ("list", client.POD), ("list", client.EVENT)])
 
-    job = Job("doctor", "", cluster.namespace, None, placement, defaults)
+    job = JobPlan("doctor", "", cluster.namespace, None, placement, defaults)
     pod = worker_pod(job, Role("worker", "image", entrypoint="python", resource=Resource(-1, gpus, -1)))
     yield from namespace.check_pod(cluster, job.name, pod)
     yield from namespace.check_references(cluster, pod)

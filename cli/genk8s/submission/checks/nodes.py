@@ -6,15 +6,15 @@ from decimal import Decimal
 from kubernetes.utils import parse_quantity
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import NODE, Cluster, Manifest, RefusedError
+from genk8s.cluster.client import NODE, Cluster, KubeObject, RefusedError
 from genk8s.submission.checks.finding import Finding, Level
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
 
 _FLAGS = {"cpu": "--cpu", "memory": "--memory", labels.GPU: "--gpus"}
 _PASSING_TAINTS = "node.kubernetes.io/"
 
 
-def check_nodes(cluster: Cluster, pod: Manifest, count: int, may_change: bool) -> Iterator[Finding]:
+def check_nodes(cluster: Cluster, pod: KubeObject, count: int, may_change: bool) -> Iterator[Finding]:
     try:
         nodes = cluster.find(NODE)
     except RefusedError:
@@ -23,7 +23,7 @@ def check_nodes(cluster: Cluster, pod: Manifest, count: int, may_change: bool) -
         yield judge_fit(nodes, pod["spec"], count, may_change)
 
 
-def judge_fit(nodes: list[Manifest], spec: Manifest, count: int, may_change: bool) -> Finding:
+def judge_fit(nodes: list[KubeObject], spec: KubeObject, count: int, may_change: bool) -> Finding:
     """`may_change` is for an autoscaler, which adds nodes, and for a queue, which adds tolerations."""
     resources = spec["containers"][0].get("resources", {})
     amounts = resources.get("limits", {}) | resources.get("requests", {})
@@ -65,11 +65,11 @@ def judge_fit(nodes: list[Manifest], spec: Manifest, count: int, may_change: boo
     return Finding("nodes", Level.OK, f"The nodes have room for {counted(room, 'such pod')}.")
 
 
-def _has(node: Manifest, resource: str) -> Decimal:
+def _has(node: KubeObject, resource: str) -> Decimal:
     return Decimal(parse_quantity(node.get("status", {}).get("allocatable", {}).get(resource, 0)))
 
 
-def _untolerated(node: Manifest, tolerations: list[Manifest]) -> str | None:
+def _untolerated(node: KubeObject, tolerations: list[KubeObject]) -> str | None:
     """The first taint that keeps the pod off, as --toleration spells it."""
     for taint in node.get("spec", {}).get("taints") or ():
         is_barrier = taint["effect"] != "PreferNoSchedule" and not taint["key"].startswith(_PASSING_TAINTS)
@@ -78,7 +78,7 @@ def _untolerated(node: Manifest, tolerations: list[Manifest]) -> str | None:
     return None
 
 
-def _tolerates(toleration: Manifest, taint: Manifest) -> bool:
+def _tolerates(toleration: KubeObject, taint: KubeObject) -> bool:
     return (
         toleration.get("key") in (None, "", taint["key"])
         and toleration.get("effect") in (None, "", taint["effect"])

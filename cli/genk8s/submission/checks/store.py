@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from genk8s.cluster.client import Manifest
+from genk8s.cluster.client import KubeObject
 from genk8s.submission import settings
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.defaults import Defaults
+from genk8s.submission.job_spec import JobSpec
 from genk8s.submission.pods import mount_of
 from genk8s.submission.probe import probe
-from genk8s.submission.work import Work
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
@@ -35,7 +35,7 @@ _Inputs = tuple[Config | None, Mapping[str, str | None]]
 """The job's config if the desk can see it, and what the job reads."""
 
 
-class _Desk:
+class _StoreAccess:
     """The pods have credentials and a network of their own, so what the desk cannot reach is only a warning."""
 
     def __init__(self, pods_endpoint: str | None) -> None:
@@ -62,22 +62,22 @@ class _Desk:
 
 
 def check_bucket(defaults: Defaults) -> Iterator[Finding]:
-    desk = _Desk(defaults.endpoint)
+    access = _StoreAccess(defaults.endpoint)
     try:
-        is_writable = desk.ask(lambda: probe(open_store(defaults.bucket, _RETRY_SECONDS)))
+        is_writable = access.ask(lambda: probe(open_store(defaults.bucket, _RETRY_SECONDS)))
     except UserError as error:
         yield Finding("bucket", Level.FAILED, str(error))
     else:
-        yield Finding("bucket", Level.OK, f"{defaults.bucket} is writable.") if is_writable else desk.warning("it")
+        yield Finding("bucket", Level.OK, f"{defaults.bucket} is writable.") if is_writable else access.warning("it")
 
 
-def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterator[Finding]:
+def check_run_and_data(work: JobSpec, defaults: Defaults, pod: KubeObject) -> Iterator[Finding]:
     """Raises `UserError` at the first mistake."""
     environment = defaults.environment() | work.env
-    desk, unchecked = _Desk(environment.get("AWS_ENDPOINT_URL")), []
+    access, unchecked = _StoreAccess(environment.get("AWS_ENDPOINT_URL")), []
     check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(work.task, _model_inputs)
-    config, inputs = check(work, desk, environment.get("GENK8S_BUCKET"))
-    if is_remote(work.out) and not desk.ask(lambda: probe(open_store(work.out, _RETRY_SECONDS))):
+    config, inputs = check(work, access, environment.get("GENK8S_BUCKET"))
+    if is_remote(work.out) and not access.ask(lambda: probe(open_store(work.out, _RETRY_SECONDS))):
         unchecked.append(work.out)
 
     for key, location in inputs.items():
@@ -90,15 +90,15 @@ def check_run_and_data(work: Work, defaults: Defaults, pod: Manifest) -> Iterato
                     f"The pods do not have {location}. Put it in the bucket or on a --volume, and correct {key}; "
                     "if it is in the image, add --skip-checks."
                 )
-        elif not desk.ask(lambda: _check_exists(key, location, advice)):  # noqa: B023  (It is called at once.)
+        elif not access.ask(lambda: _check_exists(key, location, advice)):  # noqa: B023  (It is called at once.)
             unchecked.append(location)
     if unchecked:
-        yield desk.warning(" and ".join(unchecked))
+        yield access.warning(" and ".join(unchecked))
 
 
-def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
+def _training_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
     run = Run(work.out, _RETRY_SECONDS)
-    is_visible = is_remote(work.out) and desk.ask(run.exists)
+    is_visible = is_remote(work.out) and access.ask(run.exists)
     config = settings.resolve(work, latest_settings(run, work.family) if is_visible else None)
     default_data_path(config, bucket)
     if is_visible:
@@ -106,11 +106,11 @@ def _training_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
         check_resumable(run, work.family, config, work.is_named)
     inputs = training_inputs(config, run if is_visible else None)
     if (first := inputs.get("init.path")) and is_remote(first):
-        desk.ask(lambda: check_first_weights(first, config.init.step))
+        access.ask(lambda: check_first_weights(first, config.init.step))
     return config, inputs
 
 
-def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
+def _preparing_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
     config = settings.resolve(work, None)
     default_data_path(config, bucket)
     unread = ("data.path", "lpips.")
@@ -118,15 +118,15 @@ def _preparing_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
     return config, {"SOURCE": work.source} | others
 
 
-def _model_inputs(work: Work, desk: _Desk, bucket: str | None) -> _Inputs:
+def _model_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
     def stored(location: str, flag: str, step: int | None = None, overrides: Sequence[str] = ()) -> Config | None:
         run = Run(location, _RETRY_SECONDS)
-        if not (is_remote(location) and desk.ask(run.exists)):
+        if not (is_remote(location) and access.ask(run.exists)):
             return None
         if run.family != work.family:
             raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct {flag}.")
         manifest = checkpoint_at(run, step)
-        config = find_family(work.family_at_desk).restore(manifest.config, overrides)
+        config = find_family(work.local_family).restore(manifest.config, overrides)
         if step is not None:
             # The job may wait in a queue while the run trains on.
             run.catalog_of(manifest).hold(manifest, work.job_id)

@@ -72,7 +72,7 @@ class Composition:
             with torch.set_grad_enabled(model.has_energy):
                 outputs = model.branches(x, level.t, conditions)
                 if model.has_energy:
-                    # A picture's energy is in the thousands, and Metropolis needs differences below 1.
+                    # An image's energy is in the thousands, and Metropolis needs differences below 1.
                     energies.append(weights @ model.energy_terms(x, outputs).flatten(2).sum(2, dtype=torch.float64))
                     continue
             noises, learned = outputs.float().tensor_split([x.shape[1]], dim=2)

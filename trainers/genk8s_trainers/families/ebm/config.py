@@ -30,7 +30,7 @@ class MlpConfig:
 @dataclass
 class ModelConfig(GuidedUNetConfig):
     network: str = setting(
-        "unet", "A UNet for pictures, or an MLP for each 2D density.", choices=("unet", "mlp"), fixed=True
+        "unet", "A UNet for images, or an MLP for each 2D density.", choices=("unet", "mlp"), fixed=True
     )
     form: str = setting(
         "energy_dae",
@@ -39,7 +39,7 @@ class ModelConfig(GuidedUNetConfig):
         fixed=True,
     )
     energy_scale: float = setting(0.5, "The factor before that squared norm.", minimum=1e-6, fixed=True)
-    learn_sigma: bool = setting(False, "Also learn the reverse step's variance; `epsilon` pictures only.", fixed=True)
+    learn_sigma: bool = setting(False, "Also learn the reverse step's variance; `epsilon` images only.", fixed=True)
     label_encoder: str = setting(
         "class",
         "A label is one class, real numbers, 3 attributes, or two objects of 5 attributes and their relation.",
@@ -90,12 +90,10 @@ class DiffusionConfig:
 class EbmDataConfig(DataConfig):
     builtin: str | None = setting(
         None,
-        "What to train on without `data.path`: made-up pictures, a 2D task's two densities, or one of them.",
+        "What to train on without `data.path`: made-up images, a 2D task's two densities, or one of them.",
         choices=("shapes", "stripes", *PLANE_FACTORS),
     )
-    image_size: int = setting(
-        64, "Side to which pictures are resized and cropped.", minimum=2, maximum=1024, fixed=True
-    )
+    image_size: int = setting(64, "Side to which images are resized and cropped.", minimum=2, maximum=1024, fixed=True)
     class_names: list[str] = setting([], "Names for the numbered classes of an .npz or of imported weights.")
 
 
@@ -124,9 +122,7 @@ class EbmConfig(Config):
                 "The linear schedule needs diffusion.steps over 20. Raise it; sample.respacing takes fewer."
             )
         if self.is_plane and (self.data.path or self.data.builtin not in PLANE_FACTORS):
-            raise UserError(
-                "These settings train on built-in 2D points. For pictures, add --preset shapes or blender64."
-            )
+            raise UserError("These settings train on built-in 2D points. For images, add --preset shapes or blender64.")
         if not self.is_plane and self.data.builtin in PLANE_FACTORS:
             raise UserError(f"data.builtin={self.data.builtin} is 2D points, which need an MLP. Add --preset demo.")
         model.check(self.data.image_size)

@@ -1,4 +1,4 @@
-"""A run's pictures, and whether their labels suit its model."""
+"""A run's images, and whether their labels suit its model."""
 
 import dataclasses
 import logging
@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from genk8s_trainers.builtin_pictures import builtin_pictures
-from genk8s_trainers.crops import center_crop
 from genk8s_trainers.data import Record, open_data
+from genk8s_trainers.data.images.builtin import builtin_images
+from genk8s_trainers.data.images.crops import center_crop
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.ebm.about import About
 from genk8s_trainers.families.ebm.config import EbmConfig
-from genk8s_trainers.families.ebm.preparer import LabelledPreparer
+from genk8s_trainers.families.ebm.metadata import DataMetadata
+from genk8s_trainers.families.ebm.prepare import LabelledPreparer
 from genk8s_trainers.families.ebm.shapes import rendered_shapes
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _COLUMNS = {"class": 1, "attributes": 3, "relation": 11}
 
 
 @dataclasses.dataclass
-class LabelledPictures:
+class LabelledImages:
     read: Callable[[NDArray[np.int64]], Sequence[Record]]
     count: int
     fingerprint: str
@@ -45,19 +45,19 @@ class LabelledPictures:
         return pixels if pixels.shape[:2] == (self.side, self.side) else center_crop(Image.fromarray(pixels), self.side)
 
 
-class PictureData:
+class ImageData:
     def __init__(self, config: EbmConfig) -> None:
         settings, side = config.data, config.data.image_size
         self._config, self._source = config, settings.path or f"data.builtin={settings.builtin}"
         self._info: Mapping[str, Any]
         if settings.path is None and (name := settings.builtin):
-            pixels, labels, classes = rendered_shapes(side) if name == "shapes" else builtin_pictures(name)
+            pixels, labels, classes = rendered_shapes(side) if name == "shapes" else builtin_images(name)
 
-            def split(part: NDArray[np.int64]) -> LabelledPictures:
+            def split(part: NDArray[np.int64]) -> LabelledImages:
                 def read(indices: NDArray[np.int64]) -> list[Record]:
                     return [{"pixels": pixels[index], "label": labels[index]} for index in part[indices]]
 
-                return LabelledPictures(read, len(part), f"{name} {len(part)}", side)
+                return LabelledImages(read, len(part), f"{name} {len(part)}", side)
 
             held_out, train = np.split(np.arange(len(pixels)), [int(len(pixels) * settings.held_out)])
             self.train, self.held_out, self._info = split(train), split(held_out), {"classes": classes}
@@ -65,14 +65,14 @@ class PictureData:
             data = open_data(config, LabelledPreparer(side))
             self._info = data.info
             self.train, self.held_out = (
-                LabelledPictures(part.read, len(part), part.fingerprint, side) for part in (data.train, data.held_out)
+                LabelledImages(part.read, len(part), part.fingerprint, side) for part in (data.train, data.held_out)
             )
         self._limits: list[int | None] = self._info.get("label_limits") or [len(self._info["classes"])]
 
-    def about(self) -> About:
+    def metadata(self) -> DataMetadata:
         model = self._config.model
         if model.label_encoder == "none" or (self._limits == [1] and not model.num_classes):
-            return About("none")
+            return DataMetadata("none")
         self._check_kind(model.label_encoder)
         sizes = [limit or 0 for limit in self._limits]
         if model.label_encoder == "position":
@@ -80,23 +80,25 @@ class PictureData:
         elif model.label_encoder == "relation":
             sizes = [*map(max, sizes[:5], sizes[5:10]), sizes[10]]
         names = [] if self._info.get("numbered") else self._info["classes"]
-        about = about_labels(self._config, model.num_classes or sizes, names)
-        self.check(about)
-        return about
+        metadata = about_labels(self._config, model.num_classes or sizes, names)
+        self.check(metadata)
+        return metadata
 
-    def check(self, about: About) -> None:
+    def check(self, metadata: DataMetadata) -> None:
         """Refuse labels that this model has no place for, or that mean other classes to it."""
-        if about.encoder == "none":
+        if metadata.encoder == "none":
             return
-        self._check_kind(about.encoder)
-        pairs = zip(self._limits, about.limits, strict=False)
-        if len(self._limits) != len(about.limits) or any(ours and theirs and theirs > ours for theirs, ours in pairs):
+        self._check_kind(metadata.encoder)
+        pairs = zip(self._limits, metadata.limits, strict=False)
+        if len(self._limits) != len(metadata.limits) or any(
+            ours and theirs and theirs > ours for theirs, ours in pairs
+        ):
             raise UserError(
-                f"The labels of {self._source} do not fit model.num_classes={about.sizes}. "
+                f"The labels of {self._source} do not fit model.num_classes={metadata.sizes}. "
                 "Use data like the model's, or begin a new run with model.num_classes=[]."
             )
-        if about.names and not self._info.get("numbered"):
-            for number, (theirs, ours) in enumerate(zip(self._info["classes"], about.names, strict=False)):
+        if metadata.names and not self._info.get("numbered"):
+            for number, (theirs, ours) in enumerate(zip(self._info["classes"], metadata.names, strict=False)):
                 if ours not in (theirs, str(number)):
                     raise UserError(
                         f"Class {number} of {self._source} is {theirs[:80]!r}, but the model's is {ours[:80]!r}. "
@@ -113,11 +115,11 @@ class PictureData:
             )
 
 
-def about_labels(config: EbmConfig, sizes: list[int], names: Sequence[str] = ()) -> About:
+def about_labels(config: EbmConfig, sizes: list[int], names: Sequence[str] = ()) -> DataMetadata:
     """Classes without `names` take `data.class_names`, or else their numbers."""
     if (encoder := config.model.label_encoder) != "class":
-        return About(encoder, sizes)
+        return DataMetadata(encoder, sizes)
     if not names and (names := config.data.class_names) and len(names) != sizes[0]:
         log.warning("data.class_names has %d names for %d classes, so they keep their numbers.", len(names), sizes[0])
         names = []
-    return About(encoder, sizes, [*names, *map(str, range(len(names), sizes[0]))])
+    return DataMetadata(encoder, sizes, [*names, *map(str, range(len(names), sizes[0]))])

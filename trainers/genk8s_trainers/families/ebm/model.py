@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from genk8s_trainers.families.ebm.about import About
 from genk8s_trainers.families.ebm.config import EbmConfig
+from genk8s_trainers.families.ebm.metadata import DataMetadata
 from genk8s_trainers.families.ebm.networks import LabelledUNet, Mlp
 from genk8s_trainers.families.ebm.schedule import levels_of
 from genk8s_trainers.networks.pixels import as_images
@@ -78,13 +78,13 @@ class Denoiser(nn.Module, ABC):
         return torch.randint(len(self.tables), batch.shape[:1], device=batch.device)
 
 
-class PictureDenoiser(Denoiser):
+class ImageDenoiser(Denoiser):
     network: LabelledUNet
 
-    def __init__(self, config: EbmConfig, about: About) -> None:
+    def __init__(self, config: EbmConfig, metadata: DataMetadata) -> None:
         super().__init__(config, (3, config.data.image_size, config.data.image_size))
-        self.network = LabelledUNet(config.model, config.data.image_size, about)
-        self._label_numbers = len(about.limits)
+        self.network = LabelledUNet(config.model, config.data.image_size, metadata)
+        self._label_numbers = len(metadata.limits)
 
     def forward(self, pixels: Tensor, label: Tensor) -> dict[str, Tensor]:
         clean = as_images(pixels).contiguous()
@@ -126,10 +126,12 @@ class PlaneDenoiser(Denoiser):
 
     network: nn.ModuleDict
 
-    def __init__(self, config: EbmConfig, about: About) -> None:
+    def __init__(self, config: EbmConfig, metadata: DataMetadata) -> None:
         super().__init__(config, (2,))
         sizes, zero_output = config.model.mlp, config.model.form != "energy_l2"
-        self.network = nn.ModuleDict({key: Mlp(sizes, len(self.tables), zero_output) for key in "ab"[: about.sizes[0]]})
+        self.network = nn.ModuleDict(
+            {key: Mlp(sizes, len(self.tables), zero_output) for key in "ab"[: metadata.sizes[0]]}
+        )
 
     def forward(self, points: Tensor) -> dict[str, Tensor]:
         """`points` is [batch, densities, 2]."""

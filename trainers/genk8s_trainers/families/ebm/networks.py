@@ -6,21 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from genk8s_trainers.families.ebm.about import About
 from genk8s_trainers.families.ebm.config import MlpConfig, ModelConfig
+from genk8s_trainers.families.ebm.metadata import DataMetadata
 from genk8s_trainers.networks.guided_unet import GuidedUNet, zeroed
 
 _OBJECT_ATTRIBUTES = 5
 
 
-def _label_layers(about: About, width: int) -> dict[str, nn.Module]:
-    sizes, layers = about.sizes, dict[str, nn.Module]()
-    if about.encoder == "none":
+def _label_layers(metadata: DataMetadata, width: int) -> dict[str, nn.Module]:
+    sizes, layers = metadata.sizes, dict[str, nn.Module]()
+    if metadata.encoder == "none":
         return layers
-    if about.encoder in ("class", "position"):
-        layers["label_emb"] = (nn.Embedding if about.encoder == "class" else nn.Linear)(sizes[0], width)
+    if metadata.encoder in ("class", "position"):
+        layers["label_emb"] = (nn.Embedding if metadata.encoder == "class" else nn.Linear)(sizes[0], width)
     else:
-        attributes, is_pair = sizes[:_OBJECT_ATTRIBUTES], about.encoder == "relation"
+        attributes, is_pair = sizes[:_OBJECT_ATTRIBUTES], metadata.encoder == "relation"
         share = width // len(attributes)
         layers["obj_emb"] = nn.ModuleList(nn.Embedding(size, share) for size in attributes)
         layers["fc"] = nn.Linear(share * len(attributes), width // 3 if is_pair else width)
@@ -36,11 +36,11 @@ class LabelledUNet(GuidedUNet):
     rel_emb: nn.Embedding
     null_emb: nn.Embedding
 
-    def __init__(self, config: ModelConfig, image_size: int, about: About) -> None:
-        layers, outputs = _label_layers(about, 4 * config.num_channels), 6 if config.learn_sigma else 3
+    def __init__(self, config: ModelConfig, image_size: int, metadata: DataMetadata) -> None:
+        layers, outputs = _label_layers(metadata, 4 * config.num_channels), 6 if config.learn_sigma else 3
         # With f = 0, the energy |f|^2 has no gradient anywhere and would never learn.
         super().__init__(config, image_size, 3, outputs, layers, zero_output=config.form == "epsilon")
-        self.encoder = about.encoder
+        self.encoder = metadata.encoder
 
     def embed(self, label: Tensor, is_kept: Tensor) -> Tensor | None:
         """`label` is [batch, numbers]. Where it is not kept, the learned vector for "no label" stands in."""

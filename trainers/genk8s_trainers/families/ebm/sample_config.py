@@ -37,13 +37,13 @@ class EbmSampleConfig(SampleConfig):
         choices=("fixed_large", "fixed_small"),
     )
     ddim_eta: float | None = setting(None, "Take DDIM steps with this much noise instead.", minimum=0, maximum=1)
-    clip: bool = setting(True, "Keep a reverse step's guess of the clean picture within the range of pixels.")
+    clip: bool = setting(True, "Keep a reverse step's guess of the clean image within the range of pixels.")
     mcmc_share: float = setting(
         0.49, "Share of the levels, from the noisiest, at which MCMC follows the reverse step.", minimum=0, maximum=1
     )
     mcmc_only: bool = setting(False, "Take no reverse steps, and run MCMC at every level.")
     moves: int | None = setting(
-        None, "MCMC moves at a level; null is 20 for ULA and MALA on pictures, or 10.", minimum=1, maximum=10_000
+        None, "MCMC moves at a level; null is 20 for ULA and MALA on images, or 10.", minimum=1, maximum=10_000
     )
     step_size: float | None = setting(
         None,

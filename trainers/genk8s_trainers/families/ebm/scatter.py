@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping
 
 from genk8s_trainers.families.ebm.plane import Points
-from genk8s_trainers.family import missing_extra
+from genk8s_trainers.utils.extras import missing_extra
 
 _REACH = 1.1
 

@@ -1,4 +1,4 @@
-"""Rendered pictures that need no download. As in the original's data, a label tells only part of what one shows."""
+"""Rendered images that need no download. As in the original's data, a label tells only part of what one shows."""
 
 import functools
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
-from genk8s_trainers.builtin_pictures import Pictures
+from genk8s_trainers.data.images.builtin import Images
 
 COLOURS = {"red": (230, 50, 40), "green": (50, 210, 70), "blue": (60, 100, 250)}
 OUTLINES = {
@@ -24,7 +24,7 @@ _COUNT, _CANVAS, _OBJECT = 4096, 96, 60
 
 @functools.cache
 def scenes(side: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """Pictures of one object each, and for each its colour and its shape as places in `NAMES`."""
+    """Images of one object each, and for each its colour and its shape as places in `NAMES`."""
     rng, pixels = np.random.default_rng(0), np.empty((_COUNT, side, side, 3), np.uint8)
     traits = rng.integers((0, len(COLOURS)), (len(COLOURS), len(NAMES)), (_COUNT, 2))
     for index, (colour, shape) in enumerate(traits):
@@ -35,8 +35,8 @@ def scenes(side: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     return pixels, traits
 
 
-def rendered_shapes(side: int) -> Pictures:
+def rendered_shapes(side: int) -> Images:
     """Labelled by colour and by shape in turn, and never by both."""
     pixels, traits = scenes(side)
     rows = np.arange(len(pixels))
-    return Pictures(pixels, traits[rows, rows % 2], NAMES)
+    return Images(pixels, traits[rows, rows % 2], NAMES)

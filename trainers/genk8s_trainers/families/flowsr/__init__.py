@@ -9,7 +9,7 @@ _NO_STUDENT = f"{NO_DISTILLING}. Bring a trained one with `genk8s import flowsr 
 
 FAMILY = Family(
     name="flowsr",
-    summary="Upscales and denoises pictures, by a flow from the blurred picture to a sharp one",
+    summary="Upscales and denoises images, by a flow from the blurred image to a sharp one",
     schema=FlowSrConfig,
     task="genk8s_trainers.families.flowsr.task:FlowSrTask",
     preset_folder=Path(__file__).parent / "presets",

@@ -28,7 +28,7 @@ class ModelConfig(GuidedUNetConfig):
     )
     use_input_skip: bool = setting(False, "Add the network's input to its output.", fixed=True)
     num_classes: int | None = setting(
-        None, "Tell the network each picture's class folder.", minimum=1, maximum=1_000_000, fixed=True
+        None, "Tell the network each image's class folder.", minimum=1, maximum=1_000_000, fixed=True
     )
 
 
@@ -42,7 +42,7 @@ class RestorationConfig:
     )
     mode: str = setting("bicubic", "The filter of `sr_interp`.", choices=("bicubic", "bilinear", "nearest"), fixed=True)
     scale_factor: int = setting(4, "How many times larger the sides get.", minimum=1, maximum=16, fixed=True)
-    sigma_y: float = setting(0.0, "Noise in the small picture, whose values span -1 to 1.", minimum=0, fixed=True)
+    sigma_y: float = setting(0.0, "Noise in the small image, whose values span -1 to 1.", minimum=0, fixed=True)
     sigma_pertubation: float = setting(
         0.2, "Noise at the start of the flow; 1 starts from noise alone.", minimum=0, maximum=1, fixed=True
     )
@@ -55,7 +55,7 @@ class RestorationConfig:
 
 @dataclass
 class FlowConfig:
-    use_cond: bool = setting(True, "Show the network the enlarged picture at every time.", fixed=True)
+    use_cond: bool = setting(True, "Show the network the enlarged image at every time.", fixed=True)
     flow_t_schedule: str = setting(
         "uniform", "Training times: uniform, t0, t1, t0t1, a whole number of even steps, or one time such as 0.5."
     )
@@ -72,7 +72,7 @@ class LossConfig:
         "The weight of each time.",
         choices=("uniform", "snr", "snr_inv", "snr+1", "karras", "truncated-snr", "1mt"),
     )
-    reduce_mean: bool = setting(True, "Take the mean over a picture, and not half the sum.")
+    reduce_mean: bool = setting(True, "Take the mean over an image, and not half the sum.")
 
 
 @dataclass
@@ -96,7 +96,7 @@ class FlowSrDataConfig(DataConfig):
     builtin: str | None = setting(
         None, "What to train on without `data.path`: bundled photographs, or stripes.", choices=("photos", "stripes")
     )
-    val_path: str | None = setting(None, "Pictures to validate on, in place of those held out of `data.path`.")
+    val_path: str | None = setting(None, "Images to validate on, in place of those held out of `data.path`.")
     image_size: int = setting(256, "Side of the training crops.", minimum=1, maximum=4096)
     val_img_size: int = setting(256, "Side of the validation crops.", minimum=SMALLEST_SCORED, maximum=4096)
     resize_size: int = setting(0, "Preparing resizes the short side to this; 0 is off.", minimum=0, maximum=4096)
@@ -107,7 +107,7 @@ class FlowSrDataConfig(DataConfig):
 
 @dataclass
 class FlowSrSampleConfig(SampleConfig):
-    input: str | None = setting(None, "A picture, folder or archive to upscale; null degrades held-out pictures.")
+    input: str | None = setting(None, "An image, folder or archive to upscale; null degrades held-out images.")
     label: int | None = setting(
         None, "The class of `sample.input`, for a model with classes.", minimum=0, maximum=1_000_000
     )
@@ -148,7 +148,7 @@ class FlowSrConfig(Config):
         if self.ir.degradation == "realsr":
             raise UserError(NO_REALSR)
         if self.ir.scale == 1 and not self.ir.sigma_y and not self.is_unconditional:
-            raise UserError("Nothing degrades the pictures. Set ir.sigma_y, or use ir.scale_factor=2 with sr_interp.")
+            raise UserError("Nothing degrades the images. Set ir.sigma_y, or use ir.scale_factor=2 with sr_interp.")
         if self.ir.calc_LPIPS and self.data.val_img_size < SMALLEST_SIDE["alex"]:
             raise UserError(f"ir.calc_LPIPS needs a data.val_img_size of {SMALLEST_SIDE['alex']} or more. Raise it.")
         if not re.fullmatch(r"(lpips\+)?l[12]|lpips|pseudo_huber(_(?=.*[1-9])\d*\.?\d+(e-?\d)?)?", self.loss.type):
@@ -177,7 +177,7 @@ class FlowSrConfig(Config):
         sample, classes = self.sample, self.model.num_classes
         if sample.noise_var and sample.use_ode_sampler != "euler":
             raise UserError("Only sample.use_ode_sampler=euler adds noise. Choose it, or set sample.noise_var=0.")
-        # The first step multiplies the picture by 1 - noise_var^2 / (eps N).
+        # The first step multiplies the image by 1 - noise_var^2 / (eps N).
         if sample.noise_var > (most := (self.fm_model.eps * sample.sample_N) ** 0.5):
             raise UserError(
                 f"sample.noise_var={sample.noise_var:g} would blow up the first step. "

@@ -1,4 +1,4 @@
-"""Crops of the training pictures and of the held-out ones."""
+"""Crops of the training images and of the held-out ones."""
 
 import dataclasses
 import functools
@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from genk8s_trainers.builtin_pictures import builtin_pictures, package_folder
 from genk8s_trainers.data import Record, Records, open_data
-from genk8s_trainers.data.images import decode_picture
+from genk8s_trainers.data.images import Pixels, decode_image
+from genk8s_trainers.data.images.builtin import builtin_images, package_folder
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import FlowSrConfig
-from genk8s_trainers.families.flowsr.preparing import TilePreparer, records_of
-from genk8s_trainers.pictures import Pixels
+from genk8s_trainers.families.flowsr.prepare import TilePreparer, records_of
 
 TRAINING_PHOTOS = {
     "skimage": ("data/brick.png", "data/camera.png", "data/ihc.png", "data/motorcycle_left.png", "data/rocket.jpg"),
@@ -35,14 +34,14 @@ class Tiles:
 
 @dataclasses.dataclass
 class Crops:
-    """A sample is a crop from anywhere in the picture that its tile belongs to, so larger pictures give more."""
+    """A sample is a crop from anywhere in the image that its tile belongs to, so larger images give more."""
 
     tiles: Tiles
     size: int
     is_random: bool
     has_labels: bool
     is_scored: bool = False
-    """Adds what `measure` needs: each picture's number, and its sides without padding."""
+    """Adds what `measure` needs: each image's number, and its sides without padding."""
 
     @property
     def fingerprint(self) -> str:
@@ -109,7 +108,7 @@ def training_crops(config: FlowSrConfig) -> Crops:
 
 
 def validation_crops(config: FlowSrConfig) -> Crops:
-    """With `data.val_path` no training picture is needed, so that imported weights can be scored."""
+    """With `data.val_path` no training image is needed, so that imported weights can be scored."""
     data = config.data
     tiles = _validation(config) if data.val_path else _both(config)[1]
     return Crops(tiles, data.val_img_size, data.random_crop_val, config.model.num_classes is not None, is_scored=True)
@@ -145,19 +144,19 @@ def _of_records(records: Records) -> Tiles:
 
 
 def bundled_photos(names: Mapping[str, Sequence[str]]) -> list[Pixels]:
-    paths = [package_folder(package, "flowsr") / name for package in names for name in names[package]]
-    return [np.asarray(decode_picture(path.read_bytes())) for path in paths]
+    paths = [package_folder(package) / name for package in names for name in names[package]]
+    return [np.asarray(decode_image(path.read_bytes())) for path in paths]
 
 
 @functools.cache
 def _builtin(name: str) -> tuple[Tiles, Tiles]:
-    def in_memory(pictures: Sequence[Pixels], is_whole: bool) -> Tiles:
-        records = [record for pixels in pictures for record in records_of(pixels, 0, is_whole)]
+    def in_memory(images: Sequence[Pixels], is_whole: bool) -> Tiles:
+        records = [record for pixels in images for record in records_of(pixels, 0, is_whole)]
         return Tiles(lambda numbers: [records[number] for number in numbers], len(records), f"{name} {len(records)}")
 
     if name == "photos":
         train, held_out = bundled_photos(TRAINING_PHOTOS), bundled_photos(HELD_OUT_PHOTOS)
     else:
-        stripes = list(np.tile(builtin_pictures(name).pixels, (1, 2, 2, 1)))
+        stripes = list(np.tile(builtin_images(name).pixels, (1, 2, 2, 1)))
         train, held_out = stripes[_HELD_OUT_STRIPES:], stripes[:_HELD_OUT_STRIPES]
     return in_memory(train, is_whole=False), in_memory(held_out, is_whole=True)

@@ -1,4 +1,4 @@
-"""From a clean picture to the start of the flow. Pictures are [batch, 3, height, width] in [-1, 1]."""
+"""From a clean image to the start of the flow. Images are [batch, 3, height, width] in [-1, 1]."""
 
 import math
 
@@ -12,7 +12,7 @@ _UPSIDE_DOWN_SHARE = 0.12
 
 
 def mirrored(images: Tensor, across: Tensor, down: Tensor, down_draw: Tensor) -> Tensor:
-    """`across` and `down` are a fair bit for each picture, and `down_draw` is uniform."""
+    """`across` and `down` are a fair bit for each image, and `down_draw` is uniform."""
     images = torch.where(across.view(-1, 1, 1, 1), images.flip(3), images)
     return torch.where((down & (down_draw < _UPSIDE_DOWN_SHARE)).view(-1, 1, 1, 1), images.flip(2), images)
 

@@ -5,7 +5,7 @@ import logging
 import posixpath
 
 from genk8s_trainers.data import Source, SourceFile
-from genk8s_trainers.data.images import PICTURE_SUFFIXES
+from genk8s_trainers.data.images import IMAGE_SUFFIXES
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +17,15 @@ def input_files(location: str, scale: int) -> list[SourceFile]:
     results = set[str]()
 
     def pick(files: list[SourceFile]) -> list[SourceFile]:
-        pictures = [file for file in files if file.suffix in PICTURE_SUFFIXES]
-        names = {file.name: posixpath.basename(file.name) for file in pictures}
+        images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
+        names = {file.name: posixpath.basename(file.name) for file in images}
         ours = {f"{start}_x{scale}.png" for name in names.values() for start in (name, posixpath.splitext(name)[0])}
         results.update(path for path, name in names.items() if name in ours)
         sheets = {path for path, name in names.items() if name == SHEET}
         sheets = {path for path in sheets if any(result.startswith(path.removesuffix(SHEET)) for result in results)}
-        return [file for file in pictures if file.name not in results and file.name not in sheets]
+        return [file for file in images if file.name not in results and file.name not in sheets]
 
-    files = Source(location).files(PICTURE_SUFFIXES, pick)
+    files = Source(location).files(IMAGE_SUFFIXES, pick)
     if results:
         log.warning("Passing over earlier results, such as %r. To upscale those, give them alone.", min(results))
     return files

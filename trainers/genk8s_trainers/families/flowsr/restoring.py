@@ -1,4 +1,4 @@
-"""Restoring pictures of any size. Only the result is ever held at its full size."""
+"""Restoring images of any size. Only the result is ever held at its full size."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ def noise_at(seeds: Sequence[int], use: str, rows: slice, columns: slice) -> Ten
 
 @dataclasses.dataclass
 class Restoration:
-    """Of a batch of small pictures, each with its own seed."""
+    """Of a batch of small images, each with its own seed."""
 
     model: Flow
     sample: FlowSrSampleConfig
@@ -40,7 +40,7 @@ class Restoration:
     seeds: Sequence[int]
     labels: Tensor | None = None
     calls: float = dataclasses.field(default=0, init=False)
-    """Afterwards, the network's calls for a picture: the mean over pictures and tiles."""
+    """Afterwards, the network's calls for an image: the mean over images and tiles."""
 
     @property
     def _size(self) -> tuple[int, int]:
@@ -82,7 +82,7 @@ class Restoration:
         return solve(field, perturbed(condition, draw(-1), model.config.ir), self.sample, model.config.fm_model, draw)
 
     def _condition(self, rows: slice, columns: slice) -> Tensor:
-        """That window of the enlarged pictures."""
+        """That window of the enlarged images."""
         ir = self.model.config.ir
         down, across = (
             slice(max(0, part.start // ir.scale - _FILTER_REACH), -(-part.stop // ir.scale) + _FILTER_REACH)

@@ -11,7 +11,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import FlowConfig, FlowSrSampleConfig
 
 Field = Callable[[Tensor, Tensor, Tensor | slice], Tensor]
-"""The velocity of some of a batch's pictures, given their states, their times and their places in the batch."""
+"""The velocity of some of a batch's images, given their states, their times and their places in the batch."""
 
 MOST_ATTEMPTS = 1000
 _LOOK_AHEAD = {"heun": 1.0, "midpoint": 1 / 2, "ralston": 2 / 3}
@@ -73,7 +73,7 @@ def _second_order(field: Field, x: Tensor, times: list[float], look_ahead: float
 
 
 def rk45(field: Field, start: Tensor, first: float, last: float, tolerance: float) -> Tensor:
-    """SciPy's rules, with a time and a step for each picture, so that none depends on its neighbours in the batch."""
+    """SciPy's rules, with a time and a step for each image, so that none depends on its neighbours in the batch."""
 
     def slope_at(x: Tensor, times: Tensor, places: Tensor) -> Tensor:
         return field(x.view(-1, *start.shape[1:]).float(), times[:, 0].float(), places).flatten(1).double()
@@ -94,7 +94,7 @@ def rk45(field: Field, start: Tensor, first: float, last: float, tolerance: floa
             ahead = x + step * _combined(stage, slopes)
             slopes.append(slope_at(ahead, time + node * step, places))
         error = _rms(step * _combined(_ERROR, slopes) / (tolerance * (1 + x.abs().maximum(ahead.abs()))))
-        # A picture that is not finite ends at once, and the caller sees it.
+        # An image that is not finite ends at once, and the caller sees it.
         is_broken = ~error.isfinite()
         is_good = (error < 1) | is_broken
         x, slope, time = ahead.where(is_good, x), slopes[-1].where(is_good, slope), then.where(is_good, time)

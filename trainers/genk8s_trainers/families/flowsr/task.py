@@ -13,30 +13,31 @@ from torch import Tensor, nn
 
 from genk8s_trainers.config.lpips import SMALLEST_SIDE
 from genk8s_trainers.data import SourceFile
+from genk8s_trainers.data.images import Pixels
 from genk8s_trainers.engine.loader import on_device
 from genk8s_trainers.engine.seeding import seed_of
-from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
+from genk8s_trainers.families.flowsr.convert import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.datasets import Crops, training_crops, validation_crops
 from genk8s_trainers.families.flowsr.degrading import enlarged, shrunk
 from genk8s_trainers.families.flowsr.files import SHEET, input_files, result_names
-from genk8s_trainers.families.flowsr.importing import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.model import Flow
-from genk8s_trainers.families.flowsr.preparing import TilePreparer
+from genk8s_trainers.families.flowsr.outputs import LARGEST_SIDE, MOST_ROWS, ComparisonGrid
+from genk8s_trainers.families.flowsr.prepare import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
-from genk8s_trainers.families.flowsr.sheet import LARGEST_SIDE, MOST_ROWS, Sheet
+from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.pixels import as_images
-from genk8s_trainers.original import Original
-from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_files
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
-from genk8s_trainers.weights import Weights
+from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_files
 
 log = logging.getLogger(__name__)
 
 
-class FlowSrTask(Task[FlowSrConfig]):
+class FlowSrTask(IndexedTask[FlowSrConfig]):
     @classmethod
     def preparer(cls, config: FlowSrConfig) -> TilePreparer:
         return TilePreparer(config)
@@ -50,7 +51,7 @@ class FlowSrTask(Task[FlowSrConfig]):
         data = self.config.data
         if data.path is None and data.builtin is None and data.val_path is None:
             raise UserError(
-                "This run has no pictures of its own. Add --input PICTURES to upscale yours, "
+                "This run has no images of its own. Add --input PICTURES to upscale yours, "
                 "or data.val_path=PICTURES to degrade and restore sharp ones."
             )
         return validation_crops(self.config)
@@ -102,7 +103,7 @@ class FlowSrTask(Task[FlowSrConfig]):
         return scores | ({"lpips": self._lpips.to(clean.device)(images, clean)} if self._lpips else {})
 
     def _restoration(self, model: nn.Module, batch: Batch) -> Restoration:
-        """Of clean pictures once they are degraded. Each has its own noise, whatever batch it is in."""
+        """Of clean images once they are degraded. Each has its own noise, whatever batch it is in."""
         assert isinstance(model, Flow)
         seeds = [seed_of(self.config.sample.seed, number) for number in batch["numbers"].tolist()]
         small = shrunk(as_images(batch["pixels"]), self.config.ir)
@@ -130,8 +131,8 @@ class FlowSrTask(Task[FlowSrConfig]):
 
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         if self.config.sample.input is not None and count < len(self._input_files):
-            log.warning("Taking the first %d of %d pictures. For more, raise --count.", count, len(self._input_files))
-        return self.sample_part(model, range(count))
+            log.warning("Taking the first %d of %d images. For more, raise --count.", count, len(self._input_files))
+        return super().sample(model, count)
 
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         assert isinstance(model, Flow)
@@ -150,18 +151,18 @@ class FlowSrTask(Task[FlowSrConfig]):
         return input_files(self.config.sample.input, self.config.ir.scale)
 
     def _of_input(self, model: Flow, indices: range) -> Iterator[File]:
-        config, sheet = self.config, Sheet(self.config.ir)
+        config, sheet = self.config, ComparisonGrid(self.config.ir)
         if config.is_unconditional:
             raise UserError("This model draws from noise alone, so it cannot upscale. Leave out --input.")
         if config.model.num_classes and config.sample.label is None:
             raise UserError(
-                f"This model needs the pictures' class. Add sample.label=N, below {config.model.num_classes}."
+                f"This model needs the images' class. Add sample.label=N, below {config.model.num_classes}."
             )
         labels = None if config.sample.label is None else torch.tensor([config.sample.label], device=model.device)
         names, files = result_names(self._input_files, config.ir.scale), self._input_files[indices.start : indices.stop]
-        for file, picture in readable_files(files, may_be_thin=True, has_more=len(files) < len(self._input_files)):
-            log.info("Upscaling %r from %dx%d", file.name, *picture.size)
-            small = as_images(torch.from_numpy(np.array(picture))[None])
+        for file, image in readable_files(files, may_be_thin=True, has_more=len(files) < len(self._input_files)):
+            log.info("Upscaling %r from %dx%d", file.name, *image.size)
+            small = as_images(torch.from_numpy(np.array(image))[None])
             # One seed for all, so that a result depends on neither the file's name nor the other files.
             result = Restoration(model, config.sample, small, [config.sample.seed], labels).pixels()[0].numpy()
             sheet.add(small[0], {"flowsr": result})
@@ -171,11 +172,11 @@ class FlowSrTask(Task[FlowSrConfig]):
 
     @property
     def _shown(self) -> Crops:
-        """The held-out pictures if there are any."""
+        """The held-out images if there are any."""
         return self._held_out or dataclasses.replace(self._held_out, tiles=self._train.tiles, is_random=True)
 
     def _of_crops(self, model: Flow, crops: Crops, indices: range) -> Iterator[File]:
-        sheet = Sheet(self.config.ir)
+        sheet = ComparisonGrid(self.config.ir)
         for numbers in self._batches(indices):
             batch = crops.batch(numbers % len(crops), np.random.default_rng(0)) | {"numbers": torch.tensor(numbers)}
             restoration = self._restoration(model, on_device(batch, model.device))
@@ -194,12 +195,12 @@ class FlowSrTask(Task[FlowSrConfig]):
             seeds = [seed_of(config.sample.seed, number) for number in numbers.tolist()]
             classes = numbers % (config.model.num_classes or 1)
             labels = torch.tensor(classes if config.sample.label is None else [config.sample.label] * len(numbers))
-            # Tiles would each draw a picture of their own.
+            # Tiles would each draw an image of their own.
             whole = dataclasses.replace(config.sample, min_size=side * config.ir.scale)
             blank = torch.zeros(len(seeds), 3, side, side)
-            pictures = Restoration(model, whole, blank, seeds, labels.to(model.device)).pixels().numpy()
-            shown += list(pictures[: GRID_PICTURES - len(shown)])
-            yield from ((f"{number:06}.png", png(pixels)) for number, pixels in zip(numbers, pictures, strict=True))
+            images = Restoration(model, whole, blank, seeds, labels.to(model.device)).pixels().numpy()
+            shown += list(images[: GRID_IMAGES - len(shown)])
+            yield from ((f"{number:06}.png", png(pixels)) for number, pixels in zip(numbers, images, strict=True))
         yield SHEET, png(grid(shown))
 
     def _batches(self, indices: range) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, stats
 
-from genk8s_trainers.builtin_pictures import package_folder
+from genk8s_trainers.data.images.builtin import package_folder
 from genk8s_trainers.families.jump.data_config import SyntheticConfig
 from genk8s_trainers.families.jump.sources.table import Table
 
@@ -19,7 +19,7 @@ _SHAPES = {"bnb": (1.5, 1.5), "dbeta": (2.0, 2.0), "beta": (0.5, 0.5), "gamma": 
 def builtin_table(name: str, settings: SyntheticConfig) -> Table:
     if name == "digits":
         # How many pixels are set in each 4x4 block of 1,797 handwritten digits (Alpaydin and Kaynak, CC BY 4.0).
-        counts = np.loadtxt(package_folder("sklearn", "jump") / "datasets/data/digits.csv.gz", delimiter=",")[:, :-1]
+        counts = np.loadtxt(package_folder("sklearn") / "datasets/data/digits.csv.gz", delimiter=",")[:, :-1]
         return Table(sparse.csr_array(counts), [f"pixel_{row}_{column}" for row in range(8) for column in range(8)])
     values = draw(name, settings).reshape(settings.size, -1)
     return Table(sparse.csr_array(values), [name] if values.shape[1] == 1 else [])

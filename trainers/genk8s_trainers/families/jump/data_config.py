@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from genk8s_trainers.config import DataConfig, setting
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.text import UTF8
+from genk8s_trainers.utils.text import UTF8
 
 BUILTINS = ("digits", "poisson", "nbinom", "bnb", "dbeta", "gamma", "beta", "fcauchy", "fstudent", "cat", "norm")
 ROW_LAYOUTS = ("table", "texts", "20news", "nips", "words", "movielens")
@@ -92,7 +92,7 @@ class JumpDataConfig(DataConfig):
     rescale: bool = setting(
         False, "Measure each column in its own typical value, so that no unit matters. Bits ignore it.", fixed=True
     )
-    image_size: int = setting(32, "Side to which your own pictures are cropped.", minimum=1, maximum=1024)
+    image_size: int = setting(32, "Side to which your own images are cropped.", minimum=1, maximum=1024)
     out_type: str = setting(
         "0-1", "The scale of pixels: 0..1, -1..1 or 0..255.", choices=("0-1", "norm", "raw"), fixed=True
     )

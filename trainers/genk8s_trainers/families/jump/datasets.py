@@ -15,11 +15,11 @@ from scipy import sparse
 from genk8s_trainers.data import PreparedData, Records, open_data
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.jump.about import IMAGES, TABLE, About
 from genk8s_trainers.families.jump.builtin import builtin_table
 from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.data_config import SmoothConfig
-from genk8s_trainers.families.jump.sources.preparer import JumpPreparer
+from genk8s_trainers.families.jump.metadata import IMAGES, TABLE, DataMetadata
+from genk8s_trainers.families.jump.prepare import JumpPreparer
 from genk8s_trainers.families.jump.sources.table import Matrix
 
 Indices = NDArray[np.int64]
@@ -38,33 +38,33 @@ class Rows:
     info: Mapping[str, Any]
     fingerprint: str
 
-    def about(self, config: JumpConfig) -> About:
+    def metadata(self, config: JumpConfig) -> DataMetadata:
         width, values, columns = self.train.shape[1], self.train.data, self.train.indices
         if not len(values):
             raise UserError("Every training value is 0, so there is nothing to learn. Check data.path.")
         whole = np.bincount(columns[values % 1 != 0], minlength=width) == 0
-        about = About(self.info["form"], [width], list(self.info["names"]), whole.tolist())
-        if about.form != TABLE:
-            about.whole = [bool(whole.all())]
-        about.floor = 0.0 if values.min() >= 0 else None
-        if about.form == TABLE:
+        metadata = DataMetadata(self.info["form"], [width], list(self.info["names"]), whole.tolist())
+        if metadata.form != TABLE:
+            metadata.whole = [bool(whole.all())]
+        metadata.floor = 0.0 if values.min() >= 0 else None
+        if metadata.form == TABLE:
             np.minimum.at(gaps := np.full(width, np.finfo(np.float32).max), columns, np.abs(values))
-            about.gaps = gaps.tolist()
+            metadata.gaps = gaps.tolist()
         if config.data.binary or self.info.get("builtin") in ("beta", "cat"):
-            about.ceiling = 1.0
+            metadata.ceiling = 1.0
         if config.data.rescale and not config.diffusion.bits:
             # The geometric mean of the values that are not 0, which neither sparsity nor a heavy tail moves far.
             logs = np.bincount(columns, np.log(np.abs(values)), width)
-            about.scales = np.exp(logs / np.bincount(columns, minlength=width).clip(min=1)).tolist()
-        return about
+            metadata.scales = np.exp(logs / np.bincount(columns, minlength=width).clip(min=1)).tolist()
+        return metadata
 
 
 class RowSet:
-    def __init__(self, matrix: Matrix, about: About, config: JumpConfig, fingerprint: str) -> None:
+    def __init__(self, matrix: Matrix, metadata: DataMetadata, config: JumpConfig, fingerprint: str) -> None:
         self.fingerprint, self._config = fingerprint, config
-        self.matrix = matrix.copy() if about.scales else matrix
-        if about.scales:
-            self.matrix.data /= np.asarray(about.scales, np.float32)[matrix.indices]
+        self.matrix = matrix.copy() if metadata.scales else matrix
+        if metadata.scales:
+            self.matrix.data /= np.asarray(metadata.scales, np.float32)[matrix.indices]
 
     def __len__(self) -> int:
         return int(self.matrix.shape[0])
@@ -104,7 +104,7 @@ class ImageSet:
 
 
 @dataclasses.dataclass
-class RealPictures:
+class RealImages:
     images: ImageSet
 
     def __len__(self) -> int:
@@ -129,10 +129,10 @@ class Data:
     def layout(self) -> str | None:
         return self._prepared.info["layout"] if self._prepared else None
 
-    def about(self) -> About:
+    def metadata(self) -> DataMetadata:
         if self._prepared and self.has_images:
-            return About(IMAGES, list(self._prepared.info["shape"]))
-        return self.rows.about(self._config)
+            return DataMetadata(IMAGES, list(self._prepared.info["shape"]))
+        return self.rows.metadata(self._config)
 
     def images(self, held_out: bool = False) -> ImageSet:
         assert self._prepared

@@ -5,36 +5,36 @@ import logging
 import numpy as np
 
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.jump.about import DOCUMENTS, IMAGES, RATINGS, TABLE, About
 from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.data_config import PUBLISHED_IMAGES
 from genk8s_trainers.families.jump.datasets import Data, RowSet
+from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, RATINGS, TABLE, DataMetadata
 from genk8s_trainers.families.jump.schedules import checked_schedule
-from genk8s_trainers.weights import Weights
+from genk8s_trainers.interop.weights import Weights
 
 log = logging.getLogger(__name__)
 
 _FORMS = {"20news": DOCUMENTS, "nips": DOCUMENTS, "ml_1m": RATINGS, "ml_10m": RATINGS, "ml_20m": RATINGS}
 
 
-def about_data(config: JumpConfig, with_held_out: bool = False) -> About:
+def about_data(config: JumpConfig, with_held_out: bool = False) -> DataMetadata:
     data = Data(config)
-    about = data.about()
+    metadata = data.metadata()
     if data.has_images:
-        config.check_images(about.shape[-1])
-        return _solved(about, config, config.stated_signal(data.layout) or data.images().mean())
+        config.check_images(metadata.shape[-1])
+        return _solved(metadata, config, config.stated_signal(data.layout) or data.images().mean())
     rows = data.rows
     splits = [rows.train, rows.held_out] if with_held_out and not config.data.chosen_builtin else [rows.train]
-    matrices = [RowSet(split, about, config, "").matrix for split in splits]
+    matrices = [RowSet(split, metadata, config, "").matrix for split in splits]
     config.check_range(float(matrices[0].min()), float(matrices[0].max()))
-    if config.diffusion.bits and not all(about.whole):
+    if config.diffusion.bits and not all(metadata.whole):
         log.warning("diffusion.type=%s cuts off the fractions of these data.", config.diffusion.type)
     total = sum(matrix.data.sum(dtype=np.float64) for matrix in matrices)
-    mean = float(total) / sum(matrix.shape[0] for matrix in matrices) / about.shape[0]
-    return _solved(about, config, config.stated_signal(None) or mean)
+    mean = float(total) / sum(matrix.shape[0] for matrix in matrices) / metadata.shape[0]
+    return _solved(metadata, config, config.stated_signal(None) or mean)
 
 
-def about_imported(config: JumpConfig, weights: Weights) -> About:
+def about_imported(config: JumpConfig, weights: Weights) -> DataMetadata:
     """The original's checkpoint holds neither its data's mean nor its schedule, so both are found again."""
     name, is_unet = config.data.name, "_model.in_conv.weight" in weights.tensors
     has_data = config.data.path is not None or config.data.builtin is not None
@@ -50,22 +50,22 @@ def about_imported(config: JumpConfig, weights: Weights) -> About:
             "Add data.path=PATH, or for rows of numbers diffusion.signal_stat=MEAN."
         )
     if name in PUBLISHED_IMAGES:
-        return _solved(About(IMAGES, list(PUBLISHED_IMAGES[name])), config, stat)
+        return _solved(DataMetadata(IMAGES, list(PUBLISHED_IMAGES[name])), config, stat)
     form, width = _FORMS.get(name or "", TABLE), weights.shape("_model.out_fc.1.weight", 2)[0]
     is_whole = config.data.binary or (form == DOCUMENTS and not config.data.tf_idf)
-    about = About(form, [width // (config.diffusion.bits or 1)], whole=[is_whole])
-    about.ceiling = 1.0 if config.data.binary else None
-    return _solved(about, config, stat)
+    metadata = DataMetadata(form, [width // (config.diffusion.bits or 1)], whole=[is_whole])
+    metadata.ceiling = 1.0 if config.data.binary else None
+    return _solved(metadata, config, stat)
 
 
-def _solved(about: About, config: JumpConfig, signal_stat: float) -> About:
+def _solved(metadata: DataMetadata, config: JumpConfig, signal_stat: float) -> DataMetadata:
     if not signal_stat > 0:
         raise UserError("The data's mean is not above 0, so no schedule fits. Check data.path and data.out_type.")
     try:
         schedule = checked_schedule(config.diffusion, signal_stat)
     except UserError as error:
         raise UserError(f"The data's mean is {signal_stat:.4g}. {error}") from None
-    about.solved = solved = schedule.solved
+    metadata.solved = solved = schedule.solved
     if config.diffusion.is_jump:
         log.info("Mean %.6g, lambda %.6g, last log-SNR %.1f.", solved.signal_stat, solved.lbd, schedule.last_logsnr)
-    return about
+    return metadata

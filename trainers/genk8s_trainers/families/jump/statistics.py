@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import wasserstein_distance
 
-from genk8s_trainers.families.jump.about import RATINGS, TABLE
+from genk8s_trainers.families.jump.metadata import RATINGS, TABLE
 from genk8s_trainers.families.jump.sources.table import Matrix
 
 Values = NDArray[np.float64]

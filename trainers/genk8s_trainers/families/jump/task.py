@@ -13,25 +13,25 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from genk8s_trainers.config.settings import flatten
-from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.jump import results
-from genk8s_trainers.families.jump.about import DOCUMENTS, IMAGES, About
+from genk8s_trainers.families.jump import outputs
 from genk8s_trainers.families.jump.builtin import density
 from genk8s_trainers.families.jump.config import JumpConfig
+from genk8s_trainers.families.jump.convert import averaged_tensors, original_settings
 from genk8s_trainers.families.jump.data_config import SyntheticConfig
-from genk8s_trainers.families.jump.datasets import Data, RealPictures, RowSet, pixel_range
+from genk8s_trainers.families.jump.datasets import Data, RealImages, RowSet, pixel_range
 from genk8s_trainers.families.jump.deriving import about_data, about_imported
-from genk8s_trainers.families.jump.importing import averaged_tensors, original_settings
+from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, DataMetadata
 from genk8s_trainers.families.jump.model import Model
+from genk8s_trainers.families.jump.prepare import JumpPreparer
 from genk8s_trainers.families.jump.schedules import Schedule, quantity_of
-from genk8s_trainers.families.jump.sources.preparer import JumpPreparer
 from genk8s_trainers.families.jump.sources.table import Matrix
 from genk8s_trainers.families.jump.statistics import statistics
-from genk8s_trainers.original import Original
-from genk8s_trainers.pictures import grid, png
-from genk8s_trainers.plots import histograms_png
-from genk8s_trainers.weights import Weights
+from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.viz.histograms import histograms_png
+from genk8s_trainers.viz.images import grid, png
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,12 @@ _GRID_IMAGES, _GRID_WIDTH, _PREVIEW_DOCUMENTS = 64, 8, 10
 _MOST_VALUES_AT_ONCE = 2**24
 
 
-class JumpTask(Task[JumpConfig]):
+class JumpTask(IndexedTask[JumpConfig]):
     def __init__(self, config: JumpConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
-        self.about = About.of(derived)
-        assert self.about.solved
-        self.schedule = Schedule(config.diffusion, self.about.solved)
+        self.metadata = DataMetadata.of(derived)
+        assert self.metadata.solved
+        self.schedule = Schedule(config.diffusion, self.metadata.solved)
 
     @classmethod
     def preparer(cls, config: JumpConfig) -> JumpPreparer:
@@ -57,7 +57,7 @@ class JumpTask(Task[JumpConfig]):
     @functools.cached_property
     def _data(self) -> Data:
         data = Data(self.config)
-        now, then = data.about(), self.about
+        now, then = data.metadata(), self.metadata
         if now.shape != then.shape or (now.names and then.names and now.names != then.names):
             raise UserError(
                 f"{self.config.data.path or self.config.data.builtin} has other columns or another shape than the "
@@ -72,44 +72,41 @@ class JumpTask(Task[JumpConfig]):
         return self._split(held_out=True) or None
 
     def load_real_pictures(self) -> Dataset | None:
-        return RealPictures(self._data.images()) if self.about.form == IMAGES else None
+        return RealImages(self._data.images()) if self.metadata.form == IMAGES else None
 
     def _split(self, held_out: bool) -> Dataset:
-        if self.about.form == IMAGES:
+        if self.metadata.form == IMAGES:
             return self._data.images(held_out)
         rows = self._data.rows
-        return RowSet(rows.held_out if held_out else rows.train, self.about, self.config, rows.fingerprint)
+        return RowSet(rows.held_out if held_out else rows.train, self.metadata, self.config, rows.fingerprint)
 
     def build_model(self) -> nn.Module:
-        return Model(self.config.model, self.schedule, tuple(self.about.shape))
+        return Model(self.config.model, self.schedule, tuple(self.metadata.shape))
 
     def decays(self, name: str, parameter: nn.Parameter) -> bool:
         return True
 
-    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
-        return self.sample_part(model, range(count))
-
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         every = self.config.sample.progress_every
-        if self.about.form == IMAGES:
+        if self.metadata.form == IMAGES:
             yield from self._image_files(model, indices, every)
             return
         *earlier, rows = self._draw_rows(model, len(indices), every)
-        yield "samples.csv", results.as_csv(rows, self.about, indices)
-        if self.about.form == DOCUMENTS:
-            yield "top-words.txt", results.top_words(rows, self.about, indices, self.config.sample.top_words)
+        yield "samples.csv", outputs.as_csv(rows, self.metadata, indices)
+        if self.metadata.form == DOCUMENTS:
+            yield "top-words.txt", outputs.top_words(rows, self.metadata, indices, self.config.sample.top_words)
         for number, stage in enumerate(earlier):
-            yield f"progress-{number:03}.csv", results.as_csv(stage, self.about, indices)
+            yield f"progress-{number:03}.csv", outputs.as_csv(stage, self.metadata, indices)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         return self._previews(model, batch["x"])
 
     def score(self, model: nn.Module) -> Mapping[str, float]:
-        if self.about.form == IMAGES or not self.config.eval.count:
+        if self.metadata.form == IMAGES or not self.config.eval.count:
             return {}
         rows, (drawn,) = self._data.rows, self._draw_rows(model, self.config.eval.count)
-        scores = statistics(self.about.form, rows.train, drawn)
-        held = statistics(self.about.form, rows.held_out, drawn, "held") if rows.held_out.shape[0] else {}
+        scores = statistics(self.metadata.form, rows.train, drawn)
+        held = statistics(self.metadata.form, rows.held_out, drawn, "held") if rows.held_out.shape[0] else {}
         return scores | {name: value for name, value in held.items() if name not in scores}
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
@@ -121,7 +118,7 @@ class JumpTask(Task[JumpConfig]):
         assert isinstance(model, Model)
         settings = self.config.sample
         size = max(1, min(settings.batch, _MOST_VALUES_AT_ONCE // int(np.prod(model.state_shape))))
-        if self.about.form == IMAGES:
+        if self.metadata.form == IMAGES:
             # A batch that suits rows of numbers is far too large for a UNet.
             size = min(size, self.config.train.micro_batch)
         for first in range(0, count, size):
@@ -129,7 +126,7 @@ class JumpTask(Task[JumpConfig]):
 
     def _draw_rows(self, model: nn.Module, count: int, progress_every: int = 0) -> list[Matrix]:
         batches = [
-            [results.in_users_units(stage.cpu().numpy(), self.about) for stage in stages]
+            [outputs.in_users_units(stage.cpu().numpy(), self.metadata) for stage in stages]
             for stages in self._draw(model, count, progress_every)
         ]
         return [sparse.vstack(stage, format="csr") for stage in zip(*batches, strict=True)]
@@ -151,17 +148,17 @@ class JumpTask(Task[JumpConfig]):
         yield "grid.png", _grid(torch.stack(shown))
 
     def _previews(self, model: nn.Module, x: Tensor) -> Iterator[File]:
-        about = self.about
-        if about.form == IMAGES:
+        metadata = self.metadata
+        if metadata.form == IMAGES:
             yield "samples.png", _grid(self.draw_pictures(model, np.arange(min(len(x), _GRID_IMAGES)), None))
             return
         (drawn,) = self._draw_rows(model, len(x))
-        if about.form == DOCUMENTS:
+        if metadata.form == DOCUMENTS:
             shown = range(min(len(x), _PREVIEW_DOCUMENTS))
-            yield "top-words.txt", results.top_words(drawn[: len(shown)], about, shown, self.config.sample.top_words)
+            yield "top-words.txt", outputs.top_words(drawn[: len(shown)], metadata, shown, self.config.sample.top_words)
         info = self._data.rows.info
         curve = density(info["builtin"], SyntheticConfig(**info["synthetic"])) if info.get("builtin") else None
-        panels = results.histograms(results.in_users_units(x.cpu().numpy(), about), drawn, about, curve)
+        panels = outputs.histograms(outputs.in_users_units(x.cpu().numpy(), metadata), drawn, metadata, curve)
         yield "histograms.png", histograms_png(panels, self.config.preview.xsqrt)
 
     @classmethod

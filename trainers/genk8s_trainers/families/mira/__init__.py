@@ -1,4 +1,4 @@
-"""MIRA (github.com/SwayamInSync/MIRA), a small LRM (Hong et al., arXiv:2311.04400): one picture to a 3D object."""
+"""MIRA (github.com/SwayamInSync/MIRA), a small LRM (Hong et al., arXiv:2311.04400): one image to a 3D object."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from genk8s_trainers.family import Family
 
 FAMILY = Family(
     name="mira",
-    summary="One picture to a 3D object, by a triplane transformer and a volume renderer",
+    summary="One image to a 3D object, by a triplane transformer and a volume renderer",
     schema=MiraConfig,
     task="genk8s_trainers.families.mira.task:MiraTask",
     preset_folder=Path(__file__).parent / "presets",

@@ -27,7 +27,7 @@ def agreement(silhouettes: Array, cameras: Array, extent: float) -> float:
     is_possible = (far > near).repeat_interleave(_DEPTHS, 1)
     for shift in range(1, min(_WITNESSES, len(cameras) - 1) + 1):
         across, down, ahead = project(lenses.roll(shift, 0), points)
-        # Outside a picture its nearest edge decides, so a silhouette that is cut off may go on there.
+        # Outside an image its nearest edge decides, so a silhouette that is cut off may go on there.
         columns, rows = ((share.nan_to_num() * _SIZE).clamp(0, _SIZE - 1).long() for share in (across, down))
         is_possible &= (ahead > 0) & wide.roll(shift, 0).gather(1, rows * _SIZE + columns)
     return float(is_possible.view(-1, _DEPTHS).any(1).float().mean())

@@ -1,7 +1,7 @@
 """Cameras and their rays.
 
 The world's z is up. A pose is camera-to-world in Blender's axes: x right, y up, looking along -z. A camera is 25
-numbers: its pose, and its 3x3 intrinsics as shares of the picture's side, each row by row.
+numbers: its pose, and its 3x3 intrinsics as shares of the image's side, each row by row.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torch import Tensor
 
 Array = NDArray[Any]
 Window = Sequence[float]
-"""Left, top, width and height, as shares of the picture's side."""
+"""Left, top, width and height, as shares of the image's side."""
 
 _TURNTABLE_DISTANCE, _TURNTABLE_HEIGHT = 2.0, 0.8
 _FX, _SKEW, _CX, _FY, _CY = 16, 17, 18, 20, 21
@@ -54,7 +54,7 @@ def cameras_of(poses: Array, focal_length: float, principal_point: float) -> Arr
 
 
 def cropped(camera: Array, window: Window) -> Array:
-    """The camera that sees just this window of the picture."""
+    """The camera that sees just this window of the image."""
     left, top, width, height = window
     result = camera.copy()
     result[_CX] -= left
@@ -89,7 +89,7 @@ def limits_of(origins: Tensor, directions: Tensor, extent: float) -> tuple[Tenso
 
 
 def project(cameras: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of points [..., count, 3]: across and down the picture as shares of its side, and how far in front."""
+    """Of points [..., count, 3]: across and down the image as shares of its side, and how far in front."""
     poses = cameras[..., :16].unflatten(-1, (4, 4))
     fx, skew, cx, fy, cy = (cameras[..., index, None] for index in (_FX, _SKEW, _CX, _FY, _CY))
     right, up, back = ((points - poses[..., None, :3, 3]) @ poses[..., :3, :3]).unbind(-1)

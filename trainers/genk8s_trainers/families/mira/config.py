@@ -17,7 +17,7 @@ class EncoderConfig:
         "The frozen ViT: a hub name, a folder or an s3:// URL; null takes patches of pixels as they are.",
         fixed=True,
     )
-    source_size: int = setting(128, "Side of the picture that the encoder sees.", minimum=4, maximum=2048, fixed=True)
+    source_size: int = setting(128, "Side of the image that the encoder sees.", minimum=4, maximum=2048, fixed=True)
     add_pixels: bool = setting(
         False, "Give each token its pixels and place too; a ViT tells little colour.", fixed=True
     )
@@ -100,7 +100,7 @@ class MiraEvalConfig(EvalConfig):
 
 @dataclass
 class MiraSampleConfig(SampleConfig):
-    input: str | None = setting(None, "A picture, or a folder or archive of them; null takes held-out objects.")
+    input: str | None = setting(None, "An image, or a folder or archive of them; null takes held-out objects.")
     camera: list[float] = setting([0.0, -2.0, 0.0], "From where the input looks at the origin; z is up.")
     formats: list[str] = setting(
         ["mp4", "ply", "glb"], "The turntable's and the mesh's files.", choices=("mp4", "gif", "ply", "glb")

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from genk8s_trainers.data import Record, open_data
+from genk8s_trainers.data.images import Pixels
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.families.mira.cameras import Array, Window, as_source, cropped, rays_of
 from genk8s_trainers.families.mira.config import MiraConfig
-from genk8s_trainers.families.mira.preparing import ObjectPreparer, ShapePreparer, random_cameras
+from genk8s_trainers.families.mira.prepare import ObjectPreparer, ShapePreparer, random_cameras
 from genk8s_trainers.families.mira.views import WHOLE, pack, resized, unpack
-from genk8s_trainers.pictures import Pixels
-from genk8s_trainers.places import cache_folder
+from genk8s_trainers.utils.cache_dir import cache_folder
 
 Indices = NDArray[np.int64]
 Sample = dict[str, Array]

@@ -1,4 +1,4 @@
-"""The frozen networks that look at pictures. Each takes [count, 3, size, size] in [0, 1]."""
+"""The frozen networks that look at images. Each takes [count, 3, size, size] in [0, 1]."""
 
 import inspect
 from typing import Any, Self
@@ -37,14 +37,14 @@ class _Frozen(nn.Module):
 
 class VitEncoder(_Frozen):
     def __init__(self, location: str, size: int) -> None:
-        source = Pretrained(location, "Set encoder.name to a ViT's hub name, folder or s3:// URL.", "mira")
+        source = Pretrained(location, "Set encoder.name to a ViT's hub name, folder or s3:// URL.")
         config = getattr(source.config, "vision_config", source.config)
         if not isinstance(getattr(config, "patch_size", None), int) or not hasattr(config, "num_attention_heads"):
             raise source.wrong_kind()
         if size % config.patch_size:
             raise UserError(
                 f"{location} sees patches of {config.patch_size} pixels, so encoder.source_size={size} would cut off "
-                f"the picture's edge. Set it to {-(-size // config.patch_size) * config.patch_size}."
+                f"the image's edge. Set it to {-(-size // config.patch_size) * config.patch_size}."
             )
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0
@@ -106,7 +106,7 @@ def build_encoder(config: EncoderConfig) -> Encoder:
 
 class Clip(_Frozen):
     def __init__(self, location: str) -> None:
-        source = Pretrained(location, "Set eval.clip to a CLIP model's hub name, folder or s3:// URL, or null.", "mira")
+        source = Pretrained(location, "Set eval.clip to a CLIP model's hub name, folder or s3:// URL, or null.")
         if source.config.model_type != "clip":
             raise source.wrong_kind()
         super().__init__(source.network(only_safetensors=False), source.normalisation() or _CLIP)

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from genk8s_trainers.data import BrokenItem, Item, Record, SourceFile
-from genk8s_trainers.data.images import PICTURE_SUFFIXES, decode_with_alpha
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, decode_with_alpha
 from genk8s_trainers.families.mira.agreement import agreement
 from genk8s_trainers.families.mira.cameras import Array, cameras_of
 from genk8s_trainers.families.mira.config import MiraDataConfig
 from genk8s_trainers.families.mira.views import pack, squared
-from genk8s_trainers.pictures import Pixels
-from genk8s_trainers.wording import counted
+from genk8s_trainers.utils.formatting import counted
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +25,17 @@ _NEARLY_WHITE = 245
 
 
 def view_files(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """All pictures and cameras, if any picture has a camera."""
+    """All images and cameras, if any image has a camera."""
     cameras = [file for file in files if file.suffix == CAMERA_SUFFIX]
-    pictures = [file for file in files if file.suffix in PICTURE_SUFFIXES]
-    return cameras + pictures if set(map(_stem, cameras)) & set(map(_stem, pictures)) else []
+    images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
+    return cameras + images if set(map(_stem, cameras)) & set(map(_stem, images)) else []
 
 
 def object_items(files: Iterable[SourceFile]) -> list[Item]:
     folders = collections.defaultdict(list)
     for file in files:
         folders[posixpath.dirname(file.name)].append(file)
-    # A folder with neither a view nor a numbered file holds strays, such as a cover picture.
+    # A folder with neither a view nor a numbered file holds strays, such as a cover image.
     return [
         Item(name or ".", tuple(found))
         for name, found in folders.items()
@@ -46,9 +45,9 @@ def object_items(files: Iterable[SourceFile]) -> list[Item]:
 
 def read_object(item: Item, settings: MiraDataConfig, extent: float) -> Record:
     matrices = {_stem(file): file for file in item.files if file.suffix == CAMERA_SUFFIX}
-    pictures = [file for file in item.files if file.suffix != CAMERA_SUFFIX]
+    images = [file for file in item.files if file.suffix != CAMERA_SUFFIX]
     views, stored = [], []
-    for file in pictures:
+    for file in images:
         try:
             if _stem(file) not in matrices:
                 raise BrokenItem(f"it has no camera, {posixpath.basename(_stem(file))}{CAMERA_SUFFIX}")
@@ -58,8 +57,8 @@ def read_object(item: Item, settings: MiraDataConfig, extent: float) -> Record:
             continue
         views.append(view)
         stored.append(matrix)
-    for stem in sorted(matrices.keys() - map(_stem, pictures)):
-        log.warning("Skipping the camera %r: it has no picture", matrices[stem].name)
+    for stem in sorted(matrices.keys() - map(_stem, images)):
+        log.warning("Skipping the camera %r: it has no image", matrices[stem].name)
     if len(views) < (least := fewest_views(settings)):
         raise BrokenItem(f"it has {counted(len(views), 'usable view')}, and data.views={settings.views} needs {least}")
     return pack(views, _checked_cameras(np.stack(stored), np.stack(views)[..., 3], settings, extent))
@@ -101,8 +100,8 @@ def _read_matrix(file: SourceFile) -> Array:
 
 
 def _read_view(file: SourceFile, size: int) -> Pixels:
-    picture, alpha = decode_with_alpha(file.read())
-    colours = squared(picture, size)
+    image, alpha = decode_with_alpha(file.read())
+    colours = squared(image, size)
     silhouette = np.where(colours.min(2) < _NEARLY_WHITE, 255, 0) if alpha is None else squared(alpha, size, "black")
     if not silhouette.any():
         raise BrokenItem("it shows nothing")

@@ -17,9 +17,8 @@ from embreex import mesh_construction, rtcore_scene
 from PIL import Image
 
 from genk8s_trainers.data import BrokenItem, SourceFile
-from genk8s_trainers.data.images import decode_texture, texture_colours
+from genk8s_trainers.data.images import Pixels, decode_texture, texture_colours
 from genk8s_trainers.families.mira.cameras import Array, limits_of, rays_of
-from genk8s_trainers.pictures import Pixels
 
 log = logging.getLogger(__name__)
 
@@ -156,20 +155,20 @@ def _part_of(mesh: Any) -> Part:
 
 
 def _is_stand_in(material: Any) -> bool:
-    """trimesh makes up a dark picture for a mesh that has texture coordinates and no material."""
-    picture = getattr(material, "image", None)
-    return picture is not None and picture.format is None
+    """trimesh makes up a dark image for a mesh that has texture coordinates and no material."""
+    image = getattr(material, "image", None)
+    return image is not None and image.format is None
 
 
 def _material_of(material: Any) -> tuple[Array, Pixels | None]:
     if isinstance(material, trimesh.visual.material.PBRMaterial):
-        tint, picture = material.baseColorFactor, material.baseColorTexture
+        tint, image = material.baseColorFactor, material.baseColorTexture
     else:
-        tint, picture = material.diffuse if material.image is None else None, material.image
-    if picture is not None:
-        picture = texture_colours(picture)
-        picture.thumbnail((_LARGEST_TEXTURE, _LARGEST_TEXTURE))
-    return np.full(3, 255) if tint is None else np.asarray(tint[:3]), None if picture is None else np.asarray(picture)
+        tint, image = material.diffuse if material.image is None else None, material.image
+    if image is not None:
+        image = texture_colours(image)
+        image.thumbnail((_LARGEST_TEXTURE, _LARGEST_TEXTURE))
+    return np.full(3, 255) if tint is None else np.asarray(tint[:3]), None if image is None else np.asarray(image)
 
 
 def render_mesh(parts: Sequence[Part], cameras: Array, size: int) -> list[Pixels]:

@@ -28,7 +28,7 @@ class Reconstructor(nn.Module):
         return self.transformer.decoder.pos_embed.device
 
     def planes(self, source: Tensor, source_camera: Tensor) -> Tensor:
-        """From uint8 pictures [objects, size, size, 3] and their cameras [objects, 20]."""
+        """From uint8 images [objects, size, size, 3] and their cameras [objects, 20]."""
         with torch.no_grad():
             tokens = self.encoder(as_images(source))
         planes: Tensor = self.transformer(tokens, source_camera)
@@ -57,6 +57,6 @@ def as_images(pixels: Tensor) -> Tensor:
 
 
 def perceptual_distance(lpips: Lpips, images: Tensor, targets: Tensor) -> Tensor:
-    """Of pictures in [0, 1]."""
+    """Of images in [0, 1]."""
     distances: Tensor = lpips(2 * images - 1, 2 * targets - 1)
     return distances

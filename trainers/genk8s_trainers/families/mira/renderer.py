@@ -45,8 +45,8 @@ class Renderer(nn.Module):
             ]
         else:
             pieces = [self._trace(prepared, *chunk) for chunk in chunks]
-        pictures = torch.cat(pieces, 1).unflatten(1, (-1, size, size)).movedim(-1, 2)
-        return Views(*pictures.split([3, 1, 1], 2))
+        images = torch.cat(pieces, 1).unflatten(1, (-1, size, size)).movedim(-1, 2)
+        return Views(*images.split([3, 1, 1], 2))
 
     def query(self, planes: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """The colour [objects, count, 3] and density [objects, count] at points [objects, count, 3]."""
@@ -62,7 +62,7 @@ class Renderer(nn.Module):
         return torch.cat(densities, 1).view(-1, size, size, size)
 
     def _noise(self, origins: Tensor) -> tuple[Tensor, Tensor]:
-        """Random in training, and otherwise even, so that pictures repeat and videos do not flicker."""
+        """Random in training, and otherwise even, so that images repeat and videos do not flicker."""
         shape, device = (*origins.shape[:2], self.samples), origins.device
         if self.training:
             return torch.rand(shape, device=device), torch.rand(shape, device=device)

@@ -11,24 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.data import Source, SourceFile
-from genk8s_trainers.data.images import PICTURE_SUFFIXES
+from genk8s_trainers.data.images import IMAGE_SUFFIXES
 from genk8s_trainers.engine.loader import on_device
-from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.cameras import as_source, cameras_of, looking_at_origin
 from genk8s_trainers.families.mira.config import MiraConfig
+from genk8s_trainers.families.mira.convert import original_settings, trained_tensors
 from genk8s_trainers.families.mira.datasets import Objects, TrainingViews, open_objects
 from genk8s_trainers.families.mira.encoders import Clip, build_encoder
-from genk8s_trainers.families.mira.importing import original_settings, trained_tensors
 from genk8s_trainers.families.mira.model import Reconstructor, as_images, perceptual_distance
-from genk8s_trainers.families.mira.preparing import ObjectPreparer
-from genk8s_trainers.families.mira.results import object_files, preview_files
+from genk8s_trainers.families.mira.outputs import object_files, preview_files
+from genk8s_trainers.families.mira.prepare import ObjectPreparer
 from genk8s_trainers.families.mira.views import squared
-from genk8s_trainers.original import Original
-from genk8s_trainers.pictures import readable_files
+from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
-from genk8s_trainers.weights import Weights
+from genk8s_trainers.viz.images import readable_files
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _EXPORTED = (
 )
 
 
-class MiraTask(Task[MiraConfig]):
+class MiraTask(IndexedTask[MiraConfig]):
     @classmethod
     def preparer(cls, config: MiraConfig) -> ObjectPreparer:
         return ObjectPreparer(config)
@@ -95,7 +95,7 @@ class MiraTask(Task[MiraConfig]):
     @functools.cached_property
     def _input_files(self) -> list[SourceFile]:
         location = self.config.sample.input
-        return [] if location is None else Source(location).files(PICTURE_SUFFIXES)
+        return [] if location is None else Source(location).files(IMAGE_SUFFIXES)
 
     def usual_count(self) -> int:
         return len(self._input_files) or super().usual_count()
@@ -105,8 +105,8 @@ class MiraTask(Task[MiraConfig]):
 
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         if count < len(self._input_files):
-            log.warning("Taking the first %d of %d pictures. For more, raise --count.", count, len(self._input_files))
-        return self.sample_part(model, range(count))
+            log.warning("Taking the first %d of %d images. For more, raise --count.", count, len(self._input_files))
+        return super().sample(model, count)
 
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         assert isinstance(model, Reconstructor)
@@ -114,22 +114,22 @@ class MiraTask(Task[MiraConfig]):
             yield from object_files(f"{number:06}", model, source, camera, self.config)
 
     def _held_out(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Numbered pictures with their cameras. They end early if there are fewer than asked for."""
+        """Numbered images with their cameras. They end early if there are fewer than asked for."""
         if self.config.data.path is None and not self.config.data.builtin:
-            raise UserError("This run has no data to take a picture from. Give one with --input picture.png.")
+            raise UserError("This run has no data to take an image from. Give one with --input image.png.")
         for number in range(len(self._shown))[indices.start : indices.stop]:
             batch = self._shown.batch(np.array([number]))
             yield number, batch["source"][0], batch["source_camera"][0]
 
     def _given(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """A broken file keeps its number, so that a part need not decode the pictures before its own."""
+        """A broken file keeps its number, so that a part need not decode the images before its own."""
         config, files = self.config, self._input_files[indices.start : indices.stop]
         numbers = {id(file): number for number, file in enumerate(files, indices.start)}
         pose = looking_at_origin([config.sample.camera])
         camera = torch.from_numpy(as_source(cameras_of(pose, config.data.focal_length, config.data.principal_point))[0])
-        for file, picture in readable_files(files, has_more=len(files) < len(self._input_files)):
+        for file, image in readable_files(files, has_more=len(files) < len(self._input_files)):
             log.info("Object %06d is %r", numbers[id(file)], file.name)
-            yield numbers[id(file)], torch.from_numpy(squared(picture, config.encoder.source_size)), camera
+            yield numbers[id(file)], torch.from_numpy(squared(image, config.encoder.source_size)), camera
 
     @classmethod
     def import_settings(cls, original: Original) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""From a picture's tokens and its camera to three planes of features. The tensors have the original's names."""
+"""From an image's tokens and its camera to three planes of features. The tensors have the original's names."""
 
 import torch
 from torch import Tensor, nn

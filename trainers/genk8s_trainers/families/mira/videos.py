@@ -6,8 +6,8 @@ from fractions import Fraction
 import numpy as np
 from PIL import Image
 
-from genk8s_trainers.family import needing_extra
-from genk8s_trainers.pictures import Pixels
+from genk8s_trainers.data.images import Pixels
+from genk8s_trainers.utils.extras import needing_extra
 
 SECONDS = 4
 

@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from genk8s_trainers.data import Record
+from genk8s_trainers.data.images import Pixels
 from genk8s_trainers.families.mira.cameras import Array, Window
-from genk8s_trainers.pictures import Pixels, png
+from genk8s_trainers.viz.images import png
 
 WHOLE = (0.0, 0.0, 1.0, 1.0)
 
@@ -38,10 +39,10 @@ def resized(view: Pixels, size: int, window: Window = WHOLE) -> Pixels:
     return np.asarray(channels.resize((size, size), Image.Resampling.BILINEAR, box))
 
 
-def squared(picture: Image.Image, size: int, background: str = "white") -> Pixels:
-    """The whole picture in the middle of a square."""
+def squared(image: Image.Image, size: int, background: str = "white") -> Pixels:
+    """The whole image in the middle of a square."""
     # Pillow refuses a side that rounds to no pixel.
-    least = -(-max(picture.size) // size)
-    if min(picture.size) < least:
-        picture = ImageOps.pad(picture, (max(picture.width, least), max(picture.height, least)), color=background)
-    return np.array(ImageOps.pad(picture, (size, size), Image.Resampling.BILINEAR, background))
+    least = -(-max(image.size) // size)
+    if min(image.size) < least:
+        image = ImageOps.pad(image, (max(image.width, least), max(image.height, least)), color=background)
+    return np.array(ImageOps.pad(image, (size, size), Image.Resampling.BILINEAR, background))

@@ -1,4 +1,4 @@
-"""A user's picture as a grid of codes, with the cells that are to be drawn: inpainting and outpainting."""
+"""A user's image as a grid of codes, with the cells that are to be drawn: inpainting and outpainting."""
 
 import math
 from typing import NamedTuple
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from genk8s_trainers.data import BrokenItem
 from genk8s_trainers.data.files import MAX_FILE_BYTES
-from genk8s_trainers.data.images import decode_picture
+from genk8s_trainers.data.images import decode_image
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import RandarSampleConfig
 from genk8s_trainers.inputs import fetch
-from genk8s_trainers.networks.tokenizer import Tokenizer
+from genk8s_trainers.networks.tokenizers.base import Tokenizer
 
 MAX_GRIDS = 64
 """The largest canvas, in areas of the grid that the model was trained on."""
@@ -27,16 +27,16 @@ class Canvas(NamedTuple):
 
 
 def read_canvas(settings: RandarSampleConfig, tokenizer: Tokenizer, side: int) -> Canvas:
-    """The picture's short side becomes the model's. A cell is unknown if any of its pixels is."""
+    """The image's short side becomes the model's. A cell is unknown if any of its pixels is."""
     assert settings.input
-    picture = _read(settings.input)
-    cell = min(picture.size) / side
-    columns, rows = (round(length / cell) for length in picture.size)
+    image = _read(settings.input)
+    cell = min(image.size) / side
+    columns, rows = (round(length / cell) for length in image.size)
     left, top, right, bottom = (math.ceil(pixels / cell) for pixels in settings.extend or (0, 0, 0, 0))
     if (left + columns + right) * (top + rows + bottom) > MAX_GRIDS * side**2:
-        raise UserError(f"The canvas is over {MAX_GRIDS} times the model's picture. Crop the input, or extend it less.")
-    known = F.adaptive_max_pool2d(_to_draw(settings, picture.size)[None].float(), (rows, columns))[0] == 0
-    fitted = picture.resize((columns * tokenizer.stride, rows * tokenizer.stride), Image.Resampling.BICUBIC)
+        raise UserError(f"The canvas is over {MAX_GRIDS} times the model's image. Crop the input, or extend it less.")
+    known = F.adaptive_max_pool2d(_to_draw(settings, image.size)[None].float(), (rows, columns))[0] == 0
+    fitted = image.resize((columns * tokenizer.stride, rows * tokenizer.stride), Image.Resampling.BICUBIC)
     codes = tokenizer.encode(torch.from_numpy(np.array(fitted))[None].to(tokenizer.device))[0]
     margins = left, right, top, bottom
     return Canvas(F.pad(codes, margins), F.pad(known, margins))
@@ -67,7 +67,7 @@ def _read(location: str) -> Image.Image:
     path = fetch(location)
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-            raise BrokenItem("it is not one picture")
-        return decode_picture(path.read_bytes())
+            raise BrokenItem("it is not one image")
+        return decode_image(path.read_bytes())
     except (BrokenItem, OSError) as error:
-        raise UserError(f"Cannot use {location}: {error}. Give a picture that a viewer can open.") from None
+        raise UserError(f"Cannot use {location}: {error}. Give an image that a viewer can open.") from None

@@ -38,8 +38,8 @@ class CodeFiles:
         codes = _views(item.files[0])
         if codes.shape[1] != self.cells:
             raise UserError(
-                f"{item.name} has {codes.shape[1]} codes a picture, not {self.cells}. "
-                "Keep to one picture size, and set model.block_size to match."
+                f"{item.name} has {codes.shape[1]} codes an image, not {self.cells}. "
+                "Keep to one image size, and set model.block_size to match."
             )
         if not 0 <= codes.min() <= codes.max() < self._vocab_size:
             raise UserError(
@@ -102,7 +102,7 @@ def _views(file: SourceFile) -> NDArray[Any]:
     if not codes.size or not 1 <= codes.ndim <= 3 or math.isqrt(codes.shape[-1]) ** 2 != codes.shape[-1]:
         raise BrokenItem(f"its shape {list(codes.shape)} is not views by a square number of codes")
     if codes.ndim == 3 and len(codes) != 1:
-        raise BrokenItem(f"its shape {list(codes.shape)} is not that of one picture's views")
+        raise BrokenItem(f"its shape {list(codes.shape)} is not that of one image's views")
     return codes.reshape(-1, codes.shape[-1])
 
 

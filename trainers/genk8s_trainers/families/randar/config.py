@@ -32,7 +32,7 @@ class ModelConfig:
         None, "Distinct codes; null takes the data's.", minimum=1, maximum=2**22, fixed=True
     )
     block_size: int | None = setting(
-        None, "Codes in a picture, a square; null takes the data's.", minimum=1, maximum=2**18, fixed=True
+        None, "Codes in an image, a square; null takes the data's.", minimum=1, maximum=2**18, fixed=True
     )
     num_classes: int | None = setting(None, "Classes; null takes the data's.", minimum=1, maximum=1_000_000, fixed=True)
     class_dropout_prob: float = setting(
@@ -82,12 +82,12 @@ class RandarDataConfig(DataConfig):
     )
     image_size: int | None = setting(
         None,
-        "Side to which pictures are cropped; null takes what the tokenizer was trained on.",
+        "Side to which images are cropped; null takes what the tokenizer was trained on.",
         minimum=1,
         maximum=4096,
     )
     crop: str = setting(
-        "adm", "The views of a picture: its middle and the mirror image, or ten windows.", choices=("adm", "ten-crop")
+        "adm", "The views of an image: its middle and the mirror image, or ten windows.", choices=("adm", "ten-crop")
     )
     crop_range: float = setting(
         1.1, "`ten-crop` cuts its windows from a crop this many times as large.", minimum=1, maximum=4
@@ -103,15 +103,15 @@ class RandarSampleConfig(SampleConfig):
     top_k: int = setting(0, "Draw from this many of the likeliest codes; 0 is all.", minimum=0, maximum=2**22)
     top_p: float = setting(1.0, "Draw from the likeliest codes that hold this much probability.", minimum=0, maximum=1)
     extrapolate: bool = setting(False, "Draw at twice the resolution that the model was trained on.")
-    spatial_cfg_scales: list[float] = setting([2.5, 2.5], "When extrapolating, guidance towards the coarse picture.")
+    spatial_cfg_scales: list[float] = setting([2.5, 2.5], "When extrapolating, guidance towards the coarse image.")
     spatial_masking_ratio: float = setting(
         0.5, "Share of the coarse codes that are hidden for that guidance.", minimum=0, maximum=1
     )
     ntk_boundary: int = setting(
         2, "Rotary frequencies that extrapolation leaves unstretched.", minimum=0, maximum=65536
     )
-    input: str | None = setting(None, "A picture to complete, as `sample.mask`, `sample.box` and `sample.extend` say.")
-    mask: str | None = setting(None, "A picture of the input's shape, white or transparent where to draw anew.")
+    input: str | None = setting(None, "An image to complete, as `sample.mask`, `sample.box` and `sample.extend` say.")
+    mask: str | None = setting(None, "An image of the input's shape, white or transparent where to draw anew.")
     box: list[int] = setting(
         [], "Left, top, right and bottom of a part to draw anew, in the input's pixels.", minimum=0, maximum=1_000_000
     )
@@ -127,11 +127,11 @@ class RandarSampleConfig(SampleConfig):
                 raise UserError(f"sample.{key} must be four numbers: left, top, right and bottom.")
         if (self.input is not None) != bool(self.mask or self.box or any(self.extend)):
             raise UserError(
-                "Completing a picture needs --input, and what to draw: sample.mask=FILE, sample.box=L,T,R,B or "
+                "Completing an image needs --input, and what to draw: sample.mask=FILE, sample.box=L,T,R,B or "
                 "sample.extend=L,T,R,B."
             )
         if self.input and self.extrapolate:
-            raise UserError("sample.extrapolate draws whole pictures only. Leave it out, or --input.")
+            raise UserError("sample.extrapolate draws whole images only. Leave it out, or --input.")
         if self.steps == 0:
             raise UserError("sample.steps must be at least 1, or -1 for one code a step.")
         for key in ("cfg_scales", "spatial_cfg_scales"):

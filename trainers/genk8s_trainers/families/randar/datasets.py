@@ -1,4 +1,4 @@
-"""Codes and pictures as the engine reads them."""
+"""Codes and images as the engine reads them."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from genk8s_trainers.data import Records
 from genk8s_trainers.engine.task import Batch
-from genk8s_trainers.networks.tokenizer import Tokenizer
+from genk8s_trainers.networks.tokenizers.base import Tokenizer
 
 
 class InMemory:
@@ -24,7 +24,7 @@ class InMemory:
 
 
 class StoredCodes:
-    """Each visit to a picture takes one of its views."""
+    """Each visit to an image takes one of its views."""
 
     def __init__(self, records: Records) -> None:
         self._records, self.fingerprint = records, records.fingerprint
@@ -42,7 +42,7 @@ class StoredCodes:
 
 @dataclasses.dataclass
 class Decoded:
-    """Stands in for the real pictures where only their codes are at hand."""
+    """Stands in for the real images where only their codes are at hand."""
 
     codes: StoredCodes
     tokenizer: Tokenizer

@@ -1,4 +1,4 @@
-"""Grids of codes from a model: whole pictures, the missing part of one, and pictures at twice the resolution."""
+"""Grids of codes from a model: whole images, the missing part of one, and images at twice the resolution."""
 
 import itertools
 
@@ -37,7 +37,7 @@ def extrapolate(
     uniform: Tensor | None = None,
     hidden: Tensor | None = None,
 ) -> Tensor:
-    """[batch, 2 side, 2 side] codes: an ordinary picture on the even rows and columns, then the cells between."""
+    """[batch, 2 side, 2 side] codes: an ordinary image on the even rows and columns, then the cells between."""
     side, cells, device = 2 * model.side, model.side**2, labels.device
     if order is None:
         even = torch.arange(side) % 2 == 0

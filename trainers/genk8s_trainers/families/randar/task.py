@@ -12,32 +12,38 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genk8s_trainers.builtin_pictures import builtin_pictures
 from genk8s_trainers.data import PreparedData, open_data
-from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.data.images.builtin import builtin_images
+from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.randar.coding import About, Coding, check_kind, configured_tokenizer, find_tokenizer
 from genk8s_trainers.families.randar.config import RandarConfig
+from genk8s_trainers.families.randar.convert import original_settings
 from genk8s_trainers.families.randar.datasets import Decoded, InMemory, StoredCodes
-from genk8s_trainers.families.randar.drawing import Artist, chosen_labels
-from genk8s_trainers.families.randar.importing import original_settings
+from genk8s_trainers.families.randar.metadata import (
+    Coding,
+    DataMetadata,
+    check_kind,
+    configured_tokenizer,
+    find_tokenizer,
+)
 from genk8s_trainers.families.randar.model import Transformer
-from genk8s_trainers.families.randar.preparing import CodePreparer, about_data, cells_of
-from genk8s_trainers.networks.frozen import carried_tokenizer, digest_of
-from genk8s_trainers.networks.patches import PatchTokenizer
-from genk8s_trainers.networks.tokenizer import Tokenizer
-from genk8s_trainers.original import Original
-from genk8s_trainers.weights import Weights
+from genk8s_trainers.families.randar.outputs import ImageSampler, chosen_labels
+from genk8s_trainers.families.randar.prepare import CodePreparer, about_data, cells_of
+from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.tokenizers.base import Tokenizer
+from genk8s_trainers.networks.tokenizers.load import carried_tokenizer, digest_of
+from genk8s_trainers.networks.tokenizers.patches import PatchTokenizer
 
 log = logging.getLogger(__name__)
 
 _BUILTIN_AT_ONCE = 256
 
 
-class RandarTask(Task[RandarConfig]):
+class RandarTask(IndexedTask[RandarConfig]):
     def __init__(self, config: RandarConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
-        self._about = About.of(derived["about"])
+        self._about = DataMetadata.of(derived["about"])
         self._sizes = self._about.coding.sized(config.model)
         self._labels = chosen_labels(config.sample.classes, self._about.coding.classes)
 
@@ -49,9 +55,9 @@ class RandarTask(Task[RandarConfig]):
     def derive(cls, config: RandarConfig) -> dict[str, Tensor]:
         if name := _builtin(config):
             return _derive_builtin(config, name)
-        about, codebook = about_data(open_data(config, cls.preparer(config)))
-        check_kind(config.tokenizer, about.coding.tokenizer, str(config.data.path))
-        return _with_tokenizer(config, about, codebook)
+        metadata, codebook = about_data(open_data(config, cls.preparer(config)))
+        check_kind(config.tokenizer, metadata.coding.tokenizer, str(config.data.path))
+        return _with_tokenizer(config, metadata, codebook)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -72,15 +78,15 @@ class RandarTask(Task[RandarConfig]):
             # Scoring needs it, and should not find it missing hours from now.
             _ = self.tokenizer
         if name := _builtin(self.config):
-            pictures = builtin_pictures(name)
-            parts = torch.from_numpy(pictures.pixels).split(_BUILTIN_AT_ONCE)
+            images = builtin_images(name)
+            parts = torch.from_numpy(images.pixels).split(_BUILTIN_AT_ONCE)
             codes = torch.cat([self.tokenizer.encode(part).flatten(1) for part in parts])
             coding = Coding(
-                self.tokenizer.vocab_size, codes.shape[1], pictures.class_names, digest=digest_of(self.tokenizer)
+                self.tokenizer.vocab_size, codes.shape[1], images.class_names, digest=digest_of(self.tokenizer)
             )
             coding.sized(self._sizes)
             self._about.coding.check_same_labels(coding, f"the built-in {name}")
-            return InMemory(codes=codes, labels=torch.from_numpy(pictures.labels))
+            return InMemory(codes=codes, labels=torch.from_numpy(images.labels))
         return StoredCodes(self._data.train)
 
     def load_held_out(self) -> Dataset | None:
@@ -88,10 +94,10 @@ class RandarTask(Task[RandarConfig]):
 
     def load_real_pictures(self) -> Dataset:
         if name := _builtin(self.config):
-            return InMemory(pixels=torch.from_numpy(builtin_pictures(name).pixels))
+            return InMemory(pixels=torch.from_numpy(builtin_images(name).pixels))
         if "pixels" in self._data.held_out.fields:
             return self._data.held_out
-        log.warning("The data hold no held-out pictures, so samples are compared with their decoded codes instead.")
+        log.warning("The data hold no held-out images, so samples are compared with their decoded codes instead.")
         return Decoded(
             StoredCodes(self._data.held_out or self._data.train), self.tokenizer, isqrt(self._about.coding.cells)
         )
@@ -99,27 +105,24 @@ class RandarTask(Task[RandarConfig]):
     def build_model(self) -> nn.Module:
         return Transformer(self._sizes)
 
-    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
-        return self.sample_part(model, range(count))
-
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
-        return self._artist(model).samples(indices)
+        return self._sampler(model).samples(indices)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        return self._artist(model).previews(batch)
+        return self._sampler(model).previews(batch)
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
         """A `guidance` replaces the scale at the last code, as in the original's search."""
-        artist = self._artist(model)
+        sampler = self._sampler(model)
         if guidance is not None:
-            scales = [*artist.settings.cfg_scales[:-1], guidance]
-            artist.settings = dataclasses.replace(artist.settings, cfg_scales=scales)
-        return artist.draw(torch.tensor(self._labels)[indices % len(self._labels)])
+            scales = [*sampler.settings.cfg_scales[:-1], guidance]
+            sampler.settings = dataclasses.replace(sampler.settings, cfg_scales=scales)
+        return sampler.draw(torch.tensor(self._labels)[indices % len(self._labels)])
 
-    def _artist(self, model: nn.Module) -> Artist:
+    def _sampler(self, model: nn.Module) -> ImageSampler:
         assert isinstance(model, Transformer)
         config = self.config
-        return Artist(model, self.tokenizer, config.sample, self._about.coding.classes, config.train.precision)
+        return ImageSampler(model, self.tokenizer, config.sample, self._about.coding.classes, config.train.precision)
 
     @classmethod
     def import_settings(cls, original: Original) -> Mapping[str, Any]:
@@ -134,7 +137,7 @@ class RandarTask(Task[RandarConfig]):
             raise UserError("Imported weights need model.vocab_size, model.block_size and model.num_classes. Add them.")
         classes = [str(label) for label in range(model.num_classes)]
         return _with_tokenizer(
-            config, About(Coding(model.vocab_size, model.block_size, classes, config.tokenizer.name))
+            config, DataMetadata(Coding(model.vocab_size, model.block_size, classes, config.tokenizer.name))
         )
 
     def export(self, weights: Weights) -> Weights:
@@ -148,24 +151,26 @@ def _builtin(config: RandarConfig) -> str | None:
 
 
 def _derive_builtin(config: RandarConfig, name: str) -> dict[str, Tensor]:
-    pictures, settings = builtin_pictures(name), config.tokenizer
+    images, settings = builtin_images(name), config.tokenizer
     if settings.path or settings.name:
         tokenizer, origin, _ = configured_tokenizer(settings)
     else:
-        cells_of(pictures.pixels.shape[1], settings.patch)
-        tokenizer, origin = PatchTokenizer.fit(torch.from_numpy(pictures.pixels), settings.codes, settings.patch), None
-    cells = cells_of(pictures.pixels.shape[1], tokenizer.stride)
-    coding = Coding(tokenizer.vocab_size, cells, pictures.class_names, tokenizer.name, digest_of(tokenizer))
-    return About(coding, origin, settings.path).as_derived(tokenizer)
+        cells_of(images.pixels.shape[1], settings.patch)
+        tokenizer, origin = PatchTokenizer.fit(torch.from_numpy(images.pixels), settings.codes, settings.patch), None
+    cells = cells_of(images.pixels.shape[1], tokenizer.stride)
+    coding = Coding(tokenizer.vocab_size, cells, images.class_names, tokenizer.name, digest_of(tokenizer))
+    return DataMetadata(coding, origin, settings.path).as_derived(tokenizer)
 
 
-def _with_tokenizer(config: RandarConfig, about: About, codebook: Tokenizer | None = None) -> dict[str, Tensor]:
+def _with_tokenizer(
+    config: RandarConfig, metadata: DataMetadata, codebook: Tokenizer | None = None
+) -> dict[str, Tensor]:
     """Training needs no tokenizer, so only one that the user has named must be there."""
     try:
-        tokenizer, origin, _ = find_tokenizer(config.tokenizer, about, codebook)
+        tokenizer, origin, _ = find_tokenizer(config.tokenizer, metadata, codebook)
     except UserError as error:
         if config.tokenizer.path:
             raise
         log.warning("%s Training works without; previews and samples do not.", error)
-        return about.as_derived(None)
-    return About(about.coding, origin, config.tokenizer.path).as_derived(tokenizer)
+        return metadata.as_derived(None)
+    return DataMetadata(metadata.coding, origin, config.tokenizer.path).as_derived(tokenizer)

@@ -53,13 +53,13 @@ class VqDataConfig(DataConfig):
     )
     image_size: int = setting(256, "Side of the training crops.", minimum=1, maximum=4096)
     crop_range: float = setting(
-        1.25, "A crop is cut from the picture at 1 to this many times `image_size`.", minimum=1, maximum=16
+        1.25, "A crop is cut from the image at 1 to this many times `image_size`.", minimum=1, maximum=16
     )
 
 
 @dataclass
 class VqSampleConfig(SampleConfig):
-    input: str | None = setting(None, "A picture, folder or archive to reconstruct; null takes the run's data.")
+    input: str | None = setting(None, "An image, folder or archive to reconstruct; null takes the run's data.")
 
 
 @dataclass

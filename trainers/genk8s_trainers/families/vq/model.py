@@ -8,8 +8,8 @@ from torch import Tensor
 
 from genk8s_trainers.families.vq.config import ModelConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
-from genk8s_trainers.networks.llamagen import LlamaGenTokenizer
-from genk8s_trainers.networks.tokenizer import nearest
+from genk8s_trainers.networks.tokenizers.base import nearest
+from genk8s_trainers.networks.tokenizers.llamagen import LlamaGenTokenizer
 from genk8s_trainers.scoring.lpips import Lpips
 
 _ENTROPY_TEMPERATURE = 0.01

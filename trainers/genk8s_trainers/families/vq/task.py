@@ -12,27 +12,27 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from genk8s_trainers.builtin_pictures import builtin_pictures
 from genk8s_trainers.config.settings import settings_of
-from genk8s_trainers.crops import center_crop, random_crop
 from genk8s_trainers.data import Records, Source, open_data
-from genk8s_trainers.data.images import PICTURE_SUFFIXES, PicturePreparer
-from genk8s_trainers.engine.task import Batch, Dataset, File, Task
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels
+from genk8s_trainers.data.images.builtin import builtin_images
+from genk8s_trainers.data.images.crops import center_crop, random_crop
+from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
 from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.model import Autoencoder
-from genk8s_trainers.networks.llamagen import DISCRIMINATOR, USAGE_BUFFER, llamagen_sizes, tokenizer_tensors
-from genk8s_trainers.original import Original
-from genk8s_trainers.pictures import GRID_PICTURES, Pixels, grid, png, readable_pictures
+from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.tokenizers.llamagen import DISCRIMINATOR, USAGE_BUFFER, llamagen_sizes, tokenizer_tensors
 from genk8s_trainers.scoring.lpips import Lpips
-from genk8s_trainers.weights import Weights
+from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_images
 
 _USAGE_BUFFER_LENGTH = 65536
 
 
 @dataclasses.dataclass
 class Crops:
-    """Random ones for training, and otherwise the middle of each picture."""
+    """Random ones for training, and otherwise the middle of each image."""
 
     read: Callable[[NDArray[np.int64]], Iterable[Pixels]]
     count: int
@@ -53,17 +53,17 @@ class Crops:
         return _stack(center_crop(Image.fromarray(pixels), self.settings.image_size) for pixels in self.read(indices))
 
 
-class VqTask(Task[VqConfig]):
+class VqTask(IndexedTask[VqConfig]):
     @classmethod
     def preparer(cls, config: VqConfig) -> PicturePreparer:
         return PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
 
     @functools.cached_property
     def _splits(self) -> tuple[Crops, Crops]:
-        """The training pictures and the held-out ones."""
+        """The training images and the held-out ones."""
         settings = self.config.data
         if settings.path is None and settings.builtin:
-            pixels = builtin_pictures(settings.builtin).pixels
+            pixels = builtin_images(settings.builtin).pixels
             train, held_out = (
                 Crops(part.__getitem__, len(part), f"{settings.builtin} {len(part)}", settings)
                 for part in np.split(pixels, [len(pixels) - int(len(pixels) * settings.held_out)])
@@ -78,7 +78,7 @@ class VqTask(Task[VqConfig]):
 
     @property
     def _shown(self) -> Crops:
-        """The pictures that are scored and sampled: the held-out ones if there are any."""
+        """The images that are scored and sampled: the held-out ones if there are any."""
         return self._splits[1] or self._splits[0]
 
     def load_data(self) -> Dataset:
@@ -115,7 +115,7 @@ class VqTask(Task[VqConfig]):
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         errors = (_reconstruct(model, batch["pixels"]).float() - batch["pixels"]).square().mean((1, 2, 3))
-        # A perfect picture counts as one with the error of rounding, so that the mean stays finite.
+        # A perfect image counts as one with the error of rounding, so that the mean stays finite.
         psnr = 10 * (255**2 / errors.clamp(min=1 / 12)).log10().mean()
         return {name: value for name, value in model(**batch).items() if name != "batch_usage"} | {"psnr": psnr}
 
@@ -130,15 +130,12 @@ class VqTask(Task[VqConfig]):
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
         return _reconstruct(model, self._compared.middles(indices))
 
-    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
-        return self.sample_part(model, range(count))
-
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         originals, pairs, number = self._originals(indices), list[Pixels](), iter(indices)
         while batch := list(itertools.islice(originals, self.config.sample.batch)):
             for original, copy in zip(batch, _reconstruct(model, _stack(batch)).cpu().numpy(), strict=True):
                 yield f"{next(number):06}.png", png(copy)
-                if len(pairs) < GRID_PICTURES:
+                if len(pairs) < GRID_IMAGES:
                     pairs += [original, copy]
         if pairs:
             yield "grid.png", _side_by_side(pairs)
@@ -155,9 +152,9 @@ class VqTask(Task[VqConfig]):
             crops = self._shown
             order = _mixed(len(crops))
             return (crops.middles(order[[index % len(order)]])[0].numpy() for index in indices)
-        pictures = readable_pictures(Source(self.config.sample.input).files(PICTURE_SUFFIXES))
-        wanted = itertools.islice(pictures, indices.start, indices.stop, indices.step)
-        return (center_crop(picture, self.config.data.image_size) for picture in wanted)
+        images = readable_images(Source(self.config.sample.input).files(IMAGE_SUFFIXES))
+        wanted = itertools.islice(images, indices.start, indices.stop, indices.step)
+        return (center_crop(image, self.config.data.image_size) for image in wanted)
 
     @classmethod
     def import_settings(cls, original: Original) -> dict[str, object]:
@@ -189,8 +186,8 @@ def _pixels_of(records: Records, indices: NDArray[np.int64]) -> list[Pixels]:
     return [record["pixels"] for record in records.read(indices)]
 
 
-def _stack(pictures: Iterable[Pixels]) -> Tensor:
-    return torch.from_numpy(np.stack(list(pictures)))
+def _stack(images: Iterable[Pixels]) -> Tensor:
+    return torch.from_numpy(np.stack(list(images)))
 
 
 def _mixed(length: int) -> NDArray[np.int64]:

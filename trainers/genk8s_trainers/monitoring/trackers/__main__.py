@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from genk8s_trainers.monitoring.trackers.base import Context, Recorder
+from genk8s_trainers.monitoring.trackers.base import Context, SegmentRecorder
 from genk8s_trainers.runs import Run
 
 
@@ -22,7 +22,7 @@ def serve(tracker_class: str) -> None:
     threading.Thread(target=_outlive_worker_by, args=(os.getppid(), limit), daemon=True).start()
     with tempfile.TemporaryDirectory(prefix="genk8s-tracker-", ignore_cleanup_errors=True) as scratch:
         context = Context(Run(opening["run"]), opening["attempt"], opening["config"], Path(scratch))
-        recorder = Recorder(pkgutil.resolve_name(tracker_class), context)
+        recorder = SegmentRecorder(pkgutil.resolve_name(tracker_class), context)
         recorder.catch_up()
         for line in sys.stdin:
             # A worker that is killed may leave half a line.

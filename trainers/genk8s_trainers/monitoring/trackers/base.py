@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 FIRST_SEGMENT_SECONDS, LONGEST_SEGMENT_SECONDS = 15.0, 600.0
-PICTURES = (".png", ".jpg", ".jpeg", ".gif")
+IMAGES = (".png", ".jpg", ".jpeg", ".gif")
 TEXTS = (".txt", ".md", ".json")
 
 
@@ -55,7 +55,7 @@ class Tracker(ABC):
         """Deliver whatever does not go through segments."""
 
 
-class Recorder:
+class SegmentRecorder:
     """Feeds one tracker, stores its segments, and remembers in the run how far they reach."""
 
     def __init__(self, kind: type[Tracker], context: Context) -> None:

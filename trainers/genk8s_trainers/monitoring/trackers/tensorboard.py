@@ -12,7 +12,7 @@ from PIL import Image
 from tensorboardX import SummaryWriter
 from tensorboardX.proto.summary_pb2 import Summary
 
-from genk8s_trainers.monitoring.trackers.base import PICTURES, TEXTS, Context, Tracker
+from genk8s_trainers.monitoring.trackers.base import IMAGES, TEXTS, Context, Tracker
 from genk8s_trainers.secrets import mask, mask_values
 
 
@@ -34,7 +34,7 @@ class TensorBoardTracker(Tracker):
             kind = PurePosixPath(name).suffix.lower()
             if kind == ".gif":
                 self._add_animation(f"previews/{name}", content, step)
-            elif kind in PICTURES:
+            elif kind in IMAGES:
                 pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
                 self._open().add_image(f"previews/{name}", pixels, step, dataformats="HWC")
             elif kind in TEXTS:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import wandb
 
-from genk8s_trainers.monitoring.trackers.base import PICTURES, TEXTS, Context, Tracker
+from genk8s_trainers.monitoring.trackers.base import IMAGES, TEXTS, Context, Tracker
 from genk8s_trainers.secrets import mask, mask_values
 
 log = logging.getLogger(__name__)
@@ -105,9 +105,9 @@ class WandbTracker(Tracker):
         kind = Path(name).suffix.lower()
         if kind in TEXTS:
             return wandb.Html(f"<pre>{html.escape(mask(content.decode(errors='replace')))}</pre>")
-        if kind not in (*PICTURES, *VIDEOS):
+        if kind not in (*IMAGES, *VIDEOS):
             return None
         path = self.context.scratch / "previews" / Path(name).name
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
-        return wandb.Image(str(path)) if kind in PICTURES else wandb.Video(str(path), format=VIDEOS[kind])
+        return wandb.Image(str(path)) if kind in IMAGES else wandb.Video(str(path), format=VIDEOS[kind])

@@ -1,4 +1,4 @@
-# Minutes on one core: 12x12 pictures of a coloured shape, whose label names its colour or its shape.
+# Minutes on one core: 12x12 images of a coloured shape, whose label names its colour or its shape.
 data: {builtin: shapes, image_size: 12}
 model:
   num_channels: 16

@@ -1,6 +1,6 @@
 # Minutes on two cores: 4x, from crops of bundled photographs.
 data: {builtin: photos, image_size: 32, val_img_size: 256}
-# Without norms and attention, what it learns on small crops holds for pictures of any size.
+# Without norms and attention, what it learns on small crops holds for images of any size.
 model:
   img_size: 32
   num_channels: 24

@@ -1,4 +1,4 @@
-# The released teacher for FFHQ, 4x, from small pictures with noise.
+# The released teacher for FFHQ, 4x, from small images with noise.
 data: {name: ffhq256, resize_size: 256, held_out: 0.002, use_aug: false, workers: 16}
 model: {num_channels: 128, num_res_blocks: 1, attention_resolutions: [16]}
 ir: {degradation: sr_avp, sigma_y: 0.05, sigma_pertubation: 0.5}

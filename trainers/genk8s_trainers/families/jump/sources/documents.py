@@ -15,7 +15,7 @@ from genk8s_trainers.families.jump.data_config import JumpDataConfig, TableConfi
 from genk8s_trainers.families.jump.sources.binary_tables import read_array
 from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import Table, check_size, content_of
-from genk8s_trainers.text import decode_text
+from genk8s_trainers.utils.text import decode_text
 
 _FEWEST_DOCUMENTS = {"20news": 0.001, "nips": 50}
 _QUOTED = re.compile(r"^[>|]|^In article|^Quoted from|writes in|(writes|wrote|says|said):")

@@ -1,4 +1,4 @@
-"""Images from folders of pictures, and from MNIST, CIFAR-10, CelebA and dSprites as they are distributed."""
+"""Images from folders of images, and from MNIST, CIFAR-10, CelebA and dSprites as they are distributed."""
 
 import io
 import struct
@@ -10,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from genk8s_trainers.crops import center_crop
 from genk8s_trainers.data import BrokenItem, SourceFile
-from genk8s_trainers.data.images import decode_picture
+from genk8s_trainers.data.images import Pixels, decode_image
+from genk8s_trainers.data.images.crops import center_crop
 from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import MAX_UNPACKED_BYTES, content_of, damaged
 
-Pixels = NDArray[np.uint8]
 """[channels, height, width]"""
 
 _IDX_HEADER, _IDX_IMAGES = struct.Struct(">4I"), 2051
@@ -30,12 +29,12 @@ def read_images(layout: str, file: SourceFile, side: int) -> Iterator[Pixels]:
         return _mnist(file.name, content_of(file))
     if layout == "cifar10":
         return iter(_cifar(file.name, content_of(file)))
-    picture = decode_picture(file.read())
+    image = decode_image(file.read())
     if layout != "celeba":
-        return iter([center_crop(picture, side).transpose(2, 0, 1)])
-    if picture.size != _CELEBA_SIZE:
-        raise BrokenItem("it is not 178x218, as CelebA's aligned pictures are; data.layout=pictures takes any size")
-    return iter([np.asarray(picture.crop(_CELEBA_FACE).resize((64, 64), Image.Resampling.BILINEAR)).transpose(2, 0, 1)])
+        return iter([center_crop(image, side).transpose(2, 0, 1)])
+    if image.size != _CELEBA_SIZE:
+        raise BrokenItem("it is not 178x218, as CelebA's aligned images are; data.layout=pictures takes any size")
+    return iter([np.asarray(image.crop(_CELEBA_FACE).resize((64, 64), Image.Resampling.BILINEAR)).transpose(2, 0, 1)])
 
 
 def read_sprites(file: SourceFile) -> NDArray[np.uint8]:

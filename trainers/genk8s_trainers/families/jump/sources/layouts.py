@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 
 from genk8s_trainers.data import BrokenItem, SourceFile, archives
-from genk8s_trainers.data.images import PICTURE_SUFFIXES
+from genk8s_trainers.data.images import IMAGE_SUFFIXES
 from genk8s_trainers.families.jump.data_config import JumpDataConfig
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz"})
 WORKBOOK_SUFFIXES = frozenset({".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"})
 TEXT_SUFFIXES = frozenset({".txt", ".text", ".md", ".rst"})
-SUFFIXES = TABLE_SUFFIXES | WORKBOOK_SUFFIXES | TEXT_SUFFIXES | PICTURE_SUFFIXES
+SUFFIXES = TABLE_SUFFIXES | WORKBOOK_SUFFIXES | TEXT_SUFFIXES | IMAGE_SUFFIXES
 
 _PUBLISHED = {
     "mnist": re.compile(r"(^|/)(train|t10k)-images[-.]idx3-ubyte(\.gz)?$"),
@@ -26,7 +26,7 @@ _PUBLISHED = {
 _HEADERS = {"papers.csv": b"paper_text", "ratings.csv": b"movieid"}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|citation|list_\w+|identity_celeba)(\..*)?")
 _OUTNUMBERS = 8
-"""So many pictures or texts for each table make the tables a by-product, such as a list of labels."""
+"""So many images or texts for each table make the tables a by-product, such as a list of labels."""
 
 
 def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataConfig) -> tuple[str, list[SourceFile]]:
@@ -34,9 +34,9 @@ def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataCo
     files = [file for file in files if len(files) == 1 or not _NOTES.fullmatch(_base(file))]
     tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES]
     texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES]
-    pictures = [file for file in files if file.suffix in PICTURE_SUFFIXES]
+    images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
     # A workbook beside other data is usually their description, or the file that they were exported from.
-    is_alone = len(texts) + len(pictures) <= 1 or settings.layout == "table" or settings.text.column
+    is_alone = len(texts) + len(images) <= 1 or settings.layout == "table" or settings.text.column
     if not tables and is_alone and not any(archives.stem(file.name) for file in files):
         # Excel keeps a lock file, named with ~$, beside a workbook that is open.
         tables = [file for file in files if suffix_of(file) in WORKBOOK_SUFFIXES and not _base(file).startswith("~$")]
@@ -44,13 +44,13 @@ def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataCo
     lone = [file for file in files if len(files) == 1 and suffix_of(file) in (".txt", ".dat", ".data")]
     if settings.text.column:
         return "texts", tables or lone
-    is_celeba = any("align_celeba" in name.lower() for name in [location, *(file.name for file in pictures[:1])])
+    is_celeba = any("align_celeba" in name.lower() for name in [location, *(file.name for file in images[:1])])
     candidates = {
         "words": _counts_with_vocabulary(files),
         **{layout: _published(files, pattern) for layout, pattern in _PUBLISHED.items()},
-        "celeba": pictures if is_celeba or settings.layout else [],
+        "celeba": images if is_celeba or settings.layout else [],
     }
-    plain = {"table": tables or lone, "pictures": pictures, "texts": texts}
+    plain = {"table": tables or lone, "pictures": images, "texts": texts}
     if settings.layout:
         return settings.layout, (candidates | plain)[settings.layout]
     commonest = max(plain, key=lambda layout: len(plain[layout]) * (_OUTNUMBERS if layout == "table" else 1))

@@ -21,7 +21,7 @@ from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.jump.data_config import MARKS, SEPARATORS, JumpDataConfig
 from genk8s_trainers.families.jump.sources.cells import is_missing, is_quantity, marks_of
 from genk8s_trainers.families.jump.sources.table import check_size, check_unpacked_size, damaged
-from genk8s_trainers.text import decode_text
+from genk8s_trainers.utils.text import decode_text
 
 log = logging.getLogger(__name__)
 

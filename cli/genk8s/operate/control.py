@@ -1,0 +1,135 @@
+"""Resizing, suspending, resuming and cancelling. Each can be interrupted, and finished by running it again."""
+
+import time
+from collections.abc import Callable
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import JOB, JOB_PARTS, WORKLOADS, Cluster, KubeObject, RefusedError, Resource, resource_of
+from genk8s.cluster.releases import forget_release
+from genk8s.operate.job import Job, Pod, find_pods, get_job, no_such_job
+from genk8s.operate.job_snapshot import find_admissions
+from genk8s.operate.watching import note, poll
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.utils.formatting import counted, duration
+
+_POLL_SECONDS = 0.5
+_SPARE_SECONDS = 60
+_SUBMIT_AGAIN = "`genk8s cancel` it and submit it again under its name; the run goes on from where it was."
+
+
+def scale(cluster: Cluster, job: Job, size: int) -> None:
+    _check_is_live(job)
+    least, most = job.size_range
+    if size == job.size:
+        return
+    if not job.run:
+        raise UserError(f"{job.name} does not train, and its work is shared out for {counted(job.size, 'pod')}.")
+    if job.kind == "trainjob":
+        raise UserError(f"Kubeflow Trainer cannot resize a TrainJob. For another --nodes or --kind, {_SUBMIT_AGAIN}")
+    if job.queue:
+        raise UserError(
+            f"Queue {job.queue} holds quota for {counted(job.size, 'node')}, and would suspend a job that is resized. "
+            f"For another --nodes, {_SUBMIT_AGAIN}"
+        )
+    if not least <= size <= most:
+        allowed = f"{least} to {most} nodes" if least < most else f"exactly {counted(most, 'node')}"
+        hint = "`genk8s suspend` frees all of them." if size == 0 else f"For another --nodes MIN:MAX, {_SUBMIT_AGAIN}"
+        raise UserError(f"{job.name} was submitted for {allowed}, so it cannot have {size}. {hint}")
+    cluster.patch(WORKLOADS[job.kind], job.name, job.size_patch(size))
+
+
+def suspend(cluster: Cluster, job: Job) -> None:
+    """Returns when the workers have saved and left."""
+    _check_is_live(job)
+    _hold(cluster, job, True)
+    _await_workers(cluster, job.name)
+    _hold_rendezvous(cluster, job, True)
+
+
+def resume(cluster: Cluster, job: Job) -> None:
+    _check_is_live(job)
+    _hold_rendezvous(cluster, job, False)
+    _hold(cluster, job, False)
+
+
+def cancel(cluster: Cluster, name: str) -> Job | None:
+    """Returns when nothing is left. None if an earlier cancel had already removed the workload."""
+    job = get_job(cluster, name)
+    if job is None and not (labels.is_job_name(name) and _parts(cluster, name)):
+        raise no_such_job(cluster, name)
+    if job:
+        # In the foreground the job stays, and keeps its name, until its pods have saved.
+        cluster.delete(WORKLOADS[job.kind], name, "Foreground")
+    _await_workers(cluster, name)
+    for part in _parts(cluster, name):
+        cluster.delete(resource_of(part), part["metadata"]["name"])
+    forget_release(cluster, name)
+
+    def remains() -> list[str]:
+        left = [*_parts(cluster, name), *(pod.manifest for pod in find_pods(cluster, name))]
+        return [f"{item['kind']} {item['metadata']['name']}" for item in left]
+
+    _await_none(remains, _SPARE_SECONDS)
+    return job
+
+
+def _check_is_live(job: Job) -> None:
+    if job.is_deleted:
+        raise UserError(f"{job.name} is being cancelled. Once it is gone, submit it again to go on.")
+    if job.has_ended:
+        raise UserError(f"{job.name} has {'finished' if job.has_succeeded else 'failed'}. To go on, {_SUBMIT_AGAIN}")
+
+
+def _hold(cluster: Cluster, job: Job, is_held: bool) -> None:
+    if not job.queue:
+        cluster.patch(WORKLOADS[job.kind], job.name, job.suspension_patch(is_held))
+        return
+    # Kueue owns the job's own `suspend`, and would undo a change.
+    try:
+        admission = find_admissions(cluster).get(job.uid)
+        if admission is None:
+            raise UserError(f"Kueue has not taken {job.name} into queue {job.queue} yet. See `genk8s status`.")
+        workloads = Resource(admission.manifest["apiVersion"], "Workload", "workloads")
+        cluster.patch(workloads, admission.name, {"spec": {"active": not is_held}})
+    except RefusedError as error:
+        raise UserError(f"A job in a queue is suspended through its Kueue Workload.\n{error}") from None
+
+
+def _hold_rendezvous(cluster: Cluster, job: Job, is_held: bool) -> None:
+    for server in cluster.find(JOB, labels.selector(job.name, labels.RENDEZVOUS)):
+        cluster.patch(JOB, server["metadata"]["name"], {"spec": {"suspend": is_held}})
+
+
+def _parts(cluster: Cluster, name: str) -> list[KubeObject]:
+    parts = []
+    for resource in JOB_PARTS:
+        try:
+            parts += cluster.find(resource, labels.selector(name))
+        except RefusedError as error:
+            # A role may leave out the kinds that a site does not use.
+            if error.status != 403:
+                raise
+    return parts
+
+
+def _await_workers(cluster: Cluster, name: str) -> None:
+    def awaited() -> list[Pod]:
+        return [pod for pod in find_pods(cluster, name, labels.WORKER) if not pod.has_ended]
+
+    if pods := awaited():
+        grace = max(pod.manifest["spec"]["terminationGracePeriodSeconds"] for pod in pods)
+        note(f"Waiting for {counted(len(pods), 'pod')} to save and leave, for up to {duration(grace)}.")
+        _await_none(lambda: [f"Pod {pod.name}" for pod in awaited()], grace + _SPARE_SECONDS)
+
+
+def _await_none(find: Callable[[], list[str]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for left in poll(find, _POLL_SECONDS):
+        if not left:
+            return
+        if time.monotonic() > deadline:
+            others = f" and {len(left) - 1} more" if left[1:] else ""
+            raise Genk8sError(
+                f"{left[0]}{others} did not go within {duration(seconds)}. Its node or its operator may be down; "
+                "run this again when it is back."
+            )

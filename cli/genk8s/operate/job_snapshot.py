@@ -1,0 +1,89 @@
+"""All that the cluster can tell of a job at one moment."""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+from genk8s.cluster import labels
+from genk8s.cluster.client import EVENT, Cluster, KubeObject, RefusedError, Resource
+from genk8s.operate.job import Admission, Job, Pod, find_pods, seconds_since
+
+RECENT_SECONDS = 1200.0
+"""Longer than a controller's longest pause between tries, so trouble that is older has passed."""
+_KUEUE_VERSIONS = [Resource(f"kueue.x-k8s.io/{version}", "Workload", "workloads") for version in ("v1beta2", "v1beta1")]
+
+
+@dataclasses.dataclass(frozen=True)
+class JobSnapshot:
+    job: Job
+    pods: list[Pod]
+    events: list[KubeObject]
+    """About the job's objects and pods, the oldest first."""
+    admission: Admission | None = None
+
+    @property
+    def workers(self) -> list[Pod]:
+        return [pod for pod in self.pods if pod.is_worker]
+
+    @property
+    def running(self) -> int:
+        return sum(pod.is_running for pod in self.workers)
+
+    @property
+    def memory_limit(self) -> str | None:
+        """A PyTorchJob's pod is gone as soon as it has died, so its template must tell."""
+        replicas = self.job.manifest["spec"].get("pytorchReplicaSpecs", {})
+        pods = [*self.workers, *(Pod(replica["template"]) for replica in replicas.values())]
+        return next((pod.limit("memory") for pod in pods), None)
+
+    def latest_event(self, names: Sequence[str], *reasons: str, seconds: float = RECENT_SECONDS) -> str | None:
+        recent = (event for event in reversed(self.events) if seconds_since(_last_seen(event)) < seconds)
+        about = (event for event in recent if event["involvedObject"].get("name") in names)
+        return next((event.get("message", "") for event in about if event.get("reason") in reasons), None)
+
+
+def observe(cluster: Cluster, jobs: Sequence[Job]) -> list[JobSnapshot]:
+    """The number of requests does not grow with the number of jobs."""
+    pods: dict[str, list[Pod]] = defaultdict(list)
+    for pod in find_pods(cluster, jobs[0].name if len(jobs) == 1 else None):
+        pods[pod.labels[labels.JOB]].append(pod)
+    events: dict[str, list[KubeObject]] = defaultdict(list)
+    admissions: dict[str, Admission] = {}
+    # These only add detail, so a role may lack them.
+    with contextlib.suppress(RefusedError):
+        for fields in ("type=Warning", "reason=ExitedWithCode", "reason=Killing"):
+            for event in cluster.find(EVENT, fields=fields):
+                events[event["involvedObject"].get("name", "")].append(event)
+    if any(job.queue for job in jobs):
+        with contextlib.suppress(RefusedError):
+            admissions = find_admissions(cluster)
+    return [
+        JobSnapshot(job, pods[job.name], _own(events, job, pods[job.name]), admissions.get(job.uid)) for job in jobs
+    ]
+
+
+def find_admissions(cluster: Cluster) -> dict[str, Admission]:
+    """By the uid of the job that each admits."""
+    found = next(filter(None, map(cluster.find, _KUEUE_VERSIONS)), [])
+    return {owner["uid"]: Admission(item) for item in found for owner in item["metadata"].get("ownerReferences", [])}
+
+
+def pod_makers(job: Job) -> list[str]:
+    """The names of the objects whose controllers create the workers."""
+    return [job.name, f"{job.name}-node-0"] if job.kind == "trainjob" else [job.name]
+
+
+def _own(events: dict[str, list[KubeObject]], job: Job, pods: list[Pod]) -> list[KubeObject]:
+    """Events outlive their objects, and an earlier job or pod may have had the same name."""
+    began = job.manifest["metadata"]["creationTimestamp"]
+    own = [event for name in (*pod_makers(job), labels.rendezvous_name(job.name)) for event in events[name]]
+    gone = (f"{job.name}-worker-{index}" for index in range(job.size_range[1]))
+    own += [event for name in gone for event in events.get(name, ()) if event.get("reason") == "Killing"]
+    own = [event for event in own if event["metadata"]["creationTimestamp"] >= began]
+    own += [event for pod in pods for event in events[pod.name] if event["involvedObject"].get("uid") == pod.uid]
+    return sorted(own, key=_last_seen)
+
+
+def _last_seen(event: KubeObject) -> str:
+    return str(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])

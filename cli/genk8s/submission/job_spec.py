@@ -1,0 +1,114 @@
+"""What a job does, and with how much: the arguments of the TorchX component."""
+
+import dataclasses
+import re
+import secrets
+from typing import Any
+
+from genk8s.cluster.lookup import default_run
+from genk8s.submission.defaults import INSTALL_HINT, Defaults
+from genk8s_trainers.config.merge import parse_overrides
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import usual_data_path
+from genk8s_trainers.store import is_remote
+
+GRACE_SECONDS = 120
+METRICS_PORT = 9400
+OWN_MOUNTS = {"shared-memory": "/dev/shm", "scratch": "/tmp"}
+
+_BASE_IMAGE = "base"
+# Linux limits one argument to 128 KiB, and Kubernetes an object to about 1 MiB.
+_MOST_TEXT_BYTES = 100_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    """An empty `image` or `out` stands for the platform's default."""
+
+    task: str = "train"
+    family: str
+    family_file: str = ""
+    """`./file.py:Name` within `code_folder`, for a family that is not installed."""
+    code_folder: str = ""
+    code_key: str = ""
+    source: str = ""
+    """The files to prepare, or the run to sample or score."""
+    companions: list[str] = dataclasses.field(default_factory=list)
+    """Other runs to sample with."""
+    step: int | None = None
+    count: int | None = None
+    data_name: str = ""
+    """The data set that is prepared, by which it has a default place."""
+    preset: str
+    """What a new run starts from. If empty, the family's main preset."""
+    overrides: list[str]
+    out: str
+    is_named: bool = True
+    """Whether the user gave `out`, and so means this very run."""
+    name: str
+    job_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
+    image: str
+    min_nodes: int
+    max_nodes: int
+    gpus: int
+    procs: int
+    cpu: str
+    memory: str
+    env: dict[str, str]
+    volumes: list[dict[str, Any]]
+    grace: int
+
+    def __post_init__(self) -> None:
+        paths = [*OWN_MOUNTS.values(), *(volume["path"] for volume in self.volumes)]
+        if taken := next((path for path in paths if paths.count(path) > 1), None):
+            raise UserError(f"Something else is already mounted at {taken}. Give --volume another path.")
+        if self.gpus and self.procs > self.gpus:
+            raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
+        text = "".join([*self.overrides, *self.env.values(), self.out, self.source, *self.companions])
+        if re.search("[\0\ud800-\udfff]", text):
+            raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
+        if len(text.encode()) > _MOST_TEXT_BYTES:
+            raise UserError(
+                f"The settings and --env are over {_MOST_TEXT_BYTES} bytes. Put large values in the bucket."
+            )
+
+    @property
+    def nodes(self) -> str:
+        return f"{self.min_nodes}:{self.max_nodes}"
+
+    @property
+    def trains(self) -> bool:
+        return self.task == "train"
+
+    @property
+    def local_family(self) -> str:
+        return f"{self.code_folder}/{self.family_file}" if self.family_file else self.family
+
+    @property
+    def code_home(self) -> str:
+        """Code is kept with the run, or with the data that it prepared."""
+        return (self.out if self.task in ("train", "prepare") else self.source).rstrip("/")
+
+    @property
+    def metrics_port(self) -> int:
+        """0 if there is none to declare."""
+        port = parse_overrides(self.overrides).get("metrics.port", str(METRICS_PORT))
+        return int(port) if port.isdecimal() and self.trains else 0
+
+    def completed(self, defaults: Defaults, namespace: str | None) -> "JobSpec":
+        if not self.image and not defaults.image_registry:
+            raise UserError(f"Namespace {namespace} has no default image. Pass --image, or {INSTALL_HINT}.")
+        if not self.out and not defaults.bucket:
+            raise UserError(f"Namespace {namespace} has no default bucket. Pass --out, or {INSTALL_HINT}.")
+        data = self.data_name and usual_data_path(defaults.bucket, self.data_name)
+        out = self.out or data or default_run(defaults.bucket, self.name)
+        image = self.image or defaults.image(_BASE_IMAGE if self.family_file else self.family)
+        work = dataclasses.replace(self, image=image, out=out, is_named=bool(self.out))
+        if work.family_file and not is_remote(work.code_home):
+            raise UserError(f"--code is uploaded to {work.code_home}, which this machine cannot reach. Use s3://.")
+        return work
+
+
+def new_name(family: str) -> str:
+    stem = re.sub("[^a-z0-9]+", "-", family.lower()).lstrip("-0123456789")[:30].rstrip("-")
+    return f"{stem or 'train'}-{secrets.token_hex(3)}"

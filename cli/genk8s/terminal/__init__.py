@@ -1,0 +1,1 @@
+"""Runs, jobs and progress as text for a terminal."""

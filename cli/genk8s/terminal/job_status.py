@@ -1,0 +1,77 @@
+"""A job's status as text for a terminal."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from genk8s.operate.status import JobStatus
+from genk8s.terminal.run_summary import printable
+from genk8s_trainers.utils.formatting import counted, duration
+
+_MOST_PODS_SHOWN = 10
+
+
+def describe_status(status: JobStatus) -> str:
+    lines = [f"{name + ':':<13}{' '.join(value.split())}" for name, value in _facts(status)]
+    # Of many pods, those that do not run are the ones to see.
+    pods = status.pods
+    if len(pods) > _MOST_PODS_SHOWN:
+        pods = sorted(pods, key=lambda pod: pod["state"] == "Running")[:_MOST_PODS_SHOWN]
+    if pods:
+        lines += ["", *_table(["pod", "state", "node"], [[pod["name"], pod["state"], pod["node"]] for pod in pods])]
+    if hidden := len(status.pods) - len(pods):
+        lines.append(f"and {hidden} more")
+    return printable("\n".join(lines))
+
+
+def status_line(status: JobStatus) -> str:
+    parts = [f"{status.state}", f"nodes {status.running_nodes}/{status.nodes}"]
+    parts += [f"{name} {value}" for name, value in _progress(status)]
+    return printable("  ".join([*parts, *([" ".join(status.reason.split())] if status.reason else [])]))
+
+
+def describe_jobs(statuses: Sequence[JobStatus]) -> str:
+    def row(status: JobStatus) -> list[object]:
+        nodes, step = f"{status.running_nodes}/{status.nodes}", status.step and f"{status.step}/{status.total_steps}"
+        task = status.family if status.task == "train" else " ".join(filter(None, [status.task, status.family]))
+        return [status.name, status.kind, task or None, status.state, nodes, status.gpus, step, _age(status)]
+
+    heads = ["job", "kind", "family", "state", "nodes", "gpus", "step", "age"]
+    return printable("\n".join(_table(heads, [row(status) for status in statuses])))
+
+
+def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
+    yield "job", f"{status.name} ({status.kind} in namespace {status.namespace}, {_age(status)} old)"
+    if status.run:
+        yield "run", f"{status.run} ({status.family})"
+    yield "state", status.state
+    if status.reason:
+        yield "why", status.reason
+    elastic = f" (may have {status.min_nodes} to {status.max_nodes})" if status.min_nodes < status.max_nodes else ""
+    gpus = f", with {counted(status.gpus, 'GPU')}" if status.gpus else ""
+    yield "nodes", f"{status.running_nodes} of {status.nodes} run{gpus}{elastic}"
+    yield from _progress(status)
+    if status.store_error:
+        yield "note", f"Progress comes from the pods' logs. {status.store_error}"
+
+
+def _progress(status: JobStatus) -> Iterator[tuple[str, str]]:
+    if status.step is not None:
+        yield "step", f"{status.step}/{status.total_steps or '?'}"
+    if status.loss is not None:
+        yield "loss", f"{status.loss:.4g}"
+    if status.seconds_left is not None:
+        yield "time left", duration(status.seconds_left)
+    if status.durable_step is not None:
+        yield "saved step", str(status.durable_step)
+    if status.restarts is not None and (status.restarts or status.step is not None):
+        yield "restarts", str(status.restarts)
+
+
+def _age(status: JobStatus) -> str:
+    return duration(max(0.0, time.time() - status.created))
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(heads), *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

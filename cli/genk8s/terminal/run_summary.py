@@ -1,0 +1,83 @@
+"""A run's summary as text for a terminal."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from genk8s_trainers.runs.goodput import describe_goodput
+from genk8s_trainers.runs.settings import Change
+from genk8s_trainers.secrets import mask
+from genk8s_trainers.utils.formatting import counted, duration
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MOST_CHECKPOINTS_SHOWN = 12
+_MAIN_SETTINGS = (
+    "train.seed",
+    "train.epochs",
+    "train.global_batch",
+    "optim.name",
+    "optim.lr",
+    "ema.decay",
+    "data.path",
+)
+
+
+def printable(text: str) -> str:
+    """Stored text must not steer the terminal, nor show a secret."""
+    return _CONTROL_CHARACTERS.sub("?", mask(text))
+
+
+def describe_run(summary: Mapping[str, Any]) -> str:
+    lines = [f"{name + ':':<13}{value}" for name, value in _facts(summary)]
+    lines += ["", "attempt  started              took      ranks  steps           ended by"]
+    for attempt in summary["attempts"]:
+        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt["started"]))
+        took = duration((attempt["ended"] or time.time()) - attempt["started"])
+        steps = "-" if attempt["start_step"] is None else f"{attempt['start_step']}-{attempt['end_step']}"
+        cause = attempt["cause"] or "(running)"
+        lines.append(f"{attempt['number']:<9}{started:<21}{took:<10}{attempt['world_size']:<7}{steps:<16}{cause}")
+    if (error := summary["error"]) and summary["state"] != "diverged":
+        place = "".join(f", {name} {error[name]}" for name in ("rank", "step") if error[name] is not None)
+        lines += ["", f"First error{place}: {error['message']}", error["traceback"]]
+    return printable("\n".join(lines).rstrip())
+
+
+def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "run", summary["run"]
+    yield "family", summary["family"]
+    left = f", {duration(summary['seconds_left'])} left" if summary["seconds_left"] is not None else ""
+    yield "state", summary["state"] + left + (f": {summary['reason']}" if summary["reason"] else "")
+    if summary["step"] is None:
+        yield "saved step", "none yet"
+    else:
+        yield "saved step", f"{summary['step']} of {summary['total_steps'] or '?'}"
+        yield "weights", f"sha256 {summary['weights_sha256']}"
+    for kind in ("checkpoints", "snapshots"):
+        if steps := [str(stored["step"]) for stored in summary[kind]]:
+            yield kind, "..., " * (len(steps) > _MOST_CHECKPOINTS_SHOWN) + ", ".join(steps[-_MOST_CHECKPOINTS_SHOWN:])
+    if held := summary["held_checkpoints"]:
+        yield (
+            "held",
+            f"{', '.join(str(stored['step']) for stored in held)}: kept for a command, job or run that uses them",
+        )
+    for damaged in summary["damaged_checkpoints"]:
+        yield "DAMAGED", f"step {damaged['step']}: {damaged['damage']}"
+    if summary["checkpoint_failures"]:
+        latest = summary["checkpoint_error"] or "A later one succeeded."
+        yield "FAILED", f"{counted(summary['checkpoint_failures'], 'save')}. {latest}"
+    for kind, count in summary["evaluation_failures"].items():
+        if count:
+            yield "FAILED", f"{counted(count, kind)}. {summary['evaluation_errors'].get(kind, 'Not the latest one.')}"
+    if settings := summary["settings"]:
+        shown = (key for key in _MAIN_SETTINGS if settings.get(key) is not None)
+        yield "settings", f"{' '.join(f'{key}={settings[key]}' for key in shown)} (--json has all)"
+    for change in summary["changes"]:
+        yield "changed", f"at step {change['step']}: {Change(change['key'], change['old'], change['new'])}"
+    if metrics := summary["metrics"]:
+        yield "latest", ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
+    yield "goodput", describe_goodput(summary["goodput"])
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,119 @@
+"""The stored form of prepared data: a manifest, and shards of records that end in their index.
+
+A record is a checksum, the axis lengths of its fields, and their values. All numbers are little-endian.
+"""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Record
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.store import DamagedError, Store
+
+FORMAT = 1
+MANIFEST = "genk8s-data.json"
+OFFSET = np.dtype("<u8")
+SHARD_NAME = re.compile(r"shards/[\w-]+\.bin")
+_CHECKSUM_BYTES = 8
+
+Fields = Mapping[str, Mapping[str, Any]]
+"""The `dtype` and `axes` of each field, by name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DataShard:
+    key: str
+    count: int
+    size: int
+    digest: str
+
+    @property
+    def index_start(self) -> int:
+        """The index has the start of each record and the end of the last one."""
+        return self.size - (self.count + 1) * OFFSET.itemsize
+
+
+def fields_of(record: Record) -> Fields:
+    arrays = {name: np.asarray(record[name]) for name in sorted(record)}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf":
+            raise UserError(f"The field {name!r} has the type {array.dtype}. Records hold only arrays of numbers.")
+    return {name: {"dtype": array.dtype.name, "axes": array.ndim} for name, array in arrays.items()}
+
+
+class Codec:
+    def __init__(self, fields: Fields) -> None:
+        self._fields = [(name, np.dtype(f["dtype"]).newbyteorder("<"), f["axes"]) for name, f in sorted(fields.items())]
+        self._header = struct.Struct(f"<Q{sum(axes for _, _, axes in self._fields)}I")
+
+    def encode(self, record: Record) -> bytes:
+        arrays = [np.asarray(record[name], dtype) for name, dtype, _ in self._fields]
+        header = self._header.pack(0, *(length for array in arrays for length in array.shape))
+        body = b"".join([header[_CHECKSUM_BYTES:], *(array.tobytes() for array in arrays)])
+        return xxhash.xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body
+
+    def decode(self, content: bytes) -> Record | None:
+        """Read-only arrays, or None if the checksum is wrong."""
+        if len(content) < self._header.size:
+            return None
+        checksum, *lengths = self._header.unpack_from(content)
+        if checksum != xxhash.xxh3_64_intdigest(memoryview(content)[_CHECKSUM_BYTES:]):
+            return None
+        record, offset = {}, self._header.size
+        for name, dtype, axes in self._fields:
+            shape, lengths = lengths[:axes], lengths[axes:]
+            record[name] = np.ndarray(shape, dtype, content, offset)
+            offset += math.prod(shape) * dtype.itemsize
+        return record
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def fingerprint_of(kind: str, info: Mapping[str, Any], splits: Mapping[str, Any]) -> str:
+    """Depends on the records and their order, not on where they came from or who wrote them."""
+    content = {
+        name: [split["fields"], [shard["digest"] for shard in split["shards"]]] for name, split in splits.items()
+    }
+    return digest_of([kind, info, content])
+
+
+def read_manifest(store: Store) -> dict[str, Any] | None:
+    manifest = store.read_json(MANIFEST)
+    if manifest is None:
+        return None
+    if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
+        raise UserError(f"{store.url} has data format {manifest['format']}, newer than this genk8s. Upgrade genk8s.")
+    try:
+        splits = manifest["splits"]
+        shards = [shard for name in (TRAIN, HELD_OUT) for shard in shards_of(splits[name])]
+        intact = manifest["fingerprint"] == fingerprint_of(manifest["kind"], manifest["info"], splits) and all(
+            SHARD_NAME.fullmatch(shard.key) and shard.digest.isalnum() and shard.count > 0 and shard.index_start > 0
+            for shard in shards
+        )
+    except (KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact:
+        raise DamagedDataError(f"{store.url}/{MANIFEST}")
+    return manifest
+
+
+def shards_of(split: Mapping[str, Any]) -> list[DataShard]:
+    return [DataShard(shard["key"], shard["count"], shard["size"], shard["digest"]) for shard in split["shards"]]
+
+
+class DamagedDataError(DamagedError, UserError):
+    exit_code = UserError.exit_code
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is missing or damaged. Copy the data again, or prepare them anew."

@@ -1,0 +1,154 @@
+"""Prepare a source. Any number of processes may do so at once, and any of them may be killed and started again."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from genk8s_trainers.config import DataConfig
+from genk8s_trainers.data.format import FORMAT, MANIFEST, digest_of, fingerprint_of, read_manifest
+from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Preparer
+from genk8s_trainers.data.sources import Source
+from genk8s_trainers.data.writer import ShardWriter, check_same_fields, write_part
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import code_bundle
+from genk8s_trainers.inputs import RETRY_SECONDS
+from genk8s_trainers.store import DamagedError, Store, open_store
+from genk8s_trainers.store.work_queue import share_out
+from genk8s_trainers.utils.progress import LoggedProgress, Progress
+
+if TYPE_CHECKING:
+    import torch
+
+MARK = "genk8s-prepare.json"
+BROKEN = "broken.json"
+MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
+# What abandoned preparations leave. Anything else in these folders is the user's.
+_SHARD = re.compile(rf"shards/({TRAIN}|{HELD_OUT})-\d{{5,}}-\d{{3,}}-[0-9a-f]{{12}}\.bin")
+_WORK = re.compile(r"work/[0-9a-f]{16}/(claims|done)/\d{5,}(\.after-[0-9a-f]*)?")
+
+
+class Preparation:
+    def __init__(self, preparer: Preparer, location: str, settings: DataConfig) -> None:
+        """Lists the source."""
+        self._preparer, self._settings, self._location = preparer, settings, location
+        source = Source(location)
+        self._items = preparer.items(source)
+        if not self._items:
+            raise UserError(f"There is nothing to prepare in {location}. Check the path.")
+        self._part_items = min(max(-(-len(self._items) // PARTS), MIN_PART_ITEMS), MAX_PART_ITEMS)
+        self._parts = range(-(-len(self._items) // self._part_items))
+        self._receipts: dict[int, dict[str, Any]] = {}
+        self._broken: list[dict[str, str]] = []
+        self._done = 0
+        recipe = [FORMAT, preparer.kind, preparer.recipe(), settings.held_out, len(self._items), self._part_items]
+        self.identity = digest_of([*recipe, source.identity])
+        """The same for two preparations only if one can go on with the other's work."""
+
+    def run(self, out: str, device: "torch.device", progress: Progress | None = None) -> dict[str, Any]:
+        """Do the parts that nobody else does, wait for the rest, and return the manifest."""
+        store = open_store(out, RETRY_SECONDS)
+        if (manifest := read_manifest(store)) is None:
+            _mark_place(store)
+            progress = progress or LoggedProgress("Prepared", "items")
+
+            def write(part: int) -> bytes:
+                return json.dumps(self._write(store, part, device, progress)).encode()
+
+            for part, receipt in share_out(store, self._work, len(self._parts), write):
+                self._receipts[part] = json.loads(receipt)
+                self._broken += self._receipts[part]["broken"]
+                self._done += min(self._part_items, len(self._items) - part * self._part_items)
+                self._check_broken([])
+                progress(self._done, len(self._items))
+            manifest = self._commit(store)
+        if manifest.get("source") != self.identity:
+            raise UserError(
+                f"{store.url} was prepared from other files or with other settings. Remove it, or give another --out."
+            )
+        return manifest
+
+    @property
+    def _work(self) -> str:
+        """Apart for each identity, so that a stopped job is no obstacle once its source has been mended."""
+        return f"work/{self.identity[:16]}/"
+
+    def _write(self, store: Store, part: int, device: "torch.device", progress: Progress) -> dict[str, Any]:
+        import torch
+
+        done = self._done
+
+        def on_item(broken: list[dict[str, str]]) -> None:
+            nonlocal done
+            done += 1
+            self._check_broken(broken)
+            progress(done, len(self._items))
+
+        items = self._items[part * self._part_items : (part + 1) * self._part_items]
+        writers = {split: ShardWriter(store, self._preparer, split, part, device) for split in (TRAIN, HELD_OUT)}
+        # Only one rank of a run may do this work, so it must leave the generators as it found them.
+        with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            return write_part(self._preparer, items, writers, self._settings.held_out, on_item)
+
+    def _check_broken(self, more: list[dict[str, str]]) -> None:
+        count, total = len(self._broken) + len(more), len(self._items)
+        if count > max(self._settings.max_broken * total, 1 if self._settings.max_broken else 0) or count == total:
+            first = (self._broken or more)[0]
+            raise UserError(
+                f"At least {count} of the {total} items in {self._location} are broken, such as {first['name']!r}: "
+                f"{first['reason']}. Mend or remove them, or raise data.max_broken={self._settings.max_broken:g}."
+            )
+
+    def _commit(self, store: Store) -> dict[str, Any]:
+        receipts = [self._receipts[part] for part in self._parts]
+        splits = {split: _joined([receipt["splits"][split] for receipt in receipts]) for split in (TRAIN, HELD_OUT)}
+        if not splits[TRAIN]["count"]:
+            raise UserError(f"No sample of {self._location} is left to train on. Add some, or set data.held_out=0.")
+        kind, info = self._preparer.kind, self._preparer.info()
+        manifest = {
+            "format": FORMAT,
+            "kind": kind,
+            "fingerprint": fingerprint_of(kind, info, splits),
+            "source": self.identity,
+            "recipe": dict(self._preparer.recipe()),
+            "info": dict(info),
+            "broken": len(self._broken),
+            "splits": splits,
+        }
+        if self._broken:
+            _write_broken(store, [item for receipt in receipts for item in receipt["broken"]])
+        if not store.create_json(MANIFEST, manifest):
+            return read_manifest(store) or manifest
+        used = {shard["key"] for split in splits.values() for shard in split["shards"]}
+        store.delete([key for key in store.sizes("shards/") if _SHARD.fullmatch(key) and key not in used])
+        store.delete([key for key in store.sizes("work/") if _WORK.fullmatch(key) and not key.startswith(self._work)])
+        return manifest
+
+
+def _mark_place(store: Store) -> None:
+    names = [name for name in store.children() if not name.startswith(".") and name != code_bundle.FOLDER]
+    if names and store.read_json(MARK) is None:
+        raise UserError(f"{store.url} already holds other files. Give --out a new or empty place.")
+    store.create_json(MARK, {"format": FORMAT})
+
+
+def _write_broken(store: Store, items: list[dict[str, str]]) -> None:
+    try:
+        is_ours = (earlier := store.read_json(BROKEN)) is None or set(earlier) == {"broken"}
+    except DamagedError:
+        is_ours = False
+    if not is_ours:
+        raise UserError(f"{store.url}/{BROKEN} was not written by genk8s. Move it away, and run the command again.")
+    store.write_json(BROKEN, {"broken": items})
+
+
+def _joined(pieces: list[Mapping[str, Any]]) -> dict[str, Any]:
+    pieces = [piece for piece in pieces if piece["shards"]]
+    for piece in pieces:
+        check_same_fields(pieces[0]["fields"], piece["fields"])
+    shards = [shard for piece in pieces for shard in piece["shards"]]
+    return {
+        "count": sum(shard["count"] for shard in shards),
+        "fields": pieces[0]["fields"] if pieces else {},
+        "shards": shards,
+    }

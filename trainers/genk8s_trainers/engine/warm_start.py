@@ -1,0 +1,61 @@
+"""First weights that come from elsewhere: fine-tuning, and warm starts."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from genk8s_trainers.checkpoints.load import check_shapes
+from genk8s_trainers.config import Config
+from genk8s_trainers.engine.frozen import differing, digest_of, frozen_tensors, saved_weights
+from genk8s_trainers.engine.task import Task
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import advice_on
+from genk8s_trainers.interop.weights import Weights, read_weights
+from genk8s_trainers.runs.settings import changed_fixed_keys, listed
+from genk8s_trainers.utils.formatting import some_of
+
+log = logging.getLogger(__name__)
+
+
+def read_init(config: Config) -> Weights | None:
+    """The weights of `init.path`, if the config has one."""
+    if "init.path" not in config.starting_inputs():
+        return None
+    if config.init.path is None:
+        raise UserError(f"This preset needs init.path. {advice_on(config, 'init.path') or 'Add init.path=PATH.'}")
+    return read_weights(config.init.path, config.init.step)
+
+
+def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
+    """Overwrite a new model's tensors, and say where the new run differs from the one that trained them."""
+    config, is_run = task.config, weights.step is not None
+    copy_weights(weights.content if is_run else task.import_weights(weights), model, weights)
+    log.info("Beginning from %s%s.", weights.source, f" at step {weights.step}" if is_run else "")
+    # The optimiser begins anew, so it may be any.
+    if changed := changed_fixed_keys({**weights.settings, "optim.name": config.optim.name}, config):
+        log.warning("Those weights were trained with other settings: %s.", listed(changed))
+    if names := differing(model, weights.frozen):
+        log.warning("Those weights were trained with other values in the frozen %s.", some_of(names))
+    if others := [name for name, ours in task.derived.items() if not ours.equal(weights.derived.get(name, ours))]:
+        log.warning(
+            "Those weights came with another %s, and this run uses that of its own data. "
+            "Classes, columns or codes may now mean something else to them.",
+            " and ".join(map(repr, others)),
+        )
+
+
+def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weights) -> None:
+    """All of them, and only if they fit exactly and are finite. The model may freeze other parts than their own did."""
+    # What was frozen there and trains here is not among the tensors, and its digest shows that it was built alike.
+    wanted = {
+        name: tensor
+        for name, tensor in saved_weights(model).items()
+        if name in tensors or name not in origin.frozen or origin.frozen[name] != digest_of(tensor)
+    }
+    wanted |= {name: tensor for name, tensor in frozen_tensors(model).items() if name in tensors}
+    check_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, wanted, origin.source)
+    for name, tensor in wanted.items():
+        if not tensor.copy_(tensors[name]).isfinite().all():
+            raise UserError(f"{name} of {origin.source} is not finite. Take a checkpoint from before it diverged.")

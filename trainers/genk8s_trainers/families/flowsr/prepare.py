@@ -1,0 +1,110 @@
+"""Images as raw tiles, so that a random crop reads a few of them and decodes nothing."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from genk8s_trainers.data import HELD_OUT, TRAIN, BrokenItem, Item, Preparer, Record, Source, SourceFile
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, decode_image, labelled_items
+from genk8s_trainers.data.preparer import check_settings
+from genk8s_trainers.data.writer import split_of
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.families.flowsr.config import FlowSrConfig
+
+TILE = 256
+
+
+def records_of(pixels: Pixels, label: int, is_whole: bool) -> Iterator[Record]:
+    """An image's tiles row by row, or all of it as one. `place` lets any tile find the others."""
+    height, width = pixels.shape[:2]
+    side = max(height, width) if is_whole else TILE
+    for number, (top, left) in enumerate(itertools.product(range(0, height, side), range(0, width, side))):
+        yield {
+            "pixels": np.ascontiguousarray(pixels[top : top + side, left : left + side]),
+            "place": np.array([height, width, side, number], np.int64),
+            "label": np.array(label, np.int64),
+        }
+
+
+def area_resized(pixels: Pixels, short_side: int) -> Pixels:
+    """Each new pixel is the exact mean of the area that it covers, which Pillow's box filter only comes near."""
+    height, width = (side * short_side // min(pixels.shape[:2]) for side in pixels.shape[:2])
+    if (height, width) == pixels.shape[:2]:
+        return pixels
+    planes = [_averaged(_averaged(plane, height).T, width).T for plane in pixels.transpose(2, 0, 1)]
+    return np.rint(np.stack(planes, 2)).astype(np.uint8)
+
+
+def _averaged(values: NDArray[Any], rows: int) -> NDArray[np.float64]:
+    edges = np.linspace(0, len(values), rows + 1)
+    cut = np.minimum(edges.astype(int), len(values) - 1)
+    sums = values.cumsum(0, np.float64)[cut] - values[cut] * (cut + 1 - edges)[:, None]
+    return np.asarray(np.diff(sums, axis=0) * rows / len(values))
+
+
+class TilePreparer(Preparer):
+    kind = "image tiles"
+
+    def __init__(self, config: FlowSrConfig, for_validation: bool = False) -> None:
+        """What is validated on is kept whole, so that a record is an image."""
+        self._data, self._for_validation = config.data, for_validation
+        self._has_classes = config.model.num_classes is not None
+        self._classes: list[str] = []
+
+    def recipe(self) -> Mapping[str, Any]:
+        return {
+            "resize_size": self._data.resize_size,
+            "for_validation": self._for_validation,
+            "holds_out": not self._data.val_path,
+            "has_classes": self._has_classes,
+        }
+
+    def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
+        check_settings(["resize_size"], self._data, stored, location)
+        if self._has_classes and not stored["has_classes"]:
+            raise UserError(f"{location} was prepared without classes. Prepare it again with model.num_classes.")
+        if self._for_validation and not stored["for_validation"]:
+            raise UserError(f"{location} is prepared for training. Point data.val_path at the images themselves.")
+
+    def items(self, source: Source) -> Sequence[Item]:
+        files = source.files(IMAGE_SUFFIXES)
+        items, self._classes = labelled_items(files if self._has_classes else list(map(_without_class, files)))
+        if self._for_validation:
+            return [dataclasses.replace(item, split=TRAIN) for item in items]
+        # By image, and not by record: an image's tiles must stay together.
+        share = 0 if self._data.val_path else self._data.held_out
+        splits = [split_of(item, 0, share) for item in items]
+        if share and len(items) > 1 and len(set(splits)) == 1:
+            last = next((number for number in range(len(items))[::-1] if self._is_readable(items[number])), -1)
+            splits[last] = HELD_OUT if splits[0] == TRAIN else TRAIN
+        return [dataclasses.replace(item, split=split) for item, split in zip(items, splits, strict=True)]
+
+    def info(self) -> Mapping[str, Any]:
+        return {"classes": self._classes} if self._has_classes else {}
+
+    def load(self, item: Item) -> Iterable[Record]:
+        pixels = np.asarray(self._image(item))
+        if self._data.resize_size:
+            pixels = area_resized(pixels, self._data.resize_size)
+        return records_of(pixels, item.label, self._for_validation or item.split == HELD_OUT)
+
+    def _image(self, item: Item) -> Image.Image:
+        return decode_image(item.files[0].read(), may_be_thin=not self._data.resize_size)
+
+    def _is_readable(self, item: Item) -> bool:
+        try:
+            self._image(item)
+        except BrokenItem:
+            return False
+        return True
+
+
+def _without_class(file: SourceFile) -> SourceFile:
+    """Only the top folder still counts, as it may name a split."""
+    top, slash, rest = file.name.partition("/")
+    return dataclasses.replace(file, name=top + slash + rest.replace("/", "\\"))

@@ -1,0 +1,40 @@
+"""What a run keeps of its data beside the weights, so that it can sample anywhere."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from genk8s_trainers.families.jump.schedules import Solved
+from genk8s_trainers.utils.json_tensors import from_json_tensor, to_json_tensor
+
+FORMAT = 1
+TABLE, DOCUMENTS, RATINGS, IMAGES = "table", "documents", "ratings", "images"
+
+
+@dataclasses.dataclass
+class DataMetadata:
+    form: str
+    shape: list[int]
+    names: list[str] = dataclasses.field(default_factory=list)
+    """Of the columns, words or films. Empty if they have only numbers."""
+    whole: list[bool] = dataclasses.field(default_factory=list)
+    """Which columns hold only whole numbers; one entry may stand for all."""
+    scales: list[float] = dataclasses.field(default_factory=list)
+    """What each column is divided by for the network, with `data.rescale`."""
+    gaps: list[float] = dataclasses.field(default_factory=list)
+    """In a table, how far each column's other values stay from 0."""
+    floor: float | None = 0.0
+    ceiling: float | None = None
+    solved: Solved | None = None
+
+    def name(self, column: int) -> str:
+        return self.names[column] if self.names else f"column_{column + 1}"
+
+    def as_derived(self) -> dict[str, Tensor]:
+        return {"about": to_json_tensor(self, FORMAT)}
+
+    @classmethod
+    def of(cls, derived: Mapping[str, Tensor]) -> "DataMetadata":
+        fields = from_json_tensor(derived["about"], FORMAT)
+        return cls(solved=Solved(**fields.pop("solved")), **fields)

@@ -1,0 +1,100 @@
+"""What to train and where to keep it: the options that `genk8s run`, the launcher and a worker share."""
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import LOCAL_PRESET, Family, find_family
+from genk8s_trainers.inputs import check_inputs, default_data_path
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.claiming import check_is_idle
+from genk8s_trainers.runs.resuming import check_resumable
+from genk8s_trainers.runs.settings import changes_between, latest_settings
+from genk8s_trainers.store import CLIENT_RETRY_SECONDS, is_remote, open_store
+from genk8s_trainers.utils.formatting import some_of
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PRESET_HELP = (
+    f"The preset that a new run starts from; by default `{LOCAL_PRESET}`. A run keeps its own settings."
+)
+
+
+@dataclasses.dataclass
+class RunSpec:
+    family: Family
+    config: Config
+    out: str
+    is_named: bool = True
+    """Whether the user gave `--out`, and so means this very run."""
+    kept: list[str] = dataclasses.field(default_factory=list)
+    """The run's own settings that this command would not have given a new run, as `key=value`."""
+
+    def open_run(self) -> Run:
+        return Run(self.out, self.config.checkpoint.retry_seconds)
+
+    def check(self, run: Run, job: str) -> None:
+        """Find every mistake that needs neither torch nor a write to the run."""
+        check_is_idle(run, job)
+        check_resumable(run, self.family.name, self.config, self.is_named)
+        check_inputs(self.config, run)
+        if self.kept:
+            log.info("The run keeps its own settings, not the preset's: %s.", some_of(self.kept, most=12))
+
+
+def resolve_run_spec(
+    family_name: str,
+    preset: str | None,
+    config_file: Path | None,
+    overrides: Sequence[str],
+    out: str | None,
+    bucket: str | None = None,
+    retry_seconds: float = CLIENT_RETRY_SECONDS,
+    default_preset: str = LOCAL_PRESET,
+) -> RunSpec:
+    family, preset = find_family(family_name), preset or default_preset
+    location = out or f"runs/{family.name}-{preset}"
+    own = latest_settings(Run(location, retry_seconds), family.name)
+    config, kept = family.resolve(preset, config_file, overrides, own), []
+    if own is not None:
+        with contextlib.suppress(UserError):
+            fresh = dataclasses.asdict(family.resolve(preset, config_file, overrides))
+            kept = [f"{change.key}={change.new}" for change in changes_between(fresh, config)]
+    complete_paths(config, bucket)
+    return RunSpec(family, config, location, bool(out), kept)
+
+
+def complete_paths(config: Config, bucket: str | None = None) -> None:
+    default_data_path(config, bucket)
+    if config.data.path and not is_remote(config.data.path):
+        # It is stored with the run, which may be evaluated from another folder.
+        config.data.path = str(Path(open_store(config.data.path).url).absolute())
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake as every other is reported, and takes no abbreviations, which a new flag would break."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(prog=prog, description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def add_run_options(self) -> None:
+        self.add_argument("family", help="A model family, or path/to/file.py:Name.")
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Settings to override.")
+        self.add_argument("--preset", help=DEFAULT_PRESET_HELP)
+        self.add_argument("--config", type=Path, help="A YAML or JSON file of settings.")
+        self.add_argument("--out", help="The run: a folder or an s3:// URL.")
+        self.add_from_environment("--name", "GENK8S_NAME", "The `run` label of the metrics.")
+        self.add_from_environment("--bucket", "GENK8S_BUCKET", "The platform's bucket, where a preset's data lie.")
+
+    def add_from_environment(self, flag: str, variable: str, meaning: str, default: str | None = None) -> None:
+        self.add_argument(flag, default=os.environ.get(variable) or default, help=f"{meaning} Also {variable}.")

@@ -1,0 +1,1 @@
+"""Using a stored run: loading its model, sampling, importing and exporting."""

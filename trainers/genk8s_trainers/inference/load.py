@@ -1,0 +1,93 @@
+"""Models in stored runs: loading one to use it, and beginning a run from given weights."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from genk8s_trainers.checkpoints.load import from_step, load_into, read_group
+from genk8s_trainers.checkpoints.save import Position, Writer
+from genk8s_trainers.config import Config
+from genk8s_trainers.distributed.torch_setup import configure_torch
+from genk8s_trainers.distributed.world import World, pick_device
+from genk8s_trainers.engine.building import build_model
+from genk8s_trainers.engine.frozen import Frozen, check_frozen, saved_weights
+from genk8s_trainers.engine.task import Companion, Task
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import find_stored_family
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.claiming import begin_seeded_run
+from genk8s_trainers.runs.manifest import SNAPSHOTS, DataOrigin, Manifest
+
+ON_THIS_MACHINE = ("train.device=auto", "train.exact=false")
+"""Where and how a run trained says nothing of the machine that uses it."""
+
+
+@dataclasses.dataclass
+class Trained:
+    task: Task[Any]
+    model: nn.Module
+    manifest: Manifest
+    world: World
+    companion_steps: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+
+def load_trained(
+    run: Run, step: int | None = None, overrides: Sequence[str] = (), world: World | None = None
+) -> Trained:
+    """The model of the newest whole checkpoint or of `step`, in eval mode, with averaged weights if `sample.ema`."""
+    family = find_stored_family(run.family)
+
+    def load(manifest: Manifest) -> Trained:
+        config = family.restore(manifest.config, [*ON_THIS_MACHINE, *overrides])
+        if manifest.kind == SNAPSHOTS and config.ema.decay and not config.sample.ema:
+            raise UserError(f"Step {manifest.step} is a snapshot, with only averaged weights. Set sample.ema=true.")
+        if world is None:
+            configure_torch(config.train)
+        place = world or World.alone(pick_device(config.train.device))
+        task = family.load_task()(config, read_group(run, manifest, place, "derived"))
+        model = build_model(task, place.device, manifest.build_seed).eval()
+        check_frozen(model, manifest.frozen, run.url)
+        weights = saved_weights(model, manifest.frozen)
+        load_into({"model": weights}, run, manifest, place)
+        if config.sample.ema:
+            load_into({"ema": weights}, run, manifest, place)
+        return Trained(task, model, manifest, place)
+
+    return from_step(run, step, world or World.alone(pick_device("cpu")), load)
+
+
+def add_companions(trained: Trained, family: str, runs: Sequence[Run], steps: Sequence[int] = ()) -> None:
+    """Hand the task other runs to sample with, at these steps or else their newest."""
+    companions, averaged = [], f"sample.ema={trained.task.config.sample.ema}"
+    for run, step in itertools.zip_longest(runs, steps):
+        if run.family != family:
+            raise UserError(f"{run.url} is a run of {run.family}, not of {family}. Correct --with.")
+        other = load_trained(run, step, [averaged], trained.world)
+        trained.task.config.check_companion(other.task.config, run.url)
+        companions.append(Companion(run.url, other.task, other.model))
+        trained.companion_steps.append(other.step)
+    if companions:
+        trained.task.sample_with(companions)
+
+
+def create_run(
+    run: Run,
+    family: str,
+    config: Config,
+    weights: Mapping[str, Tensor],
+    derived: Mapping[str, Tensor],
+    frozen: Frozen | None = None,
+) -> None:
+    """Begin a run whose step 0 has these weights. It samples at once, and trains on with a fresh optimiser."""
+    attempt, train = begin_seeded_run(run, family, config), config.train
+    writer = Writer(run, attempt.number, config, train.steps, None, DataOrigin(train.global_batch), train.seed)
+    writer.write_alone(Position(frozen=frozen), {"model": dict(weights), "derived": dict(derived)})
+    attempt.end(Cause.IMPORTED)

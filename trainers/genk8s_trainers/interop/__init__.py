@@ -1,0 +1,1 @@
+"""Weights and configs that come from other projects, or go to them."""

@@ -1,0 +1,162 @@
+"""Weights that a user brings: a safetensors file, a `torch.save` file or a run, by path or s3:// URL."""
+
+import argparse
+import base64
+import dataclasses
+import json
+import math
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from genk8s_trainers.checkpoints.load import from_step, read_group
+from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.distributed.world import World
+from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import RETRY_SECONDS, exists, fetch
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.store import is_remote
+from genk8s_trainers.store.records import check_format
+
+FORMAT = 1
+_NOTE = "genk8s"
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+# Training scripts keep their parsed flags beside the weights, and schedules leave NumPy numbers in the optimiser.
+_PLAIN_DATA: list[Any] = [
+    argparse.Namespace,
+    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float64", "float32", "int64")),
+]
+
+
+@dataclasses.dataclass
+class Weights:
+    content: Mapping[str, Any]
+    """All that was stored. A `torch.save` file may nest it, and hold more than tensors."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """By dotted key, the settings that a run or one of our exports comes with."""
+    source: str = "The weights"
+    step: int | None = None
+    derived: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    frozen: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """As in a manifest: the digests of the frozen tensors that are not in `content`."""
+    build_seed: int | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The state dict, bare or under `model` or `state_dict`, without the prefixes of DDP and the compiler."""
+        nested = (self.content.get(key) for key in ("model", "state_dict"))
+        state = next((value for value in nested if isinstance(value, Mapping)), self.content)
+        return {_WRAPPERS.sub("", str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
+
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        """The shape of a tensor that tells a network's size."""
+        tensor = self.tensors.get(name)
+        if tensor is None or tensor.ndim != axes or not tensor.numel():
+            fault = "lacks" if tensor is None else "has the wrong shape in"
+            raise UserError(f"{self.source} {fault} the tensor {name}. Check that it is the right file, and whole.")
+        return tuple(tensor.shape)
+
+    def count(self, prefix: str) -> int:
+        """How many numbered modules, such as `layers.0` and `layers.1`, follow `prefix`."""
+        found = (re.match(rf"{re.escape(prefix)}\.(\d+)\.", name) for name in self.tensors)
+        return len({match[1] for match in found if match})
+
+    def as_safetensors(self) -> bytes:
+        """What is `derived` goes into the metadata, so that the tensors are just the ones that the original loads."""
+        about = {"format_version": FORMAT, "settings": dict(self.settings)}
+        if self.frozen:
+            about["frozen"] = dict(self.frozen)
+        if self.derived:
+            about["derived"] = base64.b64encode(safetensors.torch.save(_untied(self.derived))).decode()
+        note = json.dumps(about)
+        return safetensors.torch.save(_untied(self.content), {"format": "pt", _NOTE: note})
+
+
+def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Safetensors refuses tensors that share memory. Only those are copied."""
+    found, seen = {}, set()
+    for name, tensor in tensors.items():
+        plain = tensor.detach().cpu().contiguous()
+        memory = plain.untyped_storage().data_ptr()
+        found[name] = plain.clone() if memory in seen else plain
+        seen.add(memory)
+    return found
+
+
+def read_weights(location: str, step: int | None = None, keep: bool = False) -> Weights:
+    """Of a run, the newest checkpoint or that of `step`, averaged if it has an average.
+
+    With `keep` that checkpoint is never pruned, for a caller that stores only a reference to it.
+    """
+    if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location, RETRY_SECONDS)).exists():
+        return _of_run(run, step, keep)
+    if step is not None and exists(location):
+        raise UserError(f"{location} is not a run, so it has no step {step}. Leave the step out.")
+    path = fetch(location)
+    if path.is_dir():
+        path /= "model.safetensors"
+    if not path.is_file():
+        raise UserError(f"{location} is not a run, and holds no model.safetensors. Point to the file of weights.")
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+    except OSError as error:
+        raise UserError(f"Cannot read {location}: {error.strerror}. Check its rights.") from None
+    try:
+        return _of_safetensors(path, location) if is_safetensors else _of_torch_file(path, location)
+    except (UserError, MemoryError):
+        raise
+    except Exception:
+        # The readers raise nearly every type on damaged files.
+        raise UserError(f"{location} is not a whole safetensors or torch file. Copy or download it again.") from None
+
+
+def _of_run(run: Run, step: int | None, keep: bool) -> Weights:
+    world = World.alone(torch.device("cpu"))
+
+    def read(manifest: Manifest) -> Weights:
+        model, averages, derived = (read_group(run, manifest, world, group) for group in ("model", "ema", "derived"))
+        if keep:
+            run.catalog_of(manifest).hold(manifest, "reference", math.inf)
+        facts = (manifest.step, derived, manifest.frozen or {}, manifest.build_seed)
+        return Weights(model | averages, flatten(manifest.config), run.url, *facts)
+
+    return from_step(run, step, world, read)
+
+
+def _of_safetensors(path: Path, source: str) -> Weights:
+    with safetensors.safe_open(path, "pt") as file:
+        note = json.loads((file.metadata() or {}).get(_NOTE, "{}"))
+    check_format(note.get("format_version", FORMAT), FORMAT, source)
+    derived = safetensors.torch.load(base64.b64decode(note["derived"])) if "derived" in note else {}
+    settings, frozen = dict(note.get("settings", {})), dict(note.get("frozen", {}))
+    return Weights(safetensors.torch.load_file(path), settings, source, derived=derived, frozen=frozen)
+
+
+def _of_torch_file(path: Path, source: str) -> Weights:
+    try:
+        with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if not (named := re.search(r"GLOBAL ([\w.]{1,100})", str(error))):
+            raise
+        raise UserError(
+            f"{source} holds a Python object ({named[1]}), and loading that could run code. "
+            "Save only its state dict, where you trust the file."
+        ) from None
+    if not isinstance(content, Mapping):
+        raise UserError(f"{source} holds a {type(content).__name__}, not named tensors. Give the model's state dict.")
+    return Weights(content, source=source)

@@ -1,0 +1,122 @@
+"""What nodes and their coordinator tell each other: lines of JSON, each of which gives the sender's whole state.
+
+So a coordinator holds nothing that the nodes cannot tell its successor. An empty line is a heartbeat.
+"""
+
+import asyncio
+import dataclasses
+import json
+from typing import Any
+
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.runs.run import Outcome
+from genk8s_trainers.store.records import from_fields
+
+DEFAULT_PORT = 29400
+HEARTBEAT_SECONDS = 1.0
+LONGEST_SILENCE_SECONDS = 15.0
+MAX_LINE_BYTES = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    node: str
+    address: str
+    procs: int
+    since: float
+    kind: str = ""
+    """Its code's digest and type of device. Only nodes of one kind can train together."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What the first member adds once it has claimed the attempt."""
+
+    attempt: int
+    port: int
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """All members train with these settings, whatever their own pods were given."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """One group of nodes, in the order of their ranks."""
+
+    id: str
+    members: tuple[Member, ...]
+    start: Start | None = None
+    ending: Cause | None = None
+
+    def includes(self, node: str) -> bool:
+        return any(member.node == node for member in self.members)
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeState:
+    """From a node."""
+
+    job: str
+    member: Member
+    min_nodes: int
+    max_nodes: int
+    silence_seconds: float
+    round: Round | None = None
+    """The latest that it took part in, with what it knows of the start and the ending."""
+    is_busy: bool = False
+    """Its workers of that round may still run."""
+    is_leaving: bool = False
+    outcome: Outcome | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RendezvousState:
+    """From the coordinator."""
+
+    round: Round | None = None
+    outcome: Outcome | None = None
+    has_begun: bool = False
+
+
+def encode(message: NodeState | RendezvousState) -> bytes:
+    return json.dumps(dataclasses.asdict(message)).encode() + b"\n"
+
+
+def decode_node_state(fields: dict[str, Any]) -> NodeState:
+    return from_fields(NodeState, _with_records(fields) | {"member": from_fields(Member, fields["member"])})
+
+
+def decode_rendezvous_state(fields: dict[str, Any]) -> RendezvousState:
+    return from_fields(RendezvousState, _with_records(fields))
+
+
+def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
+    group, outcome = fields["round"], fields["outcome"]
+    return fields | {
+        "round": group
+        and Round(
+            group["id"],
+            tuple(from_fields(Member, member) for member in group["members"]),
+            group["start"] and from_fields(Start, group["start"]),
+            group["ending"] and Cause(group["ending"]),
+        ),
+        "outcome": outcome and from_fields(Outcome, outcome),
+    }
+
+
+BROKEN = (OSError, ValueError, KeyError, TypeError, RecursionError)
+"""What a connection raises when it is closed, silent, or not of this protocol."""
+
+
+async def receive(reader: asyncio.StreamReader, silence_seconds: float) -> dict[str, Any]:
+    """The next message that is not a heartbeat."""
+    line = b"\n"
+    while line == b"\n":
+        async with asyncio.timeout(silence_seconds):
+            line = await reader.readline()
+    return dict(json.loads(line))
+
+
+async def send_heartbeats(writer: asyncio.StreamWriter) -> None:
+    while not writer.is_closing():
+        writer.write(b"\n")
+        await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -1,0 +1,100 @@
+"""Who trains with whom: the coordinator's decisions, with no network and no clock of their own."""
+
+import dataclasses
+import math
+import statistics
+import uuid
+
+from genk8s_trainers.launcher.rendezvous.protocol import NodeState, RendezvousState, Round
+from genk8s_trainers.runs.causes import Cause, most_severe
+from genk8s_trainers.runs.run import Outcome
+
+LAST_CALL_SECONDS = 3.0
+"""How long after the latest arrival a group that is not full waits for more."""
+
+
+class RoundPlanner:
+    def __init__(self) -> None:
+        self.outcome: Outcome | None = None
+        self._kind: str | None = None
+        """That of the job's first attempt. Nodes of another kind never take over, however many they are."""
+        self._round: Round | None = None
+        self._nodes: dict[str, NodeState] = {}
+        self._done: set[str] = set()
+        self._past_rounds: set[str] = set()
+        self._last_arrival = -math.inf
+        self._awaited: dict[str, float] = {}
+
+    def hear(self, node_state: NodeState, now: float) -> None:
+        node, own = node_state.member.node, node_state.round
+        if node not in self._nodes:
+            self._last_arrival = now
+        self._nodes[node] = node_state
+        self.outcome = self.outcome or node_state.outcome
+        if own and own.start and self._kind is None:
+            self._kind = node_state.member.kind
+        if own and node_state.is_busy and self._round is None and own.id not in self._past_rounds:
+            self._adopt(own, now + node_state.silence_seconds)
+        self._awaited.pop(node, None)
+        self._merge(node_state)
+
+    def lose(self, node: str) -> None:
+        self._nodes.pop(node, None)
+
+    def decide(self, now: float) -> RendezvousState:
+        if self._round:
+            self._review(self._round, now)
+        if self._round is None and self.outcome is None:
+            self._form(now)
+        return RendezvousState(self._round, self.outcome, has_begun=self._kind is not None)
+
+    def _adopt(self, running: Round, deadline: float) -> None:
+        """Take over from an earlier coordinator without disturbing the workers. Members get time to reconnect."""
+        self._begin(running)
+        self._awaited = {member.node: deadline for member in running.members if member.node not in self._nodes}
+        for node_state in self._nodes.values():
+            self._merge(node_state)
+
+    def _merge(self, node_state: NodeState) -> None:
+        current, own = self._round, node_state.round
+        if current and own and own.id == current.id:
+            ending = most_severe(current.ending, own.ending)
+            self._round = dataclasses.replace(current, start=current.start or own.start, ending=ending)
+            if not node_state.is_busy:
+                self._done.add(node_state.member.node)
+
+    def _review(self, current: Round, now: float) -> None:
+        ending = current.ending
+        for node in (member.node for member in current.members if member.node not in self._done):
+            if node in self._nodes:
+                ending = most_severe(ending, Cause.PREEMPTED if self._nodes[node].is_leaving else None)
+            elif now >= self._awaited.get(node, now):
+                ending = most_severe(ending, Cause.NODE_LOST)
+                self._done.add(node)
+        members = {member.node for member in current.members}
+        spares = [node_state for node_state in self._ready() if node_state.member.node not in members]
+        if spares and len(members) < spares[0].max_nodes and self._may_close(len(members) + len(spares), spares, now):
+            ending = most_severe(ending, Cause.RESIZED)
+        # The next round waits for every member, so that it finds the checkpoint that this one leaves.
+        self._round = None if self._done >= members else dataclasses.replace(current, ending=ending)
+
+    def _form(self, now: float) -> None:
+        ready = self._ready()
+        if ready and len(ready) >= ready[0].min_nodes and self._may_close(len(ready), ready, now):
+            self._begin(Round(uuid.uuid4().hex, tuple(node_state.member for node_state in ready[: ready[0].max_nodes])))
+
+    def _begin(self, group: Round) -> None:
+        self._round, self._done, self._awaited = group, set(), {}
+        self._past_rounds.add(group.id)
+
+    def _ready(self) -> list[NodeState]:
+        """Those of the job's kind, or else the commonest. The oldest come first, because their caches are warm."""
+        staying = [node_state for node_state in self._nodes.values() if not node_state.is_leaving]
+        staying.sort(key=lambda node_state: (node_state.member.since, node_state.member.node))
+        kind = self._kind
+        if kind is None and staying:
+            kind = statistics.mode(node_state.member.kind for node_state in staying)
+        return [node_state for node_state in staying if node_state.member.kind == kind and not node_state.is_busy]
+
+    def _may_close(self, count: int, ready: list[NodeState], now: float) -> bool:
+        return count >= ready[0].max_nodes or now - self._last_arrival >= LAST_CALL_SECONDS

@@ -1,0 +1,87 @@
+"""What a pod does when it cannot even join its job. One bad pod must not end a healthy job, nor restart for ever."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections.abc import Callable
+
+from genk8s_trainers.errors import Genk8sError, UserError, describe_error
+from genk8s_trainers.launcher.agent import AgentOptions
+from genk8s_trainers.launcher.rendezvous import protocol
+from genk8s_trainers.launcher.rendezvous.protocol import Member, NodeState, RendezvousState
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS
+from genk8s_trainers.runs.run import Outcome, StartupFailure
+from genk8s_trainers.store import StoreError
+
+log = logging.getLogger(__name__)
+
+MAX_STARTUP_FAILURES = 10
+MAX_ELASTIC_STARTUP_FAILURES = 100
+"""An elastic job can do without one bad node, and its other pods may only be slow to start."""
+_PAUSE_SECONDS = 5.0
+_ANSWER_SECONDS = 5.0
+
+
+def start_with_retries(start: Callable[[], Outcome | None], options: AgentOptions, out: str | None) -> Outcome | None:
+    """Like `start`, but a failure that is the job's becomes its outcome. One that a new pod may not have is raised."""
+    deadline = time.monotonic() + STORE_PATIENCE_SECONDS
+    while True:
+        try:
+            return start()
+        except Exception as error:
+            view, is_mistake = _query_rendezvous(options), isinstance(error, UserError)
+            if is_mistake and not (view.has_begun or _has_attempts(options, out)):
+                return _end_job(Outcome(False, str(error), is_users_mistake=True), options, out)
+            if isinstance(error, StoreError) and time.monotonic() < deadline:
+                # With no store there is nowhere to count restarts, so this container waits instead.
+                log.warning("%s", error)
+                time.sleep(_PAUSE_SECONDS)
+                continue
+            limit = MAX_ELASTIC_STARTUP_FAILURES if options.min_nodes < options.max_nodes else MAX_STARTUP_FAILURES
+            if (isinstance(error, StoreError) or _count(options, out, error) >= limit) and view.round is None:
+                return _end_job(Outcome(False, f"A node keeps failing to start: {error}"), options, out)
+            raise
+
+
+def _has_attempts(options: AgentOptions, out: str | None) -> bool:
+    with contextlib.suppress(Genk8sError):
+        return out is not None and any(record.claim.job == options.job for record in Run(out).attempts())
+    return False
+
+
+def _count(options: AgentOptions, out: str | None, error: Exception) -> int:
+    with contextlib.suppress(Genk8sError):
+        if options.job and out:
+            failure = StartupFailure(describe_error(error), socket.gethostname(), time.time())
+            return Run(out).note_startup_failure(options.job, failure)
+    return 0
+
+
+def _end_job(outcome: Outcome, options: AgentOptions, out: str | None) -> Outcome:
+    """So that the rendezvous and the other nodes end too."""
+    with contextlib.suppress(Genk8sError):
+        if options.job and out:
+            Run(out).record_outcome(options.job, outcome)
+    _query_rendezvous(options, outcome)
+    return outcome
+
+
+def _query_rendezvous(options: AgentOptions, outcome: Outcome | None = None) -> RendezvousState:
+    """Call on the rendezvous without joining."""
+
+    async def call(job: str, host: str, port: int) -> RendezvousState:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            reader, writer = await asyncio.open_connection(host, port, limit=protocol.MAX_LINE_BYTES)
+            with contextlib.closing(writer):
+                member = Member(f"{socket.gethostname()}-failing", "", 0, time.time())
+                node_state = NodeState(job, member, 1, 1, _ANSWER_SECONDS, is_leaving=True, outcome=outcome)
+                writer.write(protocol.encode(node_state))
+                return protocol.decode_rendezvous_state(await protocol.receive(reader, _ANSWER_SECONDS))
+
+    with contextlib.suppress(*protocol.BROKEN):
+        if options.job and options.rendezvous:
+            return asyncio.run(call(options.job, *options.rendezvous))
+    return RendezvousState()

@@ -1,0 +1,188 @@
+"""The worker's side of the launcher: what runs in a process that the fork server has made."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import ipaddress
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from genk8s_trainers.errors import Genk8sError, UserError, describe_error
+from genk8s_trainers.family import find_family
+from genk8s_trainers.family.pinning import PinnedCode
+from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import Attempt, Ending
+from genk8s_trainers.store import StoreError
+from genk8s_trainers.utils.extras import needing_extra
+from genk8s_trainers.utils.logging import log_to_stdout
+
+if TYPE_CHECKING:
+    from genk8s_trainers.distributed.world import World
+    from genk8s_trainers.engine.worker import Worker
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 0.5
+STOP, LEAVE, ABANDON = b"stop\n", b"leave\n", b"abandon\n"
+"""Save together; the same, on a node that is about to go; the group is broken."""
+DUMP_STACK = signal.SIGUSR1
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    family: str
+    code: PinnedCode
+    config: dict[str, Any]
+    out: str
+    attempt: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    first_address: str
+    first_port: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """What a node checks in a child of the fork server, because it needs torch or the family's code."""
+
+    family: str
+    code: PinnedCode
+    config: dict[str, Any]
+    wanted_gpus: int
+    resumed: str | None = None
+    """The run, if the data and the model are to be checked against its checkpoint."""
+
+    def __call__(self, answer: Connection) -> None:
+        """Send the number of GPUs, or what is wrong."""
+        log_to_stdout()
+        multiprocessing.set_start_method("fork", force=True)
+        found: dict[str, Any]
+        try:
+            found = {"gpus": self._check()}
+        except Genk8sError as error:
+            kind = "store" if isinstance(error, StoreError) else "mistake" if isinstance(error, UserError) else "other"
+            found = {"error": str(error), "kind": kind}
+        except Exception as error:
+            log.exception("The family's code failed before training began.")
+            found = {"error": describe_error(error), "kind": "other"}
+        answer.send_bytes(json.dumps(found).encode())
+
+    def _check(self) -> int:
+        with needing_extra("train"):
+            from genk8s_trainers.distributed.torch_setup import configure_torch
+            from genk8s_trainers.distributed.world import count_gpus, pick_device, require_gpus
+            from genk8s_trainers.engine.preflight import preflight
+        self.code.install()
+        family = find_family(self.family)
+        family.load_task()
+        config = family.restore(self.config)
+        if self.wanted_gpus:
+            require_gpus(self.wanted_gpus)
+        if not (gpus := count_gpus(config.train.device)):
+            pick_device(config.train.device)
+        if self.resumed:
+            configure_torch(config.train)
+            preflight(family, config, Run(self.resumed, config.checkpoint.retry_seconds), self.code.digests)
+        return gpus
+
+
+def work(task: Assignment, control: socket.socket, output: socket.socket, listener: socket.socket | None) -> NoReturn:
+    from genk8s_trainers.distributed.torch_setup import configure_torch
+    from genk8s_trainers.engine.worker import Worker
+
+    _send_output_to(output)
+    # Under the fork server's method a library's lock, such as tqdm's, is reported as leaked when this process ends.
+    multiprocessing.set_start_method("fork", force=True)
+    places = {"RANK": task.rank, "WORLD_SIZE": task.world_size, "LOCAL_RANK": task.local_rank}
+    os.environ.update({name: str(value) for name, value in places.items()})
+    task.code.install()
+    family = find_family(task.family)
+    config = family.restore(task.config)
+    configure_torch(config.train, task.local_size)
+    run, link = Run(task.out, config.checkpoint.retry_seconds), _Link(control)
+    worker = Worker(family, config, run, link.report, link.last_heartbeat)
+    link.attend(worker)
+    worker.work(task.rank, lambda: (_join(task, config.train.device, listener), Attempt(run.store, task.attempt)))
+
+
+def _send_output_to(output: socket.socket) -> None:
+    # The stream objects that were inherited remember what kind of file they were opened on.
+    sys.stdout, sys.stderr = (
+        open(os.dup2(output.fileno(), number), "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    )
+    log_to_stdout()
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(DUMP_STACK, all_threads=True)
+
+
+def _join(task: Assignment, device: str, listener: socket.socket | None) -> "World":
+    import torch.distributed as dist
+
+    from genk8s_trainers.distributed.world import DEFAULT_TIMEOUT, World, pick_device
+
+    store = None
+    if task.world_size > 1:
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(task.first_address).is_loopback:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        store = dist.TCPStore(
+            *(task.first_address, task.first_port, task.world_size),
+            is_master=listener is not None,
+            timeout=DEFAULT_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+    return World.join(task.rank, task.world_size, pick_device(device, task.local_rank), store)
+
+
+class _Link:
+    """Beats and the ending go to the launcher, and its orders come back."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control, self._lock = control, threading.Lock()
+
+    def attend(self, worker: "Worker") -> None:
+        self._worker = worker
+        for target in (self._follow_orders, self._send_heartbeats):
+            threading.Thread(target=target, name=target.__name__.strip("_"), daemon=True).start()
+
+    def report(self, ending: Ending) -> None:
+        self._send({"ending": dataclasses.asdict(ending)})
+
+    def last_heartbeat(self) -> int:
+        """The exit code says nothing: the launcher goes by the ending that was reported."""
+        self._heartbeat()
+        return 0
+
+    def _follow_orders(self) -> None:
+        with contextlib.suppress(OSError):
+            for order in self._control.makefile("rb"):
+                self._worker.is_on_leaving_node |= order == LEAVE
+                (self._worker.abandon if order == ABANDON else self._worker.stop).set()
+        # The launcher is dead, and its workers must not live on unwatched.
+        os._exit(1)
+
+    def _send_heartbeats(self) -> None:
+        while True:
+            self._heartbeat()
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _heartbeat(self) -> None:
+        clock, status = self._worker.clock, self._worker.status()
+        self._send({"phase": clock.phase, "idle": clock.idle_seconds, "status": status and vars(status)})
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._control.sendall(json.dumps(message).encode() + b"\n")

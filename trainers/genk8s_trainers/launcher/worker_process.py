@@ -1,0 +1,191 @@
+"""The launcher's side of a worker: starting it, hearing from it, and telling whether it hangs."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+
+from genk8s_trainers.config.schema import RecoveryConfig
+from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.launcher import worker_main
+from genk8s_trainers.launcher.display import STEP_LINE
+from genk8s_trainers.monitoring.phase_clock import Phase
+from genk8s_trainers.monitoring.status import WorkerStatus
+from genk8s_trainers.runs.attempts import Ending, Failure
+from genk8s_trainers.runs.causes import Cause
+from genk8s_trainers.secrets import LineMasker
+from genk8s_trainers.store import StoreError
+
+_FORK_SERVER = multiprocessing.get_context("forkserver")
+_LONGEST_LINE = 2**16
+_LINES_KEPT = 200
+_OUTPUT_SECONDS = 0.3
+"""How long output is awaited that should be on its way."""
+
+
+async def run_probe(probe: worker_main.Probe, patience_seconds: float, is_leaving: Callable[[], bool]) -> int | None:
+    """Start the fork server and the probe. Returns the number of GPUs, or None if the node is asked to leave first."""
+    _FORK_SERVER.set_forkserver_preload(["genk8s_trainers.launcher.preload"])
+    answers, answer = _FORK_SERVER.Pipe(duplex=False)
+    process, deadline = _FORK_SERVER.Process(target=probe, args=(answer,)), time.monotonic() + patience_seconds
+    try:
+        with answers:
+            with answer:
+                await asyncio.to_thread(process.start)
+            while not await asyncio.to_thread(answers.poll, _OUTPUT_SECONDS):
+                if is_leaving():
+                    return None
+                if time.monotonic() > deadline:
+                    raise Genk8sError("Loading the data and the model took over recovery.long_hang_seconds. Raise it.")
+            found = json.loads(answers.recv_bytes())
+    except (EOFError, OSError):
+        raise Genk8sError(f"The code of the family {probe.family} could not be loaded; see above.") from None
+    finally:
+        if process.is_alive():
+            process.kill()
+    if "error" in found:
+        raise {"mistake": UserError, "store": StoreError}.get(found["kind"], Genk8sError)(found["error"])
+    return int(found["gpus"])
+
+
+class WorkerProcess:
+    def __init__(self, rank: int, on_line: Callable[[int, str], None], on_change: Callable[[], None]) -> None:
+        self.rank = rank
+        self.ending: Ending | None = None
+        self.status: WorkerStatus | None = None
+        self.phase = Phase.STARTUP
+        self.has_exited = False
+        self._on_line, self._on_change = on_line, on_change
+        self._heard = self._progressed = time.monotonic()
+        self._lines: collections.deque[str] = collections.deque(maxlen=_LINES_KEPT)
+        self._orders: set[bytes] = set()
+
+    async def start(self, assignment: worker_main.Assignment, listener: socket.socket | None) -> None:
+        (control, far_control), (output, far_output) = socket.socketpair(), socket.socketpair()
+        self._process = _FORK_SERVER.Process(
+            target=worker_main.work, args=(assignment, far_control, far_output, listener)
+        )
+        with far_control, far_output:
+            await asyncio.to_thread(self._process.start)
+        heartbeats, self._control = await asyncio.open_connection(sock=control, limit=2**24)
+        lines, self._output = await asyncio.open_connection(sock=output)
+        self._supervising = asyncio.create_task(self._supervise(heartbeats, lines))
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._progressed
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._heard
+
+    def order(self, order: bytes) -> None:
+        if order not in self._orders and not self.has_exited:
+            self._orders.add(order)
+            self._control.write(order)
+
+    def kill(self) -> None:
+        self.ending = self.ending or Ending(None)
+        self._signal(signal.SIGKILL)
+
+    def hangs(self, recovery: RecoveryConfig) -> bool:
+        # Loading a library may keep the thread that beats from running.
+        if self.phase != Phase.STARTUP and self.silent_seconds > max(
+            recovery.hang_seconds, 4 * worker_main.HEARTBEAT_SECONDS
+        ):
+            return True
+        # A rank that only waits for the others gets longer, so that the one they wait for is named first.
+        limits = dict.fromkeys((Phase.DATA, Phase.COMPUTE), recovery.hang_seconds)
+        limits[Phase.COMMUNICATION] = 2 * recovery.hang_seconds + 4 * worker_main.HEARTBEAT_SECONDS
+        return self.idle_seconds > limits.get(self.phase, recovery.long_hang_seconds) + worker_main.HEARTBEAT_SECONDS
+
+    async def declare_hung(self) -> Failure:
+        is_frozen = self.silent_seconds > 4 * worker_main.HEARTBEAT_SECONDS
+        how = "and its process does not answer" if is_frozen else f"in the {self.phase} phase"
+        message = f"Rank {self.rank} made no progress for {self.idle_seconds:.0f} s, {how}."
+        self._lines.clear()
+        self._signal(worker_main.DUMP_STACK)
+        await asyncio.sleep(_OUTPUT_SECONDS)
+        failure = self._failure(message)
+        self.ending = self.ending or Ending(Cause.HANG, failure)
+        if is_frozen or self.phase == Phase.LEAVING:
+            self.kill()
+        return failure
+
+    def _signal(self, number: int) -> None:
+        if self._process.pid and self._process.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    async def _supervise(self, heartbeats: asyncio.StreamReader, lines: asyncio.StreamReader) -> None:
+        readers = [
+            asyncio.create_task(self._read_heartbeats(heartbeats)),
+            asyncio.create_task(self._read_output(lines)),
+        ]
+        loop, exited = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._process.sentinel, exited.set)
+        await exited.wait()
+        loop.remove_reader(self._process.sentinel)
+        # Its loader processes may hold the sockets open for a while yet.
+        await asyncio.wait(readers, timeout=_OUTPUT_SECONDS)
+        self._control.close()
+        self._output.close()
+        if self.ending is None:
+            self.ending = Ending(Cause.CRASH, self._failure(_describe_exit(self.rank, self._process.exitcode)))
+        self.has_exited = True
+        self._on_change()
+
+    async def _read_heartbeats(self, heartbeats: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            async for line in heartbeats:
+                message, self._heard = json.loads(line), time.monotonic()
+                if reported := message.get("ending"):
+                    cause, failure = reported["cause"], reported["failure"]
+                    records = {"cause": cause and Cause(cause), "failure": failure and Failure(**failure)}
+                    self.ending = self.ending or Ending(**reported | records)
+                    self.phase, self._progressed = Phase.LEAVING, self._heard
+                    self._on_change()
+                    continue
+                self.status = message["status"] and WorkerStatus(**message["status"])
+                if self.phase != Phase.LEAVING:
+                    self.phase, self._progressed = Phase(message["phase"]), self._heard - message["idle"]
+
+    async def _read_output(self, lines: asyncio.StreamReader) -> None:
+        mask = LineMasker()
+        with contextlib.suppress(OSError):
+            async for line in _split_lines(lines):
+                text = mask(line.decode(errors="replace").rstrip())
+                # What came before a stack is in the log, and would bury it here.
+                if text.startswith("Fatal Python error") or STEP_LINE.match(text):
+                    self._lines.clear()
+                self._lines.append(text)
+                self._on_line(self.rank, text)
+
+    def _failure(self, message: str) -> Failure:
+        return Failure(message, self.rank, self.status.step if self.status else None, "\n".join(self._lines))
+
+
+async def _split_lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Like iterating over the reader, except that an endless line comes in pieces instead of raising."""
+    rest = b""
+    while chunk := await reader.read(_LONGEST_LINE):
+        *lines, rest = (rest + chunk).split(b"\n")
+        if len(rest) >= _LONGEST_LINE:
+            lines, rest = [*lines, rest], b""
+        for line in lines:
+            yield line
+    if rest:
+        yield rest
+
+
+def _describe_exit(rank: int, code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"Rank {rank} exited with status {code} before it was done."
+    hint = " It may have run out of memory." if -code == signal.SIGKILL else ""
+    return f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"

@@ -1,0 +1,190 @@
+"""LlamaGen's VQ tokenizer (Sun et al., arXiv:2406.06525). Its tensors have the original's names."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.tokenizers.base import Tokenizer, nearest, resized
+from genk8s_trainers.networks.tokenizers.layers import Residual, conv3x3, group_norm
+
+USAGE_BUFFER = "quantize.codebook_used"
+"""The original's files list the latest codes of its training here. Nothing is computed from it."""
+DISCRIMINATOR = "discriminator."
+"""What the names of a `vq` run's opponent begin with."""
+
+
+class _Residual(Residual):
+    def __init__(self, inputs: int, width: int, dropout: float) -> None:
+        super().__init__(inputs, width, dropout, bias=True)
+        self.nin_shortcut = nn.Conv2d(inputs, width, 1) if inputs != width else nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.branch(features).add(self.nin_shortcut(features))
+
+
+class _Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = group_norm(width)
+        self.q, self.k, self.v, self.proj_out = (nn.Conv2d(width, width, 1) for _ in range(4))
+
+    def forward(self, features: Tensor) -> Tensor:
+        normed = self.norm(features)
+        # One head, [batch, 1, cell, width]; the fused kernels need the width to be contiguous.
+        q, k, v = (layer(normed).flatten(2).mT.contiguous()[:, None] for layer in (self.q, self.k, self.v))
+        return features.add(self.proj_out(F.scaled_dot_product_attention(q, k, v).mT.reshape(features.shape)))
+
+
+class _Downsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 3, stride=2)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return cast(Tensor, self.conv(F.pad(features, (0, 1, 0, 1))))
+
+
+class _Upsample(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = conv3x3(width, width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return cast(Tensor, self.conv(F.interpolate(features, scale_factor=2.0)))
+
+
+class _Level(nn.Module):
+    def __init__(self, inputs: int, width: int, blocks: int, dropout: float, attend: bool) -> None:
+        super().__init__()
+        self.res = nn.ModuleList(_Residual(width if block else inputs, width, dropout) for block in range(blocks))
+        self.attn = nn.ModuleList(_Attention(width) if attend else nn.Identity() for _ in range(blocks))
+        self.downsample: nn.Module = nn.Identity()
+        self.upsample: nn.Module = nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        for residual, attention in zip(self.res, self.attn, strict=True):
+            features = attention(residual(features))
+        return cast(Tensor, self.upsample(self.downsample(features)))
+
+
+def _middle(width: int, dropout: float) -> nn.Module:
+    return nn.Sequential(_Residual(width, width, dropout), _Attention(width), _Residual(width, width, dropout))
+
+
+class _Encoder(nn.Module):
+    def __init__(self, base: int, widths: Sequence[int], z_channels: int, dropout: float) -> None:
+        super().__init__()
+        self.conv_in = conv3x3(3, base)
+        levels = [
+            _Level(inputs, width, 2, dropout, attend=index == len(widths) - 1)
+            for index, (inputs, width) in enumerate(zip([base, *widths], widths, strict=False))
+        ]
+        for level, width in zip(levels[:-1], widths, strict=False):
+            level.downsample = _Downsample(width)
+        self.conv_blocks = nn.Sequential(*levels)
+        self.mid = _middle(widths[-1], dropout)
+        self.norm_out = group_norm(widths[-1])
+        self.conv_out = conv3x3(widths[-1], z_channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return cast(Tensor, self.conv_out(F.silu(self.norm_out(self.mid(self.conv_blocks(self.conv_in(images)))))))
+
+
+class _Decoder(nn.Module):
+    def __init__(self, widths: Sequence[int], z_channels: int, dropout: float) -> None:
+        """`widths` are in running order, from the coarsest level."""
+        super().__init__()
+        self.conv_in = conv3x3(z_channels, widths[0])
+        self.mid = _middle(widths[0], dropout)
+        levels = [
+            _Level(inputs, width, 3, dropout, attend=index == 0)
+            for index, (inputs, width) in enumerate(zip([widths[0], *widths], widths, strict=False))
+        ]
+        for level, width in zip(levels[:-1], widths, strict=False):
+            level.upsample = _Upsample(width)
+        self.conv_blocks = nn.Sequential(*levels)
+        self.norm_out = group_norm(widths[-1])
+        self.conv_out = conv3x3(widths[-1], 3)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return cast(Tensor, self.conv_out(F.silu(self.norm_out(self.conv_blocks(self.mid(self.conv_in(latents)))))))
+
+
+class LlamaGenTokenizer(Tokenizer):
+    name = "llamagen"
+
+    def __init__(
+        self,
+        *,
+        ch: int,
+        encoder_ch_mult: Sequence[int],
+        decoder_ch_mult: Sequence[int],
+        z_channels: int,
+        codebook_size: int,
+        codebook_embed_dim: int,
+        codebook_l2_norm: bool,
+        dropout_p: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.vocab_size, self.stride = codebook_size, 2 ** (len(encoder_ch_mult) - 1)
+        self.l2_norm = codebook_l2_norm
+        self.encoder = _Encoder(ch, [ch * factor for factor in encoder_ch_mult], z_channels, dropout_p)
+        self.decoder = _Decoder([ch * factor for factor in reversed(decoder_ch_mult)], z_channels, dropout_p)
+        first = self._normalise(torch.empty(codebook_size, codebook_embed_dim).uniform_(-1, 1) / codebook_size)
+        self.quantize = nn.ModuleDict({"embedding": nn.Embedding.from_pretrained(first, freeze=False)})
+        self.quant_conv = nn.Conv2d(z_channels, codebook_embed_dim, 1)
+        self.post_quant_conv = nn.Conv2d(codebook_embed_dim, z_channels, 1)
+
+    @staticmethod
+    def as_images(pixels: Tensor) -> Tensor:
+        """The network's own form of an image: [batch, 3, height, width] in [-1, 1]."""
+        return pixels.permute(0, 3, 1, 2) / 127.5 - 1
+
+    @staticmethod
+    def as_pixels(images: Tensor) -> Tensor:
+        return (127.5 * images.float() + 128).clamp(0, 255).byte().permute(0, 2, 3, 1)
+
+    def codebook(self) -> Tensor:
+        return self._normalise(self.quantize.get_parameter("embedding.weight"))
+
+    def to_latents(self, images: Tensor) -> Tensor:
+        """float32 [batch, row, column, codebook width]"""
+        return self._normalise(self.quant_conv(self.encoder(images)).permute(0, 2, 3, 1).float())
+
+    def from_latents(self, latents: Tensor) -> Tensor:
+        return cast(Tensor, self.decoder(self.post_quant_conv(latents.permute(0, 3, 1, 2))))
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        return nearest(self.to_latents(self.as_images(pixels)), self.codebook())
+
+    def decode(self, codes: Tensor, size: int | None = None) -> Tensor:
+        return self.as_pixels(resized(self.from_latents(self.codebook()[codes]), size))
+
+    def _normalise(self, vectors: Tensor) -> Tensor:
+        return F.normalize(vectors, dim=-1) if self.l2_norm else vectors
+
+
+def tokenizer_tensors(weights: Weights) -> dict[str, Tensor]:
+    """Without what only training leaves in a file or a run."""
+    return {name: t for name, t in weights.tensors.items() if not name.startswith((USAGE_BUFFER, DISCRIMINATOR))}
+
+
+def llamagen_sizes(weights: Weights) -> dict[str, Any]:
+    base, levels = weights.shape("encoder.conv_in.weight", 4)[0], range(weights.count("encoder.conv_blocks"))
+    encoder, decoder = (
+        [weights.shape(f"{half}.conv_blocks.{level}.res.0.conv1.weight", 4)[0] // base for level in levels]
+        for half in ("encoder", "decoder")
+    )
+    codes, width = weights.shape("quantize.embedding.weight", 2)
+    return {
+        "ch": base,
+        "encoder_ch_mult": encoder,
+        "decoder_ch_mult": decoder[::-1],
+        "z_channels": weights.shape("quant_conv.weight", 4)[1],
+        "codebook_size": codes,
+        "codebook_embed_dim": width,
+    }

@@ -1,0 +1,40 @@
+"""What the system gives this process: its cores, its open files and its signals."""
+
+import contextlib
+import os
+import resource
+import signal
+from pathlib import Path
+
+from genk8s_trainers.errors import UserError
+
+_ENOUGH_OPEN_FILES = 2**16
+_PROCESSES_ALWAYS_ALLOWED = 32
+
+
+def usable_cores() -> int:
+    """A container sees all of its host's cores, but is throttled if it uses more than its quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def stop_signals(*from_terminal: signal.Signals) -> list[signal.Signals]:
+    """SIGTERM, and those of `from_terminal` that this process does not ignore, as it would under `nohup` or `&`."""
+    return [signal.SIGTERM, *(number for number in from_terminal if signal.getsignal(number) != signal.SIG_IGN)]
+
+
+def check_process_count(count: int) -> None:
+    if count > (most := max(_PROCESSES_ALWAYS_ALLOWED, os.cpu_count() or 1)):
+        raise UserError(f"{count} processes are too many for this machine. Lower --procs to {most} or fewer.")
+
+
+def allow_many_open_files() -> None:
+    """Each rank has a few sockets to every other, which outgrows the usual 1,024 at some 300 ranks."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+"""Images and charts for people to look at."""

@@ -1,0 +1,109 @@
+"""Images as files: single ones and labelled grids. Pixels are uint8 [height, width, 3]."""
+
+import io
+import logging
+import math
+import mmap
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from genk8s_trainers.data import BrokenItem, SourceFile
+from genk8s_trainers.data.images import Pixels, decode_image
+from genk8s_trainers.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+GRID_IMAGES = 100
+"""The most that a grid of samples shows."""
+
+_SMALLEST_TILE = 56
+_GAP = 2
+_CAPTION_HEIGHT = 18
+
+
+def readable_images(files: Iterable[SourceFile]) -> Iterator[Image.Image]:
+    return (image for _, image in readable_files(files))
+
+
+def readable_files(
+    files: Iterable[SourceFile], may_be_thin: bool = False, has_more: bool = False
+) -> Iterator[tuple[SourceFile, Image.Image]]:
+    """Passes over broken files with a warning, unless all are. With `has_more`, these are only some of the files."""
+    faults, has_any = list[str](), has_more
+    for file in files:
+        try:
+            image = decode_image(file.read(), may_be_thin)
+        except BrokenItem as error:
+            faults.append(f"{file.name!r}: {error}")
+            continue
+        has_any = True
+        while faults:
+            log.warning("Skipping %s", faults.pop(0))
+        yield file, image
+    if faults and not has_any:
+        raise UserError(f"Cannot use {faults[0]}. Give an image that a viewer can open.")
+    for fault in faults:
+        log.warning("Skipping %s", fault)
+
+
+def png(pixels: Pixels) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+class Npz:
+    """An .npz whose `arr_0` is all the images. It grows on disk, as 50,000 of 256x256 take 10 GB."""
+
+    def __init__(self, count: int, shape: Sequence[int]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until `finish`)
+        self._archive = zipfile.ZipFile(self._file, "w")
+        self._array = self._archive.open("arr_0.npy", "w", force_zip64=True)
+        np.lib.format.write_array_header_1_0(
+            self._array, {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
+        )
+
+    def add(self, images: Pixels) -> None:
+        self._array.write(images.tobytes())
+
+    def finish(self) -> memoryview:
+        with self._file:
+            self._array.close()
+            self._archive.close()
+            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def grid(images: Sequence[Pixels] | Pixels, labels: Sequence[str] = (), columns: int | None = None) -> Pixels:
+    """Images of one size, row by row, small ones enlarged. A row is captioned unless it repeats the labels above."""
+    columns = min(len(images), columns or math.ceil(math.sqrt(len(images))))
+    zoom = math.ceil(_SMALLEST_TILE / min(images[0].shape[:2]))
+    height, width = (side * zoom for side in images[0].shape[:2])
+    rows = math.ceil(len(images) / columns)
+    sheet = Image.new(
+        "RGB", (columns * (width + _GAP) + _GAP, rows * (height + _GAP + _CAPTION_HEIGHT) + _GAP), "white"
+    )
+    top = _GAP
+    for first in range(0, len(images), columns):
+        captions = labels[first : first + columns]
+        if captions and (first == 0 or captions != labels[first - columns : first][: len(captions)]):
+            for column, caption in enumerate(captions):
+                sheet.paste(_caption(caption, width), (_GAP + column * (width + _GAP), top))
+            top += _CAPTION_HEIGHT
+        for column, image in enumerate(images[first : first + columns]):
+            tile = Image.fromarray(image.repeat(zoom, 0).repeat(zoom, 1))
+            sheet.paste(tile, (_GAP + column * (width + _GAP), top))
+        top += height + _GAP
+    return np.asarray(sheet)[:top]
+
+
+def _caption(text: str, width: int) -> Image.Image:
+    font = ImageFont.load_default(12)
+    text = " ".join(text.split())[:width]
+    strip = Image.new("RGB", (width, _CAPTION_HEIGHT), "white")
+    ImageDraw.Draw(strip).text((max(0, (width - font.getlength(text)) // 2), 1), text, fill="black", font=font)
+    return strip
