@@ -46,7 +46,22 @@ class Drawn(Toy):
         model = Net(torch.from_numpy(np.random.default_rng().normal(size=(ROWS, 4))).float())
         model.register_buffer("noise", torch.randn(3), persistent=False)
         model.register_buffer("ramp", torch.arange(3), persistent=False)
+        model.arrays = {"shift": [np.random.default_rng().normal(size=2)]}
         model.features, model.choice = torch.randn(3), random.random()
+        return model
+
+
+class Hidden(Toy):
+    """Its loaded values are in no state dict."""
+
+    def build_model(self):
+        model, (place, _, value) = super().build_model(), os.environ.get(VALUE_VARIABLE, "").partition("=")
+        values = {name: torch.full((3, 3), 1.0) for name in ("buffer", "attribute", "module")}
+        if place:
+            values[place] = torch.full((3, 3), float(value))
+        model.register_buffer("buffer", values["buffer"], persistent=False)
+        model.attribute, model.module = values["attribute"].numpy(), [nn.Embedding.from_pretrained(values["module"])]
+        model.follows_settings = torch.tensor(self.config.optim.lr)
         return model
 
 

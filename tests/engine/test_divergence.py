@@ -54,7 +54,7 @@ def test_randars_presets_use_the_relative_guard():
 
 @pytest.mark.parametrize("ruin", ["optim.lr=1e18", "optim.spike_norm=1e-9"])
 def test_it_stops_and_the_command_that_it_prints_leads_back(tmp_path, ruin):
-    keeping = ("checkpoint.every_steps=5", "checkpoint.keep_last=1", "checkpoint.keep_trail=false")
+    keeping = ("checkpoint.every_steps=1", "checkpoint.keep_last=1", "checkpoint.keep_trail=false")
     train(tmp_path / "run", *LONG, *keeping, "optim.spike_after=22", "train.stop_at=20")
     with pytest.raises(Genk8sError, match="has diverged") as raised:
         train(tmp_path / "run", ruin)

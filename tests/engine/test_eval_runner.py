@@ -1,6 +1,7 @@
 """Previews and evaluation cannot harm training."""
 
 import pytest
+import torch
 
 from genk8s.terminal.run_summary import describe_run
 from genk8s_trainers.errors import UserError
@@ -53,6 +54,17 @@ def test_what_they_lack_is_found_before_the_first_step(tmp_path, monkeypatch, ho
     with pytest.raises(UserError, match="no such file"):
         train(tmp_path, *BOTH)
     assert Run(str(tmp_path)).history() == []
+
+
+@pytest.mark.parametrize("recipe", [(), ("ema.decay=null",)], ids=str)
+def test_a_preview_that_writes_to_the_weights_changes_nothing(tmp_path, monkeypatch, recipe):
+    def ruin(_, model, count):
+        model.requires_grad_(False).layers[0].weight.zero_()
+        raise RuntimeError
+
+    undisturbed = train(tmp_path / "plain", *recipe).training.state.groups
+    monkeypatch.setattr(find_family(TOY).load_task(), "sample", ruin)
+    torch.testing.assert_close(train(tmp_path / "run", *recipe, *BOTH).training.state.groups, undisturbed)
 
 
 def test_a_preview_that_the_store_refuses_has_failed(tmp_path, monkeypatch):

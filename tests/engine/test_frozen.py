@@ -40,7 +40,7 @@ def test_what_was_drawn_at_random_comes_back_in_a_fork_with_another_seed_and_in_
     drawn = {TABLE: first.part[0].weight, "noise": first.noise, "features": first.features}
     for model in (forked, trained.model):
         same({TABLE: model.part[0].weight, "noise": model.noise, "features": model.features}, drawn)
-        assert model.choice == first.choice
+        assert (model.choice, list(model.arrays["shift"][0])) == (first.choice, list(first.arrays["shift"][0]))
     tensors = safetensors.torch.load(exported(trained))
     same({name: tensors[name] for name in drawn}, drawn)
     assert "ramp" not in tensors
@@ -58,6 +58,20 @@ def test_large_loaded_weights_are_left_out_and_checked_by_their_digest(tmp_path,
     assert TABLE in genk8s("import", loaded, "--weights", export, "--out", tmp_path / "new", check=False).stderr
     monkeypatch.delenv(VALUE_VARIABLE)
     assert train(run.url, family=loaded).training.restored.step == 5
+
+
+@pytest.mark.parametrize("place", ["buffer", "attribute", "module"])
+def test_loaded_values_outside_the_state_dict_may_differ_only_by_rounding(tmp_path, monkeypatch, place):
+    hidden = family("Hidden")
+    train(tmp_path, "train.stop_at=2", family=hidden)
+    monkeypatch.setenv(VALUE_VARIABLE, f"{place}=1.0000002")
+    train(tmp_path, "train.stop_at=4", "optim.lr=0.02", family=hidden)
+    monkeypatch.setenv(VALUE_VARIABLE, f"{place}=1.01")
+    for use in (lambda: train(tmp_path, family=hidden), lambda: load_trained(Run(str(tmp_path)))):
+        with pytest.raises(UserError, match=rf"other values in {place}\S* than"):
+            use()
+    train(tmp_path, "data.allow_change=true", family=hidden)
+    assert load_trained(Run(str(tmp_path))).step == 30
 
 
 @pytest.mark.parametrize("name", ["ChangedInForward", "ChangedLater"])

@@ -10,6 +10,7 @@ from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
 from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
+from genk8s_trainers.engine.previews import with_copies
 from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.monitoring.phase_clock import Clock
 
@@ -98,7 +99,7 @@ def test_the_average_follows_the_weights_and_stands_in_for_them(warmup, decay):
     ema, first = Ema(model, settings(ema__decay=0.9, ema__warmup=warmup).ema), model.weight.detach().clone()
     model.weight.data += 1
     ema.update(0)
-    with ema.applied():
+    with with_copies(model, ema.tensors):
         torch.testing.assert_close(model.weight.data, first + 1 - decay)
     torch.testing.assert_close(model.weight.data, first + 1)
 

@@ -64,3 +64,12 @@ def test_a_resume_on_changed_code_says_so_and_records_it(project):
     (project / "parts/scale.py").write_text("FACTOR = 2.0\n")
     assert "Changed code: parts/scale.py, from step 5" in genk8s(*command, cwd=project).stdout
     assert "at step 5: code of parts/scale.py" in describe_run(summarize(Run(str(project / "run"))))
+
+
+def test_scores_from_edited_code_say_so_and_replace_no_others(project):
+    genk8s("run", "mine.py:Mine", "--out", "run", "train.steps=2", cwd=project)
+    genk8s("eval", "run", cwd=project)
+    (project / "parts/scale.py").write_text("FACTOR = 2.0\n")
+    result = genk8s("eval", "run", cwd=project)
+    assert "The code has changed since step 2 was trained, in parts/scale.py" in result.stdout + result.stderr
+    assert len(list(project.glob("run/evaluations/*.json"))) == 2

@@ -1,5 +1,6 @@
 """A live run is not taken by accident, and a dead one needs no ceremony."""
 
+import shutil
 import tempfile
 import time
 
@@ -55,6 +56,15 @@ def test_a_silent_lease_of_another_machine_is_waited_out_once_and_cleared(tmp_pa
     train(run.url)
     assert caplog.text.count("Watching") == 1
     assert run.store.sizes("leases/") == {}
+
+
+def test_a_copy_of_a_live_run_is_free_and_a_link_to_it_is_not(tmp_path, elsewhere):
+    with Run(str(tmp_path / "run")).leases.held("first"):
+        (tmp_path / "link").symlink_to(tmp_path / "run")
+        shutil.copytree(tmp_path / "run/leases", tmp_path / "copy/leases", ignore=shutil.ignore_patterns(".*"))
+        train(tmp_path / "copy", "train.steps=1")
+        with pytest.raises(LiveRunError):
+            train(tmp_path / "link")
 
 
 def test_of_two_that_start_together_the_earlier_goes_on(tmp_path, monkeypatch):

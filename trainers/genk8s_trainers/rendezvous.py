@@ -27,7 +27,8 @@ async def _serve(listener: socket.socket, run: Run | None, job: str) -> None:
     serving = asyncio.create_task(server.serve(listener))
     rounds, next_poll = server.rounds, 0.0
     while rounds.outcome is None:
-        # While nodes are here they bring the news. The job may also have ended while this server was away.
+        # Connected nodes report the job's end. The run is polled too, because the job may have ended while this server
+        # was down.
         if run and time.monotonic() >= next_poll:
             with contextlib.suppress(Genk8sError):
                 stored = await asyncio.to_thread(run.outcome, job)

@@ -1,4 +1,4 @@
-"""`genk8s prepare`, at the desk or in a pod."""
+"""`genk8s prepare`, on the user's machine or in a pod."""
 
 import dataclasses
 from typing import Any

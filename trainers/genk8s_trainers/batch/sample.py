@@ -56,7 +56,8 @@ class Sample:
         def files_of(number: int) -> Iterator[File]:
             for name, content in task.sample_part(trained.model, parts[number]):
                 if has_folders and name.endswith(_JOINED):
-                    # The joined file comes last, and its name should not fail the job only then.
+                    # The joined file is written last. Its name is checked now, so that a clash does not fail the job
+                    # only at its end.
                     ledger.check_free([name])
                 yield f"part-{number:05d}/{name}" if has_folders else name, content
 

@@ -1,4 +1,4 @@
-"""`genk8s eval`, at the desk or in a pod."""
+"""`genk8s eval`, on the user's machine or in a pod."""
 
 import dataclasses
 import logging
@@ -52,6 +52,9 @@ class Score:
             "counts": result.counts,
             "settings": {section: config[section] for section in ("eval", "sample")},
         }
+        if trained.changed_code:
+            # Scores from edited code must not replace those from the code that trained.
+            report["changed_code"] = config["changed_code"] = trained.changed_code
         key = f"evaluations/{trained.step:010d}-{digest_of(config)[:8]}.json"
         try:
             run.store.write_json(key, report)

@@ -37,7 +37,7 @@ class StoredModel:
     """The runs of `--with`."""
 
     def train_settings(self) -> TrainConfig:
-        """As they hold for this machine."""
+        """The run's `train` settings, with the device and exact mode chosen for this machine."""
         if self.family_file:
             find_family(self.family_file)
         run = Run(self.run)
@@ -69,7 +69,7 @@ class StoredModel:
 
 class SharedJob:
     def __init__(self, url: str) -> None:
-        """The place must be new for each piece of work."""
+        """`url` is the folder through which the processes cooperate. It must be new for each job."""
         self._store = open_store(url, RETRY_SECONDS)
         self._holder = unquote(url.rpartition("/")[2])
 
@@ -77,7 +77,7 @@ class SharedJob:
         return self._store.read_json(_REPORT) is not None
 
     def hold(self, model: StoredModel, work: Callable[[Trained, ThroughStore], Report]) -> Report:
-        """Do `work` with whoever else comes, unless they have finished it."""
+        """Do `work` together with the other processes, or return their report if they have finished."""
         try:
             self._leave_if_over()
             report = work(self._load(model), ThroughStore(self._store, _WORK, self._leave_if_over))
@@ -97,7 +97,7 @@ class SharedJob:
         return report
 
     def _load(self, model: StoredModel) -> Trained:
-        """The newest step is that of whoever came first, since the run may still be training."""
+        """Load the step that all processes use. The first to come chooses it, because the run may still be training."""
         while True:
             if agreed := self._store.read_json(_STEP):
                 model.hold(self._holder, agreed["step"], agreed.get("with", ()))

@@ -1,1 +1,1 @@
-"""The tensors of a checkpoint: cutting them into shards, saving them in the background and reading them back."""
+"""The format of a checkpoint's tensors: cutting them into shards, writing those and reading them back."""

@@ -22,6 +22,7 @@ from genk8s_trainers.utils.formatting import some_of
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+Shapes = dict[str, tuple[int, ...]]
 _LONGEST_HEADER = 2**27
 
 
@@ -83,7 +84,11 @@ def from_step(run: Run, step: int | None, world: World, read: Callable[[Manifest
 def read_tensors(
     run: Run, manifest: Manifest, world: World, groups: Collection[str]
 ) -> Iterator[tuple[str, str, Tensor]]:
-    """Group, name and tensor, in waves of one file a rank, so that few files are in memory at once."""
+    """Yield each tensor with its group and name.
+
+    Each rank reads one file at a time and broadcasts it. So the store serves each byte once, and few files are in
+    memory.
+    """
     files = [file for file in manifest.files if file.group in groups]
     for first in range(0, len(files), world.size):
         wave = files[first : first + world.size]
@@ -107,12 +112,31 @@ def read_group(run: Run, manifest: Manifest, world: World, group: str) -> dict[s
 
 def load_into(targets: Groups, run: Run, manifest: Manifest, world: World) -> set[str]:
     """Overwrite the targets that the checkpoint has, and return their groups. Raises if they do not fit."""
-    shapes: dict[str, dict[str, tuple[int, ...]]] = {}
+    shapes: dict[str, Shapes] = {}
     for group, name, tensor in read_tensors(run, manifest, world, [g for g in targets if targets[g] or g != "ema"]):
         shapes.setdefault(group, {})[name] = tuple(tensor.shape)
         target = targets[group].get(name)
         if target is not None and target.shape == tensor.shape:
             target.copy_(tensor)
+    _check_groups(shapes, targets, manifest)
+    return set(shapes)
+
+
+def check_fit(targets: Groups, run: Run, manifest: Manifest) -> None:
+    """Make the checks of `load_into` from the headers of the files alone."""
+    shapes: dict[str, Shapes] = {}
+    for file in (file for file in manifest.files if file.group in targets):
+        key = manifest.folder + file.name
+        try:
+            length = int.from_bytes(run.store.read_range(key, 0, 8), "little")
+            header = json.loads(run.store.read_range(key, 8, min(length, _LONGEST_HEADER)))
+            shapes.setdefault(file.group, {}).update({name: tuple(header[name]["shape"]) for name in header})
+        except (MissingKeyError, ValueError, KeyError, TypeError):
+            raise DamagedError(f"{run.url}/{key} is missing or damaged.") from None
+    _check_groups(shapes, targets, manifest)
+
+
+def _check_groups(shapes: dict[str, Shapes], targets: Groups, manifest: Manifest) -> None:
     source = f"checkpoint of step {manifest.step}"
     if "model" in targets:
         check_shapes(shapes.get("model", {}), targets["model"], f"The {source}")
@@ -121,23 +145,9 @@ def load_into(targets: Groups, run: Run, manifest: Manifest, world: World) -> se
         check_shapes(shapes.get("optimizer", {}), targets["optimizer"], f"The optimiser's state in the {source}")
     if "ema" in shapes and "optimizer" in targets:
         check_shapes(shapes["ema"], targets["ema"], f"The average in the {source}")
-    return set(shapes)
 
 
-def check_fit(weights: Mapping[str, Tensor], run: Run, manifest: Manifest) -> None:
-    """Check a model against a checkpoint from the headers of its files alone."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    for key in (manifest.folder + file.name for file in manifest.files if file.group == "model"):
-        try:
-            length = int.from_bytes(run.store.read_range(key, 0, 8), "little")
-            header = json.loads(run.store.read_range(key, 8, min(length, _LONGEST_HEADER)))
-            shapes |= {name: tuple(header[name]["shape"]) for name in header}
-        except (MissingKeyError, ValueError, KeyError, TypeError):
-            raise DamagedError(f"{run.url}/{key} is missing or damaged.") from None
-    check_shapes(shapes, weights, f"The checkpoint of step {manifest.step}")
-
-
-def check_shapes(found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Tensor], source: str) -> None:
+def check_shapes(found: Shapes, wanted: Mapping[str, Tensor], source: str) -> None:
     """Raise a `UserError` that names the tensors by which `found` differs from a model's."""
     shapes = {name: tuple(tensor.shape) for name, tensor in wanted.items()}
     faults = {
@@ -148,5 +158,5 @@ def check_shapes(found: Mapping[str, tuple[int, ...]], wanted: Mapping[str, Tens
     if listed := [f"{len(names)} {fault}: {some_of(names)}" for fault, names in faults.items() if names]:
         raise UserError(
             f"{source} does not fit the model. Tensors {'; '.join(listed)}.\n"
-            "Use the settings and the code that it was trained with."
+            "Use the settings and the code that it was trained with. To freeze or train other parts, use init.path."
         )

@@ -15,7 +15,7 @@ Groups = dict[str, dict[str, Tensor]]
 """Tensors by group and name. A file holds one group, so that sampling need not read the optimiser."""
 
 _SMALLEST_SHARD, _LARGEST_SHARD = 16 * 2**20, 256 * 2**20
-_TYPE_NAMES = {
+TYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -50,7 +50,7 @@ def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard
     for group, tensors in groups.items():
         room = -1
         for name, tensor in tensors.items():
-            if tensor.dtype not in _TYPE_NAMES:
+            if tensor.dtype not in TYPE_NAMES:
                 raise UserError(f"A checkpoint cannot hold {name}, which is of type {tensor.dtype}. Use another type.")
             if tensor.nbytes > room:
                 shards.append(Shard(f"{prefix}{group}-{len(shards):05d}.safetensors", group, {}))
@@ -65,7 +65,10 @@ def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard
 
 
 class StagingBuffer:
-    """A shard's file in memory, filled again for each save. The safetensors library would make two more copies."""
+    """A shard's safetensors file in memory, which is filled again for each save.
+
+    Writing it through the safetensors library would make two more copies.
+    """
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
@@ -74,7 +77,7 @@ class StagingBuffer:
         header, end = {}, 0
         for name, tensor in ordered:
             start, end = end, end + tensor.nbytes
-            header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+            header[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
         text = json.dumps(header).encode()
         text += b" " * (-(8 + len(text)) % 64)
         head = len(text).to_bytes(8, "little") + text
@@ -89,11 +92,11 @@ class StagingBuffer:
         self._copied = torch.cuda.Event(blocking=True) if is_on_gpu else None
 
     def fill(self) -> None:
-        """Copy the tensors. A GPU does so in its own time, before any later update."""
+        """Copy the tensors. On a GPU the copy is only queued, but it runs before any later update."""
         for view, tensor in self._views:
             view.copy_(tensor, non_blocking=True)
         if self._copied:
-            # A rescue runs in a thread whose current device may be another.
+            # An emergency save runs in another thread, whose current device may be a different GPU.
             self._copied.record(torch.cuda.current_stream(self._gpu))
 
     def wait_until_filled(self) -> None:

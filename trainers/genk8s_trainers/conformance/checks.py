@@ -52,7 +52,7 @@ def check_family(family: Family, config: Config) -> Iterator[CheckResult]:
 
 
 def _shortened(family: Family, config: Config) -> Config:
-    """A few steps of three slices on one core, in which only a gradient moves a weight."""
+    """Settings for a few steps of three micro-batches on one core, in which only a gradient moves a weight."""
     micro_batch = max(1, min(config.train.micro_batch, config.train.global_batch // 3))
     train = {"steps": STEPS, "stop_at": "null", "micro_batch": micro_batch, "global_batch": 3 * micro_batch}
     train |= {"device": "cpu", "exact": "false", "compile": "false"}

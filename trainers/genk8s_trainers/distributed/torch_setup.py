@@ -24,7 +24,10 @@ def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would give a step's activations back to the system, and the next step would fault them in page by page."""
+    """Stop glibc from returning freed memory to the system.
+
+    Otherwise each step would have to fault the memory of its activations in again, page by page.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -35,6 +38,7 @@ def _threads(processes_here: int) -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal():
         return max(1, int(asked))
-    # A pod may run on all of its node's cores, but beside busy pods more threads than it reserved only spin.
+    # A pod may use all of its node's cores. But when the node is busy, threads beyond its reservation only spin and
+    # slow it down.
     cores, reserved = usable_cores(), os.environ.get("GENK8S_CORES", "")
     return max(1, min(cores, int(reserved) if reserved.isdecimal() else cores) // processes_here)

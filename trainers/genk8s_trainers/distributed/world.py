@@ -16,7 +16,7 @@ from genk8s_trainers.utils.pod import node_name
 
 T = TypeVar("T")
 
-# The launcher notices a hang long before; this only ends one under another launcher.
+# Our launcher notices a hang long before this. The timeout matters only under another launcher, such as torchrun.
 DEFAULT_TIMEOUT = timedelta(hours=2)
 
 

@@ -1,16 +1,22 @@
 """Building a task's model, the same way each time."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from genk8s_trainers.engine.frozen import Frozen, classify
+from genk8s_trainers.engine.frozen import Frozen, check_frozen, classify, drifted
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import restore_config
+from genk8s_trainers.runs.manifest import Manifest
+from genk8s_trainers.utils.formatting import some_of
+
+log = logging.getLogger(__name__)
 
 
 def build_model(task: Task[Any], device: torch.device, seed: int) -> nn.Module:
@@ -25,6 +31,23 @@ def build_model(task: Task[Any], device: torch.device, seed: int) -> nn.Module:
     if task.config.train.channels_last:
         # A convolution's output takes its weight's layout, so the images follow.
         nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+    return model
+
+
+def rebuild_model(task: Task[Any], device: torch.device, saved: Manifest, source: str) -> nn.Module:
+    """Build the model of a checkpoint, and check that what the checkpoint does not hold has come out the same."""
+    model = build_model(task, device, saved.build_seed)
+    check_frozen(model, saved.frozen, source)
+    if drifted(model, saved.frozen):
+        # A table may follow a setting that the user has changed. A build with the stored settings tells that apart.
+        as_trained = type(task)(restore_config(type(task.config), saved.config), task.derived)
+        if names := drifted(build_model(as_trained, torch.device("cpu"), saved.build_seed), saved.frozen):
+            fault = f"build_model gives other values in {some_of(names)} than {source} was trained with."
+            if not task.config.data.allow_change:
+                raise UserError(
+                    f"{fault}\nPut back the files that it reads, or accept that with data.allow_change=true."
+                )
+            log.warning("%s", fault)
     return model
 
 

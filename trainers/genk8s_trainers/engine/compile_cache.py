@@ -76,7 +76,7 @@ class CompiledCode:
             self._stored = set(archive.namelist()) if all(seals) else set()
 
     def _unpack(self, archive: zipfile.ZipFile, names: set[str]) -> None:
-        """A file gets its name only when it is whole, as a container that is killed here finds the folder again."""
+        """Unpack each file and then rename it, because a container that is killed here finds the same folder again."""
         with tempfile.TemporaryDirectory(dir=self._folder.parent) as staging:
             for name in names:
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +115,7 @@ def _machine_key() -> bytes:
 
 
 def _hardware(device: torch.device) -> list[str]:
-    """Kernels are built for the very instructions that this processor has."""
+    """Describe the processor. Compiled kernels may use instructions that another one lacks."""
     found = [platform.machine(), torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"]
     with contextlib.suppress(OSError):
         found += re.findall(r"^(?:flags|Features)\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]

@@ -1,8 +1,5 @@
 """A moving average of the trainable weights."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 
@@ -29,15 +26,3 @@ class Ema:
             decay = min(decay, (1 + number) / (10 + number)) if self._config.warmup else decay
             weights: list[Tensor] = list(self._parameters.values())
             torch._foreach_lerp_(list(self.tensors.values()), weights, 1 - decay)
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """Let the model compute with the averages. No tensor is written to, so a save may go on meanwhile."""
-        trained = {name: parameter.data for name, parameter in self._parameters.items()}
-        try:
-            for name, parameter in self._parameters.items():
-                parameter.data = self.tensors[name]
-            yield
-        finally:
-            for name, parameter in self._parameters.items():
-                parameter.data = trained[name]

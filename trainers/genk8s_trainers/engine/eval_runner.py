@@ -1,15 +1,14 @@
 """Previews and evaluation during training. One that fails is recorded, and training goes on."""
 
-import contextlib
 import functools
 import logging
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from genk8s_trainers.distributed.work_sharing import RankFailedError, agree
 from genk8s_trainers.distributed.world import World, is_peer_failure
 from genk8s_trainers.engine.evaluation import evaluate, evaluator_of
-from genk8s_trainers.engine.previews import draw_previews
+from genk8s_trainers.engine.previews import draw_previews, with_copies
 from genk8s_trainers.engine.recorder import Recorder
 from genk8s_trainers.engine.schedules import is_due
 from genk8s_trainers.engine.setup import Training
@@ -36,14 +35,13 @@ class EvalRunner:
         training, trials = self._training, dict[str, Callable[[], object]]()
         if PREVIEW in self._every:
             trials[PREVIEW] = functools.partial(self._preview, is_stored=False)
-        with self._evaluating():
-            if EVALUATION in self._every:
-                evaluator = evaluator_of(training.task, training.model, self._world, self._clock.touch)
-                self._guard(evaluator.load_inputs, fatal=(UserError, ImportError))
-                trials[EVALUATION] = evaluator.try_one_batch
-            for kind, trial in trials.items():
-                if (error := self._guard(trial, fatal=(ImportError,))) and self._world.rank == 0:
-                    log.warning("A trial of the %s failed, and training goes on: %s", kind, error)
+        if EVALUATION in self._every:
+            evaluator = evaluator_of(training.task, training.model, self._world, self._clock.touch)
+            self._guard(evaluator.load_inputs, fatal=(UserError, ImportError))
+            trials[EVALUATION] = evaluator.try_one_batch
+        for kind, trial in trials.items():
+            if (error := self._guard(trial, fatal=(ImportError,))) and self._world.rank == 0:
+                log.warning("A trial of the %s failed, and training goes on: %s", kind, error)
 
     def run_due(self) -> None:
         self._run([kind for kind, every in self._every.items() if is_due(self._training.state.step, every)])
@@ -62,7 +60,7 @@ class EvalRunner:
     def _run(self, kinds: list[str], is_final: bool = False) -> None:
         if not kinds:
             return
-        with self._clock.during(Phase.EVALUATION), self._evaluating():
+        with self._clock.during(Phase.EVALUATION):
             for kind in kinds:
                 work: Callable[[], None] = self._preview if kind == PREVIEW else lambda: self._evaluate(is_final)
                 self._recorder.note_evaluation(kind, self._guard(work))
@@ -79,18 +77,13 @@ class EvalRunner:
         if is_final and self._world.rank == 0:
             self._recorder.store_history()
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        with self._training.ema.applied() if self._training.config.sample.ema else contextlib.nullcontext():
-            yield
-        self._training.state.reset_buffers()
-
     def _guard(self, work: Callable[[], object], fatal: tuple[type[Exception], ...] = ()) -> str | None:
         """Why `work` failed on any rank, if it did. The ranks wait for each other here, where that is not a hang."""
-        message = None
+        training, message = self._training, None
         try:
             try:
-                work()
+                with with_copies(training.model, training.ema.tensors if training.config.sample.ema else {}):
+                    work()
             except (Exception, SystemExit) as error:
                 if isinstance(error, RankFailedError) or (self._world.size > 1 and is_peer_failure(error)):
                     raise
@@ -102,6 +95,7 @@ class EvalRunner:
                 if not isinstance(error, Genk8sError):
                     traceback.print_exc()
                 message = describe_error(error)
+            training.state.reset_buffers()
             agree(self._world, message)
         except RankFailedError as error:
             return str(error)

@@ -33,7 +33,7 @@ Indices = NDArray[np.int64]
 @dataclasses.dataclass
 class Evaluation:
     scores: dict[str, float]
-    """Of a sweep, those at the guidance scale with the lowest distance."""
+    """With several guidance scales, the scores at the scale with the lowest distance."""
     sweep: list[dict[str, float]]
     counts: dict[str, int]
 
@@ -43,7 +43,7 @@ def evaluator_of(task: Task[Any], model: nn.Module, world: World, on_progress: C
 
 
 def evaluate(task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None]) -> dict[str, float]:
-    """During training, where all ranks call it together."""
+    """Evaluate during training. All ranks must call this together."""
     result = evaluator_of(task, model, world, on_progress).run()
     return result.scores | {f"{DISTANCE}_at_{row['guidance']:g}": row[DISTANCE] for row in result.sweep}
 
@@ -141,7 +141,7 @@ class Evaluator:
 
     def _real_features(self, encoder: Encoder, dataset: Dataset, indices: Indices) -> bytes:
         pixels = _checked(_batch(dataset, indices)["pixels"], len(indices), "load_real_pictures").cpu().contiguous()
-        # By content, so that no change of data, crop or tokenizer can bring back the wrong features.
+        # The key is a digest of the pixels, so no change of data, crop or tokenizer can bring back the wrong features.
         digest = xxhash.xxh3_128_hexdigest(pixels.numpy().data)
         key = f"v1-{encoder.identity}/{digest}-{'x'.join(map(str, pixels.shape))}.safetensors"
         with contextlib.suppress(Genk8sError, safetensors.SafetensorError):
@@ -184,7 +184,7 @@ class Evaluator:
 
 
 def _spread(dataset: Dataset, count: int) -> Indices:
-    """Always the same samples, from all over a set that may be sorted by class."""
+    """Choose the same samples each time, spread over the whole set because it may be sorted by class."""
     return np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
 
 

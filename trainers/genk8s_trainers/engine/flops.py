@@ -10,7 +10,10 @@ _ATEN = torch.ops.aten
 
 
 class FlopCounter(TorchDispatchMode):
-    """Uses torch's formulas. Its own counter misses attention on CPUs, and fails on gradients taken in `forward`."""
+    """Counts with torch's formulas.
+
+    Torch's own counter would miss attention on CPUs, and fail on a model that takes gradients in `forward`.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,18 +1,27 @@
 """The parts of a model that do not train: their mode, which of their tensors are saved, and checking the others."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
+from genk8s_trainers.checkpoints.shards import TYPE_NAMES
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.utils.formatting import some_of
 
 STORED, CHANGING = "stored", "changing"
 Frozen = dict[str, str]
-"""For each frozen tensor, `STORED`, `CHANGING`, or the digest of one that `build_model` gives alike each time."""
+"""For each frozen tensor, `STORED` or `CHANGING` if it is saved.
 
+One that `build_model` gives alike each time is not saved. A parameter then has its digest here, and any other its sums.
+"""
+
+_SUMS, _ROUNDING = "sums:", 1e-5
+_MODULE_ATTRIBUTES, _DEEPEST_NESTING = vars(nn.Module()).keys(), 4
 _SMALL_BYTES, _LOOSE_BYTES = 4 * 2**20, 64 * 2**20
 
 
@@ -41,20 +50,33 @@ def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The frozen parameters, and the buffers and attributes that a state dict leaves out."""
+    """The frozen parameters, and all that a state dict leaves out: other buffers, and what plain attributes hold."""
     state = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, Tensor)}
     others = dict(model.named_buffers())
     for prefix, module in model.named_modules():
-        attributes = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
-        others |= {f"{prefix}.{name}".lstrip("."): value for name, value in attributes.items()}
-    # The hooks of weight and spectral norm leave attributes that only stand for parameters.
+        for name in sorted(vars(module).keys() - _MODULE_ATTRIBUTES):
+            others |= _tensors_in(vars(module)[name], f"{prefix}.{name}".lstrip("."), _DEEPEST_NESTING)
+    # An attribute may only stand for a parameter, as those that weight norm and spectral norm leave do.
     memory = {tensor.data_ptr() for tensor in state.values() if tensor.layout == torch.strided}
     return frozen_parameters(model) | {
         name: tensor
         for name, tensor in others.items()
-        if name not in state and tensor.layout == torch.strided
+        if name not in state and tensor.layout == torch.strided and tensor.dtype in TYPE_NAMES and not tensor.is_meta
         if not (tensor.requires_grad or tensor.data_ptr() in memory)
     }
+
+
+def _tensors_in(value: object, name: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    """A module is often kept in a list to hide it from the optimiser. An array shares its memory with the tensor."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, np.ndarray) and value.flags.writeable:
+        with contextlib.suppress(TypeError, ValueError):
+            yield name, torch.from_numpy(value)
+    elif depth and isinstance(value, nn.Module | dict | list | tuple):
+        parts = value.state_dict() if isinstance(value, nn.Module) else value
+        for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            yield from _tensors_in(part, f"{name}.{key}", depth - 1)
 
 
 def classify(model: nn.Module, build_again: Callable[[], nn.Module], known: Mapping[str, str] | None = None) -> Frozen:
@@ -70,15 +92,14 @@ def classify(model: nn.Module, build_again: Callable[[], nn.Module], known: Mapp
     for group, limit in ((parameters, _SMALL_BYTES), (loose, _LOOSE_BYTES)):
         if sum(tensor.nbytes for tensor in group.values()) <= limit:
             frozen = dict.fromkeys(group, STORED) | frozen
-    if undecided := [name for name in (tensors if known is None else parameters) if name not in frozen]:
+    if undecided := [name for name in tensors if name not in frozen]:
         again = frozen_tensors(build_again())
         for name in undecided:
             digest = digest_of(tensors[name])
-            if name not in again or digest_of(again[name]) != digest:
-                frozen[name] = STORED
-            elif name in parameters:
-                frozen[name] = digest
-    return frozen
+            frozen[name] = digest if name in again and digest_of(again[name]) == digest else STORED
+    # What is no parameter may be computed from the settings, so it is described as this build gave it.
+    described = (name for name, kind in frozen.items() if name not in parameters and kind != STORED)
+    return frozen | {name: _SUMS + ",".join(map(repr, _sums_of(tensors[name]))) for name in described}
 
 
 def differing(model: nn.Module, frozen: Mapping[str, str] | None) -> list[str]:
@@ -86,6 +107,17 @@ def differing(model: nn.Module, frozen: Mapping[str, str] | None) -> list[str]:
     digests = {name: kind for name, kind in (frozen or {}).items() if kind not in (STORED, CHANGING)}
     parameters = frozen_parameters(model)
     return [name for name, digest in digests.items() if name in parameters and digest_of(parameters[name]) != digest]
+
+
+def drifted(model: nn.Module, frozen: Mapping[str, str] | None) -> list[str]:
+    """The other tensors whose sums have changed by more than another machine's rounding could change them."""
+    names = []
+    for name, tensor in frozen_tensors(model).items():
+        if (kind := (frozen or {}).get(name, "")).startswith(_SUMS):
+            size, projection = map(float, kind.removeprefix(_SUMS).split(","))
+            if math.dist((size, projection), _sums_of(tensor)) > _ROUNDING * size:
+                names.append(name)
+    return names
 
 
 def check_frozen(model: nn.Module, frozen: Mapping[str, str] | None, source: str) -> None:
@@ -105,6 +137,13 @@ def quick_sum(tensor: Tensor) -> Tensor:
     content = _bytes_of(tensor)
     is_aligned = len(content) % 8 == content.storage_offset() % 8 == 0
     return (content.view(torch.int64) if is_aligned else content).sum()
+
+
+def _sums_of(tensor: Tensor) -> tuple[float, float]:
+    """The sum of the magnitudes, and a weighted sum that also depends on the order."""
+    values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten().cpu().double()
+    values = values.nan_to_num(0, 1, -1)
+    return float(values.abs().sum()), float(values @ torch.arange(len(values), dtype=torch.float64).cos())
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -39,7 +39,10 @@ def forward(model: nn.Module, batch: Batch, precision: str, device: torch.device
 
 
 def compiled(module: nn.Module, backend: str = "inductor") -> Any:
-    """Under DDP, torch cuts the graph at each bucket of gradients, which fails inside `torch.func.grad`."""
+    """Compile the model, as one whole graph if it takes gradients in `forward`.
+
+    Under DDP, torch otherwise cuts the graph at each bucket of gradients, and that fails inside `torch.func.grad`.
+    """
     function = torch.compile(module, backend=backend)
     is_whole = any(getattr(part, "differentiates_in_forward", False) for part in module.modules())
     return torch._dynamo.config.patch(optimize_ddp=False)(function) if is_whole else function
@@ -104,7 +107,7 @@ class FloatGradients(Gradients):
         return wrapped
 
     def _sum_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """Slices are already weighted by their share, so the buckets are summed, not averaged."""
+        """Micro-batches are already weighted by their share of the batch, so the buckets are summed, not averaged."""
         if bucket.is_last():
             self.waits.begin()
         work: Any = dist.all_reduce(bucket.buffer(), async_op=True)

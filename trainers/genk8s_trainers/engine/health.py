@@ -55,5 +55,10 @@ class Health:
             return f"its last {in_a_row} updates were skipped"
         return None
 
+    def suspect(self, step: int) -> None:
+        """The settings or the code change after this step. If trouble follows soon, this is the step to go back to."""
+        self._trouble_from.fill_(step + 1)
+        self._calm.zero_()
+
     def forget_skips(self) -> None:
         self._skipped.zero_()

@@ -57,7 +57,7 @@ def load_steps(
 
 
 def _copied_aside(loaded: Iterable[list[Batch]], device: torch.device) -> Iterator[list[Batch]]:
-    """The host runs ahead of the GPU, so a copy on a stream of its own overlaps the step before."""
+    """Copy batches to the GPU on a stream of their own. The host runs ahead, so this overlaps the step before."""
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
     for batches in loaded:
         with torch.cuda.stream(copying):

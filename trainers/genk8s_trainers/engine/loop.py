@@ -33,7 +33,7 @@ from genk8s_trainers.utils.formatting import counted
 log = logging.getLogger(__name__)
 
 _UPDATE_SECONDS = 10.0
-"""How long a rescue waits for an update that is under way."""
+"""How long an emergency save waits for an update that is under way."""
 
 
 class Loop:
@@ -124,6 +124,8 @@ class Loop:
         if training.updater.divergence(first):
             # The user has resumed a run that had diverged, perhaps with a remedy, so it is judged anew.
             training.updater.health.forget_skips()
+        elif self._prior.learns_otherwise:
+            training.updater.health.suspect(first)
         log.info(
             "Rank %d of %d trains on %s from step %d to %d: %s, %s of each %d.",
             *(world.rank, world.size, world.device, first, training.last_step),
@@ -140,7 +142,8 @@ class Loop:
             flops_per_sample = dry_run(training, batches[0], world.device) / gradients.micro_batches[0].size
             self.recorder.flops_per_step = flops_per_sample * sum(part.size for part in gradients.micro_batches)
             if world.size > 1 or self._compiled:
-                # DDP lays out its buckets anew after its first pass, which would change the sums of a resumed run.
+                # DDP rebuilds its buckets after its first pass, which changes the order of the sums. That pass is made
+                # here, so that a resumed run rounds exactly as an uninterrupted one.
                 with self._compiled.reusing() if self._compiled else contextlib.nullcontext():
                     gradients.compute(first, batches, training.updater.loss_scale)
             if not self._prior.job_has_stepped:

@@ -28,7 +28,10 @@ def build_optimizer(groups: ParamGroups, optim: OptimConfig) -> Any:
 
 
 def _with_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Optimisers make their state at their first step. One at rate 0 gives a checkpoint somewhere to load."""
+    """Make the optimiser create its state now, so that a checkpoint has tensors to load into.
+
+    Torch creates the state at the first step, so this takes a step at rate 0 and zeroes the result.
+    """
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = torch.ones_like(parameter)
@@ -42,7 +45,10 @@ def _with_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 class AdamW8bit:
-    """That of bitsandbytes (Dettmers et al., arXiv:2110.02861). Tensors under 4,096 numbers keep float32 moments."""
+    """The 8-bit AdamW of bitsandbytes (Dettmers et al., arXiv:2110.02861).
+
+    Tensors of fewer than 4,096 numbers keep float32 moments.
+    """
 
     def __init__(self, groups: ParamGroups, options: dict[str, Any]) -> None:
         self._inner = _bitsandbytes().optim.AdamW8bit(groups, **options)
@@ -52,13 +58,15 @@ class AdamW8bit:
             for number, parameter in enumerate(group["params"]):
                 self._inner.init_state(group, parameter, group_number, number)
                 own = self._inner.state[parameter]
-                # Its kernels take memory as it lies. Its maps are one tensor for all, which a load would write often.
+                # Its kernels assume contiguous memory. It also shares its quantisation maps between all parameters, so
+                # each gets a copy that a checkpoint can load into.
                 own |= {key: value.contiguous().clone() for key, value in own.items() if isinstance(value, Tensor)}
                 self.state[parameter] = own | {"step": torch.zeros((), dtype=torch.int64)}
 
     @torch.no_grad()
     def step(self) -> None:
-        # It swaps in a copy for a parameter with its channels last, and checkpoints hold on to the first memory.
+        # bitsandbytes replaces a channels-last parameter by a contiguous copy. The saver still points to the first
+        # memory, so the result is copied back.
         reordered = {parameter: parameter.data for parameter in self.state if not parameter.is_contiguous()}
         for parameter, state in self.state.items():
             self._inner.state[parameter]["step"] = int(state["step"])
@@ -70,7 +78,10 @@ class AdamW8bit:
 
 
 def _bitsandbytes() -> Any:
-    """If it finds the package `kernels`, importing it fetches code from the model hub, for layers that we never use."""
+    """Import bitsandbytes with the package `kernels` hidden.
+
+    Otherwise the import fetches code from the model hub, for layers that we never use.
+    """
     kernels = sys.modules.pop("kernels", None)
     sys.modules["kernels"] = None  # type: ignore[assignment]
     complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")

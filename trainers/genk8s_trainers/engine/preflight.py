@@ -5,9 +5,10 @@ import torch
 from genk8s_trainers.checkpoints.load import check_fit, from_newest, read_group
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.building import build_model
-from genk8s_trainers.engine.frozen import check_frozen, saved_weights
+from genk8s_trainers.engine.building import rebuild_model
+from genk8s_trainers.engine.frozen import saved_weights
 from genk8s_trainers.engine.setup import load_dataset, origin_for
+from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.family import Family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.manifest import Manifest
@@ -28,9 +29,9 @@ def preflight(family: Family, config: Config, run: Run, code: dict[str, str] | N
         task = family.load_task()(config, read_group(run, manifest, world, "derived"))
         origin_for(run, config, load_dataset(task), manifest)
         if is_changed:
-            model = build_model(task, world.device, manifest.build_seed)
-            check_fit(saved_weights(model, manifest.frozen), run, manifest)
-            check_frozen(model, manifest.frozen, run.url)
+            model = rebuild_model(task, world.device, manifest, run.url)
+            optimizer = Updater(model, task.decays, config).tensors()
+            check_fit({"model": saved_weights(model, manifest.frozen), "optimizer": optimizer}, run, manifest)
 
     if is_changed or config.data.path:
         from_newest(run, world, check)

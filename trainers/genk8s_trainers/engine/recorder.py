@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """Every rank keeps the record, so that any can finish it. While all is well, a thread of rank 0 stores it."""
+    """Every rank keeps the history, so that any survivor can store it. Normally a thread of rank 0 does."""
 
     def __init__(
         self,

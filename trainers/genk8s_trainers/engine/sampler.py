@@ -1,4 +1,4 @@
-"""Which samples a step trains on, and how they are cut into micro-batches. All of it is computed, so there is no state."""
+"""Which samples a step trains on, and how they are cut into micro-batches. It is all computed, so it has no state."""
 
 import dataclasses
 import functools
@@ -24,7 +24,11 @@ class MicroBatch:
 
 
 def micro_batches_of(train: TrainConfig, rank: int, world_size: int) -> list[MicroBatch]:
-    """This rank's micro-batches. Exact mode deals out a fixed cut; otherwise the cut follows the world size."""
+    """This rank's micro-batches.
+
+    Exact mode cuts the batch in the same way at any world size, and deals the pieces out. Otherwise each rank takes an
+    even share, and cuts that.
+    """
     if train.exact:
         edges = [*range(0, train.global_batch, train.micro_batch), train.global_batch]
         first, last = _even_edges(0, len(edges) - 1, world_size)[rank : rank + 2]

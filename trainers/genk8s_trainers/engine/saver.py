@@ -1,4 +1,9 @@
-"""Saving while training goes on. Every rank calls the same methods at the same steps, except for `rescue`."""
+"""Saving checkpoints while training goes on.
+
+A save copies this rank's share of the state into staging buffers, and a thread uploads them. Rank 0 commits the
+checkpoint once every rank has reported. So every rank must call the same methods at the same steps. The exception is
+`emergency_save`, which one rank does alone after the group has broken.
+"""
 
 import dataclasses
 import logging
@@ -50,7 +55,7 @@ class SaveStats:
 
 
 class Saver:
-    """There is one copy in memory, so a slow store costs no more memory than a fast one."""
+    """It reuses one set of staging buffers, so a slow store delays saves but never costs more memory."""
 
     def __init__(
         self, writer: Writer, state: State, world: World, restored: Manifest | None, job_has_saved: bool = False
@@ -58,6 +63,7 @@ class Saver:
         self.stats = SaveStats(restored.step, restored.time, restored.bytes) if restored else SaveStats()
         self._writer, self._state, self._world = writer, state, world
         self._settings = writer.config.checkpoint
+        # The upload thread needs a process group of its own, because its collectives interleave with those of the loop.
         self._upload_world = world.for_another_thread()
         self._snapshot_writer = dataclasses.replace(writer, kind=SNAPSHOTS)
         self._plan_files()
@@ -101,6 +107,8 @@ class Saver:
         return is_regular or self._cannot_wait(step)
 
     def save_or_put_off(self, any_busy: bool) -> None:
+        # A milestone waits for the upload under way. Any other save waits briefly, once, and is then tried after each
+        # step.
         if self._cannot_wait(self._state.step):
             any_busy = False
         elif any_busy and not self._is_put_off and self._upload:
@@ -136,13 +144,16 @@ class Saver:
         self.stats.is_waiting = False
 
     def final_prune(self) -> None:
-        """Leave the run tidy: a pruning that was under way may have missed the last checkpoint."""
+        """Prune once more at the end, because a pruning that was under way may not have seen the last checkpoint."""
         if self._pruning:
             self._pruning.join()
             self._prune()
 
     def emergency_save(self, may_wait: bool = True) -> bool:
-        """Store the whole frozen state without the other ranks, unless one of them does. Says whether this one did."""
+        """Store the whole state without the other ranks, and say whether this rank did.
+
+        Every survivor holds the same state, so they elect one writer through the store. Call `State.freeze` first.
+        """
         writer, position, step = self._writer, self._position(), self._state.step
         if step == (self.stats.step or 0):
             return False
@@ -171,7 +182,7 @@ class Saver:
         return True
 
     def _tries(self) -> Iterator[bool]:
-        """One try at once, and then more with growing pauses for as long as there is hope."""
+        """Yield for each try to save: the first at once, and more after growing pauses until saving is hopeless."""
         yield True
         pause, deadline = 0.25, time.monotonic() + STORE_PATIENCE_SECONDS
         while not self.is_hopeless and time.monotonic() < deadline:
@@ -222,7 +233,8 @@ class Saver:
 
     def _store(self, position: Position) -> None:
         step = position.step
-        # The averages go first: once the checkpoint stands, no attempt comes back to this step.
+        # The snapshot is stored first. Once the checkpoint is committed, no attempt returns to this step to make up for
+        # it.
         if self._is_snapshot_step(step):
             result = self._write(self._snapshot_writer, self._snapshot_buffers, position)
             if "error" in result:
@@ -260,9 +272,9 @@ class Saver:
         try:
             run.checkpoints.prune(self._settings.keep_last, self._settings.keep_trail)
             if self._settings.snapshot_every:
-                # Every committed one is a milestone, so only unfinished ones go.
+                # Committed snapshots are kept for good, so this removes only unfinished ones.
                 run.snapshots.prune(1)
-            # The store may have refused to abort these too when they failed.
+            # A failed save may have left multipart uploads, if the store also refused to abort them at the time.
             while self._failed_steps and self._failed_steps[0] <= (self.stats.step or 0):
                 run.store.abort_uploads(checkpoint_folder(self._failed_steps[0], self._writer.attempt))
                 del self._failed_steps[0]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from genk8s_trainers.checkpoints.load import from_newest, load_into, read_group
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.building import build_model, classify_frozen
+from genk8s_trainers.engine.building import build_model, classify_frozen, rebuild_model
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
 from genk8s_trainers.engine.frozen import Frozen, check_frozen, enter_training_mode, saved_weights
@@ -82,8 +82,7 @@ def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, 
     task = task_type(config, read_group(run, saved, world, "derived"))
     dataset = load_dataset(task)
     origin = origin_for(run, config, dataset, saved)
-    model = build_model(task, world.device, saved.build_seed)
-    check_frozen(model, saved.frozen, run.url)
+    model = rebuild_model(task, world.device, saved, run.url)
     frozen = world.from_rank_0(lambda: classify_frozen(task, model, saved.build_seed, saved.frozen))
     # Only a checkpoint of format 1, or one from before a part was added, lacks any of these.
     in_checkpoint = saved_weights(model, saved.frozen)
@@ -103,12 +102,12 @@ def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, 
 def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training:
     seed_all(config.train.seed, "derive")
     own: Mapping[str, Tensor] = task_type.derive(config) if world.rank == 0 else {}
-    # Through the stored form on rank 0 too, so that a fresh start and a resume see the very same tensors.
+    # Rank 0 also reads the tensors back from their stored form, so that a fresh start and a resume see identical ones.
     content = world.broadcast(safetensors.torch.save({name: t.contiguous().clone() for name, t in own.items()}))
     task = task_type(config, dict(sorted(safetensors.torch.load(content).items())))
     dataset = load_dataset(task)
     init = read_init(config) if world.rank == 0 else None
-    # With the seed of the run that is fine-tuned, whatever its build drew and did not store comes out alike.
+    # Fine-tuning builds with the source run's seed. So random values that the source did not store come out the same.
     seed = world.from_rank_0(lambda: config.train.seed if init is None or init.build_seed is None else init.build_seed)
     model = build_model(task, world.device, seed)
     if init:

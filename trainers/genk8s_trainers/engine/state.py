@@ -31,7 +31,8 @@ class State:
             "derived": dict(derived),
             "engine": updater.counters | updater.health.tensors,
         }
-        # A forward pass may change a buffer, so a copy stands for it in case the step never finishes.
+        # A forward pass may change a buffer before its step has finished. Checkpoints therefore read a copy, which is
+        # updated only with the weights.
         self._copies: dict[str, Tensor] = {}
         persistent = saved_weights(model)
         self._keep_copies(name for name, _ in model.named_buffers() if name in persistent)

@@ -124,11 +124,14 @@ class Task(ABC, Generic[C]):
         return None
 
     def drawn_count(self) -> int:
-        """How many images evaluation draws. Fewer than `eval.count` if each answers to one real image."""
+        """How many images evaluation draws. Return fewer than `eval.count` if each is made from one real image."""
         return self.config.eval.count
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
-        """These of `drawn_count` images, as uint8 [count, height, width, 3]. No `guidance` means the config's."""
+        """Draw these of the `drawn_count` images, as uint8 [count, height, width, 3].
+
+        If `guidance` is None, use the config's.
+        """
         raise NotImplementedError
 
     @classmethod

@@ -33,7 +33,7 @@ def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
     config, is_run = task.config, weights.step is not None
     copy_weights(weights.content if is_run else task.import_weights(weights), model, weights)
     log.info("Beginning from %s%s.", weights.source, f" at step {weights.step}" if is_run else "")
-    # The optimiser begins anew, so it may be any.
+    # Fine-tuning starts a new optimiser, so a different kind is not worth a warning.
     if changed := changed_fixed_keys({**weights.settings, "optim.name": config.optim.name}, config):
         log.warning("Those weights were trained with other settings: %s.", listed(changed))
     if names := differing(model, weights.frozen):
@@ -47,8 +47,12 @@ def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
 
 
 def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weights) -> None:
-    """All of them, and only if they fit exactly and are finite. The model may freeze other parts than their own did."""
-    # What was frozen there and trains here is not among the tensors, and its digest shows that it was built alike.
+    """Copy all the tensors into the model, or raise if they do not fit exactly or are not finite.
+
+    The model may freeze other parts than the one that they were trained in.
+    """
+    # A large tensor that was frozen in the source and trains here is not among `tensors`. It may stay as it was built,
+    # if the source's digest of it matches.
     wanted = {
         name: tensor
         for name, tensor in saved_weights(model).items()

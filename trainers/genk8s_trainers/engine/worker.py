@@ -61,7 +61,11 @@ def train_alone(family: Family, config: Config, out: str) -> Loop:
 
 
 class Worker:
-    """Owns its process. The main thread trains; a watcher ends the process when the main thread may be stuck."""
+    """One rank, which owns its process.
+
+    The main thread trains. It may be stuck in a collective or in the family's code when the attempt must end, so a
+    second thread watches for that, saves what it can, and ends the process.
+    """
 
     def __init__(
         self, family: Family, config: Config, run: Run, report: Callable[[Ending], None], exit_code: Callable[[], int]
@@ -92,7 +96,8 @@ class Worker:
             self._leave(self._explain(error), is_orderly=False)
         else:
             self._leave(ending, is_orderly=True)
-            # A rank that exits may end the whole job, so none does before rank 0 has finished the record.
+            # Under torchrun, one rank's exit may end the whole job. So all wait until rank 0 has finished the run's
+            # record.
             with contextlib.suppress(RuntimeError):
                 world.barrier()
         self._exit()
@@ -101,9 +106,11 @@ class Worker:
         waited = 0.0
         while not self.abandon.wait(pause := 0.1):
             waited = waited + pause if self.stop.is_set() and self.clock.phase == Phase.EVALUATION else 0.0
-            # The first to leave saves alone, and a node that stays has no grace period to run out of.
+            # Whichever rank stops first writes the whole checkpoint. A pre-empted node waits longer, so that a node
+            # with no deadline does it.
             patience = _EVALUATION_PATIENCE_SECONDS * (2 if self.is_on_leaving_node else 1)
-            # Were the main thread to go on meanwhile, its peers would finish a step that nobody records.
+            # During start-up or a long evaluation, the main thread does not see the request to stop. It is held in that
+            # phase, because otherwise its peers could finish a step with it that nobody saves.
             if self.stop.is_set() and self.clock.hold_in(Phase.EVALUATION if waited > patience else Phase.STARTUP):
                 self._leave(Ending(Cause.PREEMPTED), is_orderly=False)
                 break
@@ -129,7 +136,8 @@ class Worker:
             return Ending(Cause.SUPERSEDED)
         step = self._loop.training.state.step if self._loop else None
         if isinstance(error, Genk8sError):
-            # A store that refuses us now accepted this attempt's claim, so it may do so again.
+            # Neither a refusal by the store nor a missing GPU is the user's mistake here. Both worked when this attempt
+            # began, and may work in the next.
             is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError | MissingGpuError)
             is_fatal = is_mistake or isinstance(error, CannotSaveError)
             return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake, is_fatal)

@@ -1,13 +1,11 @@
-"""What the desk knows of a model family without importing torch, and how families are found."""
+"""What the client knows of a model family without importing torch, and how families are found."""
 
-import contextlib
 import dataclasses
 import pkgutil
 import re
-import shlex
 import sys
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -88,18 +86,14 @@ class Family:
         if own is None:
             return merge(self.schema, {}, from_preset, *given)
         per_invocation = {key: value for key, value in flatten(from_preset).items() if key in PER_INVOCATION}
-        return merge(self.schema, per_invocation | self._known(own), *given)
+        return restore_config(self.schema, {**per_invocation, **own}, *given)
 
     def pin_code(self) -> PinnedCode:
         return PinnedCode.of(self.task.partition(":")[0], self.origin and from_file.module_of(self.origin))
 
     def restore(self, stored: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
         """A config as a run stored it, then the `key=value` overrides."""
-        return merge(self.schema, self._known(stored), parse_overrides(overrides))
-
-    def _known(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The family's code may have dropped a setting since it was stored."""
-        return {key: value for key, value in flatten(stored).items() if key in settings_of(self.schema)}
+        return restore_config(self.schema, stored, parse_overrides(overrides))
 
     def load_task(self) -> "type[Task[Any]]":
         try:
@@ -109,6 +103,11 @@ class Family:
                 raise from_file.missing_module(self.origin, error) from None
             raise missing_extra(error.name or "a package", self.name) from None
         return task
+
+
+def restore_config(schema: type[Config], stored: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
+    """Merge `layers` over stored settings, without those that the family's code has dropped since."""
+    return merge(schema, {key: value for key, value in flatten(stored).items() if key in settings_of(schema)}, *layers)
 
 
 def _registered() -> dict[str, EntryPoint]:
@@ -161,7 +160,7 @@ def _as_family(found: object, described: str, name: str | None = None) -> Family
     """A `Task` subclass is a family by itself: its type argument is the config, and it lists its own presets."""
     if isinstance(found, Family):
         return found
-    # Whoever subclasses Task has imported it, so the desk need not.
+    # A module that subclasses Task has imported it already. Importing it here would load torch in the client.
     base = getattr(sys.modules.get("genk8s_trainers.engine.task"), "Task", None)
     if base is None or not isinstance(found, type) or not issubclass(found, base):
         raise UserError(f"{described} is neither a Task subclass nor a Family. See docs/own-family.md.")

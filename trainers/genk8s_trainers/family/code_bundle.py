@@ -1,4 +1,4 @@
-"""A user's code on its way to the pods: packed at the desk, kept with the run, and unpacked once a node."""
+"""A user's code on its way to the pods: packed by the client, kept with the run, and unpacked once on each node."""
 
 import dataclasses
 import hashlib
@@ -25,7 +25,7 @@ MAX_FILES = 10_000
 MAX_DEPTH = 64
 FOLDER = "code"
 
-# These hold whatever .gitignore says.
+# These are left out whatever .gitignore says.
 _NEVER = GitIgnoreSpec.from_lines([".git", "__pycache__/", ".*_cache/", ".DS_Store"])
 _CREDENTIAL_FOLDER = re.compile(r"\.(aws|azure|docker|gnupg|huggingface|kaggle|kube|oci|ssh|secrets|env|config)")
 _CREDENTIAL_FILE = re.compile(
@@ -189,7 +189,7 @@ def _is_ignored(path: Path, rules: _Rules) -> bool:
 
 
 def _rules_above(root: Path) -> _Rules:
-    """Those of the repository that the folder is part of."""
+    """The ignore rules of the enclosing repository that apply from above this folder."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     rules = _read_rules(top, ".git/info/exclude")
     for folder in reversed(root.parents):

@@ -79,7 +79,7 @@ def complete_paths(config: Config, bucket: str | None = None) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake as every other is reported, and takes no abbreviations, which a new flag would break."""
+    """Raises `UserError` instead of exiting. It refuses abbreviated flags, which a new flag could make ambiguous."""
 
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog=prog, description=description, allow_abbrev=False)

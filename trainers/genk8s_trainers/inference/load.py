@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,17 +13,21 @@ from genk8s_trainers.checkpoints.save import Position, Writer
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.torch_setup import configure_torch
 from genk8s_trainers.distributed.world import World, pick_device
-from genk8s_trainers.engine.building import build_model
-from genk8s_trainers.engine.frozen import Frozen, check_frozen, saved_weights
+from genk8s_trainers.engine.building import rebuild_model
+from genk8s_trainers.engine.frozen import Frozen, saved_weights
 from genk8s_trainers.engine.task import Companion, Task
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import find_stored_family
+from genk8s_trainers.family import Family, find_stored_family
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_seeded_run
 from genk8s_trainers.runs.manifest import SNAPSHOTS, DataOrigin, Manifest
+from genk8s_trainers.runs.settings import changed_code
 
-ON_THIS_MACHINE = ("train.device=auto", "train.exact=false")
+log = logging.getLogger(__name__)
+
+ON_THIS_MACHINE = ("train.device=auto", "train.exact=false", "data.allow_change=false")
 """Where and how a run trained says nothing of the machine that uses it."""
 
 
@@ -32,6 +37,8 @@ class Trained:
     model: nn.Module
     manifest: Manifest
     world: World
+    changed_code: dict[str, str | None]
+    """The family's files that differ from those that trained it, with their present digests."""
     companion_steps: list[int] = dataclasses.field(default_factory=list)
 
     @property
@@ -53,15 +60,23 @@ def load_trained(
             configure_torch(config.train)
         place = world or World.alone(pick_device(config.train.device))
         task = family.load_task()(config, read_group(run, manifest, place, "derived"))
-        model = build_model(task, place.device, manifest.build_seed).eval()
-        check_frozen(model, manifest.frozen, run.url)
+        model = rebuild_model(task, place.device, manifest, run.url).eval()
         weights = saved_weights(model, manifest.frozen)
         load_into({"model": weights}, run, manifest, place)
         if config.sample.ema:
             load_into({"ema": weights}, run, manifest, place)
-        return Trained(task, model, manifest, place)
+        return Trained(task, model, manifest, place, _changed_code(run, family, manifest))
 
     return from_step(run, step, world or World.alone(pick_device("cpu")), load)
+
+
+def _changed_code(run: Run, family: Family, manifest: Manifest) -> dict[str, str | None]:
+    claim, now = Attempt(run.store, manifest.attempt).read(is_latest=False), family.pin_code().digests
+    # A newer genk8s gives the same model, and a user's edit may not.
+    names = [name for name in changed_code(claim.claim.code if claim else None, now) if name != "genk8s_trainers"]
+    if names:
+        log.warning("The code has changed since step %d was trained, in %s.", manifest.step, ", ".join(names))
+    return {name: now.get(name) for name in names}
 
 
 def add_companions(trained: Trained, family: str, runs: Sequence[Run], steps: Sequence[int] = ()) -> None:

@@ -87,7 +87,7 @@ def _run(arguments: argparse.Namespace) -> Outcome | None:
     try:
         return start_with_retries(start, options, arguments.out)
     except UserError as error:
-        # The job has begun, so the mistake may be this pod's alone.
+        # The job has begun, so the mistake may be this pod's alone. The exit code of a plain error lets it start again.
         raise Genk8sError(str(error)) from None
 
 

@@ -1,4 +1,8 @@
-"""One node of a job: it joins round after round, until the job has ended or the node is asked to leave."""
+"""The agent of one node. It joins round after round, until the job has ended or the node is asked to leave.
+
+A round is one group of nodes, chosen by the rendezvous. Its first member claims an attempt in the run, and then every
+member starts its workers.
+"""
 
 import asyncio
 import contextlib
@@ -42,7 +46,7 @@ class AgentOptions:
     """How this node takes part in its job. The defaults are a laptop's."""
 
     procs: int | None = 1
-    """None is one for each GPU."""
+    """None means one process for each GPU."""
     gpus: int = 0
     """The GPUs that the job asked for on each node."""
     min_nodes: int = 1
@@ -57,12 +61,8 @@ class AgentOptions:
 
 def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
     """How the job ended, or None if this node was asked to leave before that."""
-
-    async def run() -> Outcome | None:
-        return await _Agent(spec, options).run()
-
     allow_many_open_files()
-    return asyncio.run(run())
+    return asyncio.run(_Agent(spec, options).run())
 
 
 class _Agent:
@@ -72,10 +72,8 @@ class _Agent:
         address = options.address or ("" if options.rendezvous else LOOPBACK)
         member = Member(f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}", address, 0, time.time())
         silence = min(max(spec.config.recovery.hang_seconds, _SHORTEST_SILENCE_SECONDS), LONGEST_SILENCE_SECONDS)
-        node_state, changed = (
-            NodeState(self._job, member, options.min_nodes, options.max_nodes, silence),
-            asyncio.Event(),
-        )
+        node_state = NodeState(self._job, member, options.min_nodes, options.max_nodes, silence)
+        changed = asyncio.Event()
         self._rendezvous = RendezvousClient(node_state, changed)
         exporter, display = Exporter(spec, options.name), Display(options.always_name_ranks)
         self._context = AgentContext(
@@ -98,7 +96,7 @@ class _Agent:
             self._connect()
             while group := await self._next_round():
                 await self._join_round(group)
-            # Let the coordinator hear that this node is done, so that it is not taken for lost.
+            # Let the last message go out, so that the rendezvous does not take this node for lost.
             await asyncio.sleep(0)
         if self._has_diverged:
             await asyncio.to_thread(self._context.exporter.await_scrape)
@@ -142,6 +140,7 @@ class _Agent:
         return await run_probe(probe, config.recovery.long_hang_seconds, lambda: self._rendezvous.node_state.is_leaving)
 
     def _connect(self) -> None:
+        # A job of one node runs its own rendezvous, so that it takes the same path as a job of many.
         endpoint = self._options.rendezvous
         if endpoint is None:
             listener = socket.create_server((LOOPBACK, 0))
@@ -158,6 +157,7 @@ class _Agent:
                 if group.id not in self._rounds_joined:
                     return group
             elif group and rendezvous.is_connected and not group.ending:
+                # This node is a spare, and what it knew of the run is out of date.
                 self._context.exporter.forget_run()
             if rendezvous.node_state.is_leaving:
                 break
@@ -165,7 +165,8 @@ class _Agent:
                 if rendezvous.is_connected and not has_logged and not is_member:
                     self._say_why_waiting(group)
                     has_logged = True
-                # The rendezvous exits when the job ends, so a late node may find only the run to tell it.
+                # The rendezvous exits when the job ends, so a node that starts late can learn of the end only from the
+                # run.
                 with contextlib.suppress(Genk8sError):
                     rendezvous.update(outcome=await asyncio.to_thread(self._context.run.outcome, self._job))
                 polled = time.monotonic()
@@ -199,21 +200,15 @@ class _Agent:
         self._rendezvous.update(is_busy=False)
 
     async def _claim(self, group: Round, port: int) -> Start | None:
-        spec, size = self._spec, sum(member.procs for member in group.members)
-        details = (
-            spec.family.name,
-            spec.config,
-            self._job,
-            size,
-            group.members[0].since,
-            self._context.code.digests,
-        )
+        spec, code = self._spec, self._context.code
+        details = (spec.family.name, spec.config, self._job, group.world_size, group.members[0].since, code.digests)
         try:
             attempt: Attempt = await asyncio.to_thread(begin_attempt, self._context.run, *details)
         except Genk8sError as error:
             self._store_down_since = self._store_down_since or time.monotonic()
             is_mistake = isinstance(error, UserError)
-            # A store that once accepted this job may do so again.
+            # A refusal by a store that has accepted this job before is probably passing, as when credentials are being
+            # rotated.
             may_pass = isinstance(error, StoreError) and (self._rendezvous.view.has_begun or not is_mistake)
             if may_pass and time.monotonic() - self._store_down_since < STORE_PATIENCE_SECONDS:
                 log.warning("%s", error)
@@ -234,17 +229,11 @@ class _Agent:
         return None
 
     async def _work(self, group: Round, start: Start, listener: socket.socket | None) -> None:
-        size = counted(sum(member.procs for member in group.members), "process", "processes")
-        log.info(
-            "Attempt %d of %s: %s on %s.",
-            start.attempt,
-            self._context.run.url,
-            size,
-            counted(len(group.members), "node"),
-        )
+        size, nodes = counted(group.world_size, "process", "processes"), counted(len(group.members), "node")
+        log.info("Attempt %d of %s: %s on %s.", start.attempt, self._context.run.url, size, nodes)
         if start.config != dataclasses.asdict(self._spec.config):
             log.warning("This node was given other settings than the oldest one, and trains with that one's.")
-            # It may be the oldest itself one day, and the job's settings must not change then.
+            # This node may become the oldest later, and the job's settings must not change then.
             self._spec.config = self._spec.family.restore(start.config)
         workers = WorkerGroup(self._context, group, start)
         ending = await workers.run(listener)
@@ -274,7 +263,10 @@ class _Agent:
 
 
 def _listen(address: str) -> socket.socket:
-    """Where rank 0's store will be. The launcher binds it, so that no other program can take the port first."""
+    """Open the socket of torch's TCPStore, which rank 0 inherits.
+
+    The launcher binds it before it announces the port, so that no other program can take that port first.
+    """
     try:
         family, *_, endpoint = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
         return socket.create_server(endpoint, family=family, backlog=4096)
@@ -283,7 +275,7 @@ def _listen(address: str) -> socket.socket:
 
 
 def _metrics_host(options: AgentOptions) -> str:
-    """A laptop's metrics are for itself, and a cluster node's for its network."""
+    """The address for /metrics: loopback on a laptop, and every interface on a node of a cluster."""
     if options.address is None:
         return "0.0.0.0" if options.rendezvous else LOOPBACK
     with contextlib.suppress(ValueError):

@@ -5,7 +5,8 @@ import importlib
 import os
 import signal
 
-# The launcher decides when its helpers end, also where a signal goes to every process of the job.
+# A terminal or Slurm signals every process of the job. The fork server ignores that, because the launcher still needs
+# it while workers save.
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 # The usual check for a GPU starts CUDA, which a forked process cannot then use.

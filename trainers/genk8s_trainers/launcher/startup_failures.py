@@ -1,4 +1,7 @@
-"""What a pod does when it cannot even join its job. One bad pod must not end a healthy job, nor restart for ever."""
+"""What a pod does when it fails before it has joined its job.
+
+One bad pod must not end a healthy job, and a job whose pods all fail must not restart them for ever.
+"""
 
 import asyncio
 import contextlib
@@ -26,13 +29,18 @@ _ANSWER_SECONDS = 5.0
 
 
 def start_with_retries(start: Callable[[], Outcome | None], options: AgentOptions, out: str | None) -> Outcome | None:
-    """Like `start`, but a failure that is the job's becomes its outcome. One that a new pod may not have is raised."""
+    """Call `start`, and decide whether its failure is the whole job's or only this pod's.
+
+    The job's failure is recorded and returned as its outcome. The pod's own is raised, so that Kubernetes starts a new
+    pod.
+    """
     deadline = time.monotonic() + STORE_PATIENCE_SECONDS
     while True:
         try:
             return start()
         except Exception as error:
             view, is_mistake = _query_rendezvous(options), isinstance(error, UserError)
+            # Before any attempt, a mistake is probably in the job's own arguments, which every pod shares.
             if is_mistake and not (view.has_begun or _has_attempts(options, out)):
                 return _end_job(Outcome(False, str(error), is_users_mistake=True), options, out)
             if isinstance(error, StoreError) and time.monotonic() < deadline:
@@ -61,7 +69,7 @@ def _count(options: AgentOptions, out: str | None, error: Exception) -> int:
 
 
 def _end_job(outcome: Outcome, options: AgentOptions, out: str | None) -> Outcome:
-    """So that the rendezvous and the other nodes end too."""
+    """Record the outcome and tell the rendezvous, so that the other pods end too."""
     with contextlib.suppress(Genk8sError):
         if options.job and out:
             Run(out).record_outcome(options.job, outcome)
@@ -70,7 +78,7 @@ def _end_job(outcome: Outcome, options: AgentOptions, out: str | None) -> Outcom
 
 
 def _query_rendezvous(options: AgentOptions, outcome: Outcome | None = None) -> RendezvousState:
-    """Call on the rendezvous without joining."""
+    """Ask the rendezvous for the job's state without joining a round. An empty state means that it did not answer."""
 
     async def call(job: str, host: str, port: int) -> RendezvousState:
         async with asyncio.timeout(_ANSWER_SECONDS):

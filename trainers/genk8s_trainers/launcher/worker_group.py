@@ -27,14 +27,14 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _ROOT_CAUSE_SECONDS = 5.0
-"""How long a node whose workers lost their peers waits to hear why."""
+"""How long a node whose workers have lost their peers waits for another node to report the cause."""
 _ANSWER_SECONDS = 10.0
 """How long a worker has to begin leaving once the attempt has broken off."""
 
 
 @dataclasses.dataclass
 class AgentContext:
-    """What a node has that outlasts its attempts."""
+    """The objects that a node keeps from one attempt to the next."""
 
     spec: RunSpec
     code: PinnedCode
@@ -53,7 +53,7 @@ class AgentContext:
         self.changed.clear()
 
     def ending_of(self, group: Round) -> Cause | None:
-        """Why the round must end, going by the coordinator and by this node's own wish to leave."""
+        """Why the round must end, if it must. The rendezvous may say so, or this node may have been asked to leave."""
         view, own = self.rendezvous.view, Cause.PREEMPTED if self.rendezvous.node_state.is_leaving else None
         if view.round is None or view.round.id != group.id:
             return Cause.NODE_LOST
@@ -67,7 +67,6 @@ class WorkerGroup:
         self._start, self._attempt = start, Attempt(context.run.store, start.attempt)
         own = context.rendezvous.node_state.member
         first_rank = sum(member.procs for member in group.members[: group.members.index(own)])
-        self._world_size = sum(member.procs for member in group.members)
         ranks = range(first_rank, first_rank + own.procs)
         self._workers = [WorkerProcess(rank, self._take_line, context.changed.set) for rank in ranks]
         self._journals: dict[int, Journal] = {rank: self._attempt.log_journal(rank) for rank in ranks}
@@ -113,7 +112,7 @@ class WorkerGroup:
                 out=spec.out,
                 attempt=self._start.attempt,
                 rank=worker.rank,
-                world_size=self._world_size,
+                world_size=self._group.world_size,
                 local_rank=local_rank,
                 local_size=len(self._workers),
                 first_address=self._group.members[0].address,
@@ -129,6 +128,8 @@ class WorkerGroup:
         # Once the attempt has broken off, only a rank that is saving is waited for, so only it can hang.
         hung = [worker for worker in hung if self._abandoned_at is None or worker.phase == Phase.LEAVING]
         if hung:
+            # A rank that waits for the others is only a victim, so blame one that does not, and of those the longest
+            # silent.
             worker = min(hung, key=lambda worker: (worker.phase == Phase.COMMUNICATION, -worker.silent_seconds))
             has_reported = worker.ending is not None
             failure = await worker.declare_hung()
@@ -143,7 +144,8 @@ class WorkerGroup:
         if endings and self._cause is None:
             self._peers_lost_at = self._peers_lost_at or time.monotonic()
             if time.monotonic() - self._peers_lost_at > _ROOT_CAUSE_SECONDS:
-                # If a coordinator that saw it all has missed no node, the fault is in the network or its set-up.
+                # The workers lost their peers, and nobody has said why. If the rendezvous was connected throughout and
+                # missed no node, the fault lies in the network or its set-up, and counts as an error.
                 was_watched = self._context.rendezvous.interruptions == self._earlier_interruptions
                 self._cause = Cause.ERROR if was_watched else Cause.NODE_LOST
                 self._note_first_failure(endings if self._cause == Cause.ERROR else ())
@@ -157,6 +159,7 @@ class WorkerGroup:
 
     def _give_orders(self) -> None:
         now, deadline = time.monotonic(), self._context.deadline
+        # After an orderly cause all ranks can still save together. After any other, the group is broken.
         if self._cause and self._cause not in (*GRACEFUL, *FINAL):
             self._abandoned_at = self._abandoned_at or now
         for worker in self._workers:
@@ -185,7 +188,7 @@ class WorkerGroup:
 
     def _take_line(self, rank: int, text: str) -> None:
         self._journals[rank].append(text)
-        self._context.display.line(rank, self._world_size, text)
+        self._context.display.line(rank, self._group.world_size, text)
 
     async def _keep_flushing(self) -> None:
         while True:

@@ -33,7 +33,11 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.5
 STOP, LEAVE, ABANDON = b"stop\n", b"leave\n", b"abandon\n"
-"""Save together; the same, on a node that is about to go; the group is broken."""
+"""The launcher's orders.
+
+STOP asks all ranks to save together and exit. LEAVE asks the same, and tells the worker that its own node is about to
+go. ABANDON says that the group is broken, so the worker must not wait for its peers.
+"""
 DUMP_STACK = signal.SIGUSR1
 
 
@@ -102,7 +106,8 @@ def work(task: Assignment, control: socket.socket, output: socket.socket, listen
     from genk8s_trainers.engine.worker import Worker
 
     _send_output_to(output)
-    # Under the fork server's method a library's lock, such as tqdm's, is reported as leaked when this process ends.
+    # With the fork server's start method, Python would report a library's lock, such as tqdm's, as leaked when this
+    # process ends.
     multiprocessing.set_start_method("fork", force=True)
     places = {"RANK": task.rank, "WORLD_SIZE": task.world_size, "LOCAL_RANK": task.local_rank}
     os.environ.update({name: str(value) for name, value in places.items()})
@@ -117,7 +122,7 @@ def work(task: Assignment, control: socket.socket, output: socket.socket, listen
 
 
 def _send_output_to(output: socket.socket) -> None:
-    # The stream objects that were inherited remember what kind of file they were opened on.
+    # New stream objects are needed, because the inherited ones still assume the kind of file that they were opened on.
     sys.stdout, sys.stderr = (
         open(os.dup2(output.fileno(), number), "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
         for number in (1, 2)
@@ -148,7 +153,7 @@ def _join(task: Assignment, device: str, listener: socket.socket | None) -> "Wor
 
 
 class _Link:
-    """Beats and the ending go to the launcher, and its orders come back."""
+    """A worker's connection to its launcher. It sends heartbeats and its ending, and receives orders."""
 
     def __init__(self, control: socket.socket) -> None:
         self._control, self._lock = control, threading.Lock()
@@ -162,7 +167,7 @@ class _Link:
         self._send({"ending": dataclasses.asdict(ending)})
 
     def last_heartbeat(self) -> int:
-        """The exit code says nothing: the launcher goes by the ending that was reported."""
+        """Send the final status. The exit code is always 0, because the launcher goes by the reported ending."""
         self._heartbeat()
         return 0
 
@@ -171,7 +176,7 @@ class _Link:
             for order in self._control.makefile("rb"):
                 self._worker.is_on_leaving_node |= order == LEAVE
                 (self._worker.abandon if order == ABANDON else self._worker.stop).set()
-        # The launcher is dead, and its workers must not live on unwatched.
+        # The connection has closed, so the launcher is dead. Without it nobody would notice a hang or stop this worker.
         os._exit(1)
 
     def _send_heartbeats(self) -> None:

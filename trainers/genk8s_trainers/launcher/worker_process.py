@@ -26,7 +26,7 @@ _FORK_SERVER = multiprocessing.get_context("forkserver")
 _LONGEST_LINE = 2**16
 _LINES_KEPT = 200
 _OUTPUT_SECONDS = 0.3
-"""How long output is awaited that should be on its way."""
+"""How long to wait for output that should already be on its way."""
 
 
 async def run_probe(probe: worker_main.Probe, patience_seconds: float, is_leaving: Callable[[], bool]) -> int | None:
@@ -95,7 +95,7 @@ class WorkerProcess:
         self._signal(signal.SIGKILL)
 
     def hangs(self, recovery: RecoveryConfig) -> bool:
-        # Loading a library may keep the thread that beats from running.
+        # Silence does not count during start-up, because loading a library may block the heartbeat's thread.
         if self.phase != Phase.STARTUP and self.silent_seconds > max(
             recovery.hang_seconds, 4 * worker_main.HEARTBEAT_SECONDS
         ):
@@ -161,7 +161,8 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             async for line in _split_lines(lines):
                 text = mask(line.decode(errors="replace").rstrip())
-                # What came before a stack is in the log, and would bury it here.
+                # Only the last lines go into a failure's record. Earlier output is in the log, and would bury the stack
+                # here.
                 if text.startswith("Fatal Python error") or STEP_LINE.match(text):
                     self._lines.clear()
                 self._lines.append(text)

@@ -55,7 +55,7 @@ class Exporter(Collector):
         self._ranks = {}
 
     def forget_run(self) -> None:
-        """A spare node knows nothing current."""
+        """Drop the run-wide series. A spare node's values would be out of date."""
         self._run_wide, self._ages = None, Ages()
 
     def await_scrape(self) -> None:

@@ -55,7 +55,10 @@ class Clock:
             threading.Event().wait()
 
     def hold_in(self, phase: Phase) -> bool:
-        """If this is the phase, keep the thread that trains from ever entering another. The caller ends the process."""
+        """If the worker is in this phase, block its main thread from leaving it, and return True.
+
+        The caller then saves and ends the process.
+        """
         with self._lock:
             self._is_held = self._is_held or self.phase == phase
             return self._is_held
@@ -68,7 +71,7 @@ class Clock:
         self.enter(before)
 
     def touch(self) -> None:
-        """Say that a long phase is getting on."""
+        """Note that a long phase is making progress, so that it is not taken for a hang."""
         self._progressed = time.monotonic()
 
     def finish_step(self, is_redone: bool) -> None:

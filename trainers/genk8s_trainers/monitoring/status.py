@@ -26,5 +26,5 @@ class WorkerStatus:
     evaluation_errors: dict[str, str]
     restarts: dict[str, int]
     checkpoint: dict[str, Any]
-    """A `checkpoints.saver.SaveStats`, with the failures of the whole run."""
+    """An `engine.saver.SaveStats`, with the failures of the whole run."""
     device_seconds: dict[str, float]

@@ -31,7 +31,10 @@ class Claim:
     world_size: int
     started: float
     held_since: float
-    """From when its devices count towards the run's time: the end of the attempt before, if a node lived on."""
+    """When its devices began to count towards the run's time.
+
+    If a node lived through the attempt before, that is the end of that attempt.
+    """
     config: dict[str, Any]
     code_version: str
     nonce: str
@@ -82,7 +85,7 @@ class Ending:
     """How a worker ended."""
 
     cause: Cause | None
-    """None if it only lost its peers, so that the cause is theirs to give."""
+    """None if the worker only lost its peers. Another worker then reports the cause."""
     failure: Failure | None = None
     is_users_mistake: bool = False
     is_fatal: bool = False

@@ -19,7 +19,7 @@ class Cause(StrEnum):
     ERROR = "error"
     SUPERSEDED = "superseded"
     LOST = "lost"
-    """Nobody was left to say."""
+    """Every node died, so no ending was recorded."""
     FORKED = "forked"
     IMPORTED = "imported"
 
@@ -35,6 +35,9 @@ RESTARTS = (*GRACEFUL, *FAULTS, *LOSSES)
 
 
 def most_severe(*causes: Cause | None) -> Cause | None:
-    """The cause to record when several are known: a fault outweighs an orderly stop. Of equals the first stands."""
+    """The cause to record when several are known.
+
+    A final cause outranks a fault, and a fault outranks an orderly stop. Of equal ones, the first is taken.
+    """
     known = [cause for cause in causes if cause]
     return max(known, key=lambda cause: 2 if cause in FINAL else 0 if cause in GRACEFUL else 1, default=None)

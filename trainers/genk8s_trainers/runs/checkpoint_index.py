@@ -133,7 +133,7 @@ class CheckpointIndex:
     def read_shard(self, manifest: Manifest, file: ShardFile) -> bytes:
         key = manifest.folder + file.name
         try:
-            # A second try tells damage in the store from damage on the way.
+            # Read twice, because the bytes may have been damaged on the way and not in the store.
             for _ in range(2):
                 if checksum(content := self._store.read(key)) == file.xxh3_128:
                     return content
@@ -142,10 +142,15 @@ class CheckpointIndex:
         raise DamagedError(f"{self._store.url}/{key} does not match its checksum.")
 
     def commit(self, manifest: Manifest) -> None:
-        """Call this once all shards are stored. A successor has then either been seen here, or will see the folder."""
+        """Write the manifest, once all shards are stored.
+
+        A later attempt cannot be missed. Either its claim is seen here, or it sees this folder and puts a tombstone in
+        the manifest's place.
+        """
         Attempt(self._store, manifest.attempt).check_current()
         key = manifest.folder + _MANIFEST
-        # The successor may have pruned its tombstone since.
+        # The name was taken. That is a later attempt's tombstone, which it may have pruned since, or else an earlier
+        # save of this step.
         if not self._store.create_json(key, manifest.to_json()) and self._store.read_json(key) in (_TOMBSTONE, None):
             raise SupersededError(f"A later attempt has taken over {self._store.url}, so this one stops.")
         if not self._has_marked:
@@ -198,7 +203,7 @@ class CheckpointIndex:
 
     def prune(self, keep_last: int, keep_trail: bool = False) -> None:
         for entry in surplus(self.entries(), keep_last, keep_trail):
-            # Deleting those before has taken time, in which a reader may have come.
+            # List the folder again, because a reader may have placed a hold while the others were being deleted.
             for fresh in self.folders(entry.folder):
                 if not fresh.is_held:
                     # The manifest goes first, so that a half-deleted checkpoint is not taken for a damaged one.

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 STORE_PATIENCE_SECONDS = 1800.0
 """How long a job that cannot reach its store holds on to its nodes."""
 MAX_LOSSES = 20
-"""A lost node is rarely the job's fault, but one that runs out of memory at the same place looks the same."""
+"""Lost nodes have a high limit of their own.
+
+A lost node is rarely the job's fault, but a pod that always runs out of memory looks the same.
+"""
 
 
 class GaveUpError(Genk8sError):

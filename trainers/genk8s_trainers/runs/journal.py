@@ -24,7 +24,7 @@ class Journal:
         with self._lines_lock:
             number = self._appended // _LINES_PER_PART
             self._parts.setdefault(number, []).append(line)
-            # While the store is away, memory matters more than old lines.
+            # While the store is down, the oldest lines are dropped so that memory stays bounded.
             self._parts.pop(number - _MOST_UNWRITTEN_PARTS, None)
             self._appended += 1
 

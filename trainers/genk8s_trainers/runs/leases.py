@@ -21,7 +21,7 @@ from urllib.parse import quote
 
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, AttemptRecord
-from genk8s_trainers.store import Store, open_store
+from genk8s_trainers.store import Store, is_remote, open_store
 from genk8s_trainers.store.records import read_all, read_record
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Lease:
 class Leases:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._place = ascii(store.url if is_remote(store.url) else str(Path(store.url).resolve()))
         self._silent: set[tuple[str, float]] = set()
 
     @contextlib.contextmanager
@@ -65,6 +66,7 @@ class Leases:
         renewing = threading.Thread(target=renew, name="lease", daemon=True)
         with _lock_file(key).open("x") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            print(self._place, end="", file=lock, flush=True)
             # A forked data loader would keep the lock after this process was killed.
             os.register_at_fork(after_in_child=lock.close)
             renewing.start()
@@ -89,7 +91,7 @@ class Leases:
         for key, lease in leases.items():
             if before is None or lease.since <= before:
                 hosts[key] = f" on {lease.host}"
-                if is_locked := _is_locked(key):
+                if is_locked := _is_locked(key, self._place):
                     raise self._refusal(hosts[key])
                 if is_locked is None:
                     watched[key] = lease.time, functools.partial(self._time_of_lease, key)
@@ -121,7 +123,7 @@ class Leases:
         """Remove the leases that killed jobs have left. Call it only once `job` has claimed the run."""
         keys = self._of_others(job)
         self._store.delete(keys)
-        for key in keys:
+        for key in (key for key in keys if _is_locked(key, self._place) is False):
             with contextlib.suppress(OSError):
                 _lock_file(key).unlink()
 
@@ -153,10 +155,12 @@ def _lock_file(key: str) -> Path:
     return Path(tempfile.gettempdir(), f"genk8s-lease-{Path(key).stem}")
 
 
-def _is_locked(key: str) -> bool | None:
-    """None if the lease was taken on another machine."""
+def _is_locked(key: str, place: str) -> bool | None:
+    """None if the lock cannot tell: the lease was taken on another machine, or came here with a copy of its run."""
     try:
         with _lock_file(key).open() as file:
+            if file.read() != place:
+                return None
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

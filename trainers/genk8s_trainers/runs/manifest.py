@@ -66,9 +66,9 @@ class Manifest:
     build_seed: int = dataclasses.field(kw_only=True)
     """The seed with which the model was first built. It outlasts a change of `train.seed`."""
     frozen: dict[str, str] | None = None
-    """For each frozen tensor its digest or, if it is in the group `model`, `stored` or `changing`. Not in version 1."""
+    """An `engine.frozen.Frozen`. Version 1 has none."""
     trouble_from: int | None = None
-    """The step whose weights gave the first of the latest series of skipped or outsized updates."""
+    """The step whose weights gave the first of the latest series of bad updates, or of changed settings."""
     is_first: bool = False
     """Whether it is the first that the run saved."""
 

@@ -6,7 +6,7 @@ from genk8s_trainers.runs.attempts import AttemptRecord, evaluation_failures_of
 from genk8s_trainers.runs.causes import COMPLETE, FAULTS, RESTARTS
 from genk8s_trainers.runs.goodput import goodput_of
 from genk8s_trainers.runs.run import Run
-from genk8s_trainers.runs.settings import changed_code, changes_between, stages
+from genk8s_trainers.runs.settings import LENGTH_KEYS, changed_code, changes_between, stages
 
 
 @dataclasses.dataclass
@@ -24,6 +24,8 @@ class PriorAttempts:
     """What this job's attempts have died of since the newest checkpoint."""
     changes: list[str]
     """How this attempt's settings and code differ from those that last trained."""
+    learns_otherwise: bool
+    """Whether any of those changes affects what the run learns, other than for how long."""
     restarts: dict[str, int]
     checkpoint_failures: int
     evaluation_failures: dict[str, int]
@@ -34,11 +36,13 @@ def prior_attempts_of(run: Run, attempt: int) -> PriorAttempts:
     *earlier, own = (record for record in run.attempts() if record.number <= attempt)
     newest, of_job = run.checkpoints.newest(), [record for record in earlier if record.claim.job == own.claim.job]
     faults = [record for record in of_job if record.cause in FAULTS and newest and record.number >= newest.attempt]
-    changes = []
+    changes, learns_otherwise = [], False
     for trained in stages(earlier, newest)[-1:]:
-        changes = [f"Changed setting: {change}" for change in changes_between(trained.settings, own.claim.config)]
+        settings = changes_between(trained.settings, own.claim.config)
+        changes = [f"Changed setting: {change}" for change in settings]
         if files := changed_code(trained.code, own.claim.code):
             changes.append(f"Changed code: {', '.join(files)}")
+        learns_otherwise = bool(files) or any(c.affects_training and c.key not in LENGTH_KEYS for c in settings)
     return PriorAttempts(
         held_since=own.claim.held_since,
         is_recovery=bool(earlier) and earlier[-1].claim.job == own.claim.job,
@@ -48,6 +52,7 @@ def prior_attempts_of(run: Run, attempt: int) -> PriorAttempts:
         evaluated_step=_evaluated_step(earlier, own),
         faults=[record.failure.message if record.failure else str(record.cause) for record in faults],
         changes=changes,
+        learns_otherwise=learns_otherwise,
         restarts={cause: sum(record.cause == cause for record in earlier) for cause in RESTARTS},
         checkpoint_failures=sum(record.progress.checkpoint_failures for record in earlier),
         evaluation_failures=evaluation_failures_of(earlier),

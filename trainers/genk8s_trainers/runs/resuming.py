@@ -6,10 +6,17 @@ from genk8s_trainers.runs.causes import COMPLETE
 from genk8s_trainers.runs.checkpoint_index import SAVED_MARKER
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.run import Run
-from genk8s_trainers.runs.settings import Change, changed_fixed_keys, changes_between, latest_settings, listed, stages
+from genk8s_trainers.runs.settings import (
+    LENGTH_KEYS,
+    Change,
+    changed_fixed_keys,
+    changes_between,
+    latest_settings,
+    listed,
+    stages,
+)
 
 _EXACT_KEYS = ("train.global_batch", "train.micro_batch")
-_LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
 def check_resumable(run: Run, family: str, config: Config, is_named: bool = True) -> None:
@@ -42,7 +49,7 @@ def check_resumable(run: Run, family: str, config: Config, is_named: bool = True
             f"{run.url} is at step {newest.step}, so it would never read {listed(unread)}. "
             "To begin from those weights, choose another --out."
         )
-    same_length = all(change.key not in (*_LENGTH_KEYS, "train.global_batch") for change in changes)
+    same_length = all(change.key not in (*LENGTH_KEYS, "train.global_batch") for change in changes)
     check_length(run, config, newest, config.train.steps or (newest.total_steps if same_length else None))
 
 
@@ -58,7 +65,7 @@ def check_length(run: Run, config: Config, saved: Manifest, total_steps: int | N
         return
     trained = stages(run.attempts(), saved)[-1].settings
     # A run that is cut short at its saved step, so as to finish it there, has no step left to train either.
-    changes = [c for c in changes_between(trained, config) if c.affects_training and c.key not in _LENGTH_KEYS]
+    changes = [c for c in changes_between(trained, config) if c.affects_training and c.key not in LENGTH_KEYS]
     if changes:
         limit = (
             "train.stop_at" if total_steps != saved.step else "train.steps" if config.train.steps else "train.epochs"
@@ -70,7 +77,7 @@ def check_length(run: Run, config: Config, saved: Manifest, total_steps: int | N
 
 
 def _is_extension(change: Change) -> bool:
-    return change.key in _LENGTH_KEYS and None not in (change.old, change.new) and change.new > change.old
+    return change.key in LENGTH_KEYS and None not in (change.old, change.new) and change.new > change.old
 
 
 def _check_is_new(run: Run) -> None:

@@ -14,6 +14,7 @@ from genk8s_trainers.runs.causes import COMPLETE, FAULTS, SEEDED
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.run import Run
 
+LENGTH_KEYS = ("train.steps", "train.epochs")
 _OPERATIONAL = (
     *("checkpoint.", "recovery.", "log.", "preview.", "eval.", "track.", "sample.", "lpips."),
     *("data.workers", "data.cache_gib", "data.prepare_in", "train.compile", "train.channels_last", "train.micro_batch"),

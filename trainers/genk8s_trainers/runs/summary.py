@@ -85,7 +85,7 @@ def _state(attempts: list[AttemptRecord], outcome: Outcome | None, newest: Manif
 
 
 def _first_failure(attempts: list[AttemptRecord]) -> Failure | None:
-    """The first of the latest series of failures: later ones tend to be its echoes, and older ones are past."""
+    """The first of the latest series of failures. Later ones usually follow from it, and earlier ones are over."""
     first = None
     for record in reversed(attempts):
         if first and not record.failure:

@@ -1,4 +1,4 @@
-"""A node's connection to the coordinator. Training goes on while it is down."""
+"""A node's connection to the rendezvous server. Training goes on while the server is down."""
 
 import asyncio
 import contextlib

@@ -1,6 +1,6 @@
-"""What nodes and their coordinator tell each other: lines of JSON, each of which gives the sender's whole state.
+"""The messages between nodes and the rendezvous server: lines of JSON, each with the sender's whole state.
 
-So a coordinator holds nothing that the nodes cannot tell its successor. An empty line is a heartbeat.
+So a server that is restarted learns everything from the nodes. An empty line is a heartbeat.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ class Member:
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """What the first member adds once it has claimed the attempt."""
+    """What the first member of a round announces once it has claimed the attempt."""
 
     attempt: int
     port: int
@@ -47,13 +47,17 @@ class Round:
     start: Start | None = None
     ending: Cause | None = None
 
+    @property
+    def world_size(self) -> int:
+        return sum(member.procs for member in self.members)
+
     def includes(self, node: str) -> bool:
         return any(member.node == node for member in self.members)
 
 
 @dataclasses.dataclass(frozen=True)
 class NodeState:
-    """From a node."""
+    """What a node tells the server about itself."""
 
     job: str
     member: Member
@@ -61,16 +65,16 @@ class NodeState:
     max_nodes: int
     silence_seconds: float
     round: Round | None = None
-    """The latest that it took part in, with what it knows of the start and the ending."""
+    """The latest round that it took part in, with what it knows of that round's start and ending."""
     is_busy: bool = False
-    """Its workers of that round may still run."""
+    """Whether its workers of that round may still be running."""
     is_leaving: bool = False
     outcome: Outcome | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class RendezvousState:
-    """From the coordinator."""
+    """What the server tells every node about the job."""
 
     round: Round | None = None
     outcome: Outcome | None = None

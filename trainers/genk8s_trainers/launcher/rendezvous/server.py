@@ -14,7 +14,7 @@ from genk8s_trainers.utils.formatting import counted
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-"""Messages are acted on at once; this is only for deadlines."""
+"""The server acts on each message at once. This tick only lets it notice deadlines."""
 
 
 class RendezvousServer:
@@ -53,7 +53,7 @@ class RendezvousServer:
                     self._log("%s is here; %s in all.", node, counted(len(self._connections), "node"))
         heartbeats.cancel()
         writer.transport.abort()
-        # A node is lost neither with an old connection, nor because this server is being stopped.
+        # A closed connection means a lost node, unless the node has connected again or this server is being stopped.
         is_stopping = (task := asyncio.current_task()) is not None and task.cancelling()
         if node and self._connections.get(node) is writer and not is_stopping:
             del self._connections[node]

@@ -1,4 +1,4 @@
-"""Who trains with whom: the coordinator's decisions, with no network and no clock of their own."""
+"""The server's decisions on who trains with whom. They use no network and no clock, so tests can drive them."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ class RoundPlanner:
     def __init__(self) -> None:
         self.outcome: Outcome | None = None
         self._kind: str | None = None
-        """That of the job's first attempt. Nodes of another kind never take over, however many they are."""
+        """The kind of node that made the job's first attempt. Nodes of another kind never take over from it."""
         self._round: Round | None = None
         self._nodes: dict[str, NodeState] = {}
         self._done: set[str] = set()
@@ -49,7 +49,7 @@ class RoundPlanner:
         return RendezvousState(self._round, self.outcome, has_begun=self._kind is not None)
 
     def _adopt(self, running: Round, deadline: float) -> None:
-        """Take over from an earlier coordinator without disturbing the workers. Members get time to reconnect."""
+        """Take over a running round from an earlier server. Its members get until `deadline` to connect again."""
         self._begin(running)
         self._awaited = {member.node: deadline for member in running.members if member.node not in self._nodes}
         for node_state in self._nodes.values():
@@ -73,6 +73,7 @@ class RoundPlanner:
                 self._done.add(node)
         members = {member.node for member in current.members}
         spares = [node_state for node_state in self._ready() if node_state.member.node not in members]
+        # A round that is not full ends when more nodes are ready, so that the next round can include them.
         if spares and len(members) < spares[0].max_nodes and self._may_close(len(members) + len(spares), spares, now):
             ending = most_severe(ending, Cause.RESIZED)
         # The next round waits for every member, so that it finds the checkpoint that this one leaves.
