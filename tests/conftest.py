@@ -64,3 +64,15 @@ def new_job(tmp_path):
 def location(request, tmp_path):
     """An unused place in each kind of store."""
     return str(tmp_path / "run") if request.param == "folder" else f"{request.getfixturevalue('bucket')}/runs/a"
+
+
+@pytest.fixture(scope="session")
+def painted(tmp_path_factory):
+    """A trained run that also keeps its first step. Tests may add evaluations to it, but nothing else."""
+    from tests.support.painter import PAINTER, write_images
+    from tests.support.training import train
+
+    folder = tmp_path_factory.mktemp("painted")
+    source = write_images(folder / "images", 100)
+    train(folder / "run", f"data.path={source}", "data.held_out=0.2", "checkpoint.keep_steps=1", family=PAINTER)
+    return folder / "run"

@@ -59,16 +59,16 @@ def test_a_stopped_pod_leaves_its_part_to_the_others(painted, bucket, proxy, tmp
     assert len({content for key, content in files_in(bucket).items() if key.startswith("part-")}) == 9
 
 
-def test_a_small_job_draws_what_the_desk_draws(painted, tmp_path):
+def test_a_small_job_draws_what_the_command_draws(painted, tmp_path):
     Sample(StoredModel(str(painted), 1, []), str(tmp_path / "meeting"), 3, str(tmp_path / "job"))()
     invoke("sample", painted, "--count", 3, "--step", 1, "--out", tmp_path / "desk")
-    at_the_desk = files_in(tmp_path / "desk")
-    assert files_in(tmp_path / "job") == at_the_desk
-    listed = json.loads(at_the_desk.pop(".genk8s-samples.json"))["files"]
-    assert list(listed) == sorted(at_the_desk)
+    at_the_command = files_in(tmp_path / "desk")
+    assert files_in(tmp_path / "job") == at_the_command
+    listed = json.loads(at_the_command.pop(".genk8s-samples.json"))["files"]
+    assert list(listed) == sorted(at_the_command)
 
 
-def test_jobs_and_the_desk_replace_each_others_draws_whole(painted, location, tmp_path):
+def test_jobs_and_the_command_replace_each_others_draws_whole(painted, location, tmp_path):
     def job(name, count):
         Sample(StoredModel(str(painted), None, ["sample.batch=2"]), str(tmp_path / name), count, location)()
 
@@ -144,7 +144,7 @@ def test_pods_agree_on_the_step_share_the_parts_and_clear_up(painted, location):
     assert not open_store(location).sizes("work/")
 
 
-def test_a_job_scores_as_the_desk_does_and_keeps_the_real_features(painted, bucket):
+def test_a_job_scores_as_the_command_does_and_keeps_the_real_features(painted, bucket):
     few = ["eval.count=12", "eval.batch=5"]
     report = Score(StoredModel(str(painted), None, few), f"{bucket}/meeting", f"{bucket}/features")()
     assert report["scores"] == json.loads(invoke("eval", painted, *few, "--json").stdout)["scores"]

@@ -13,7 +13,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.store import open_store
 from tests.support.programs import invoke
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[2] / "stored"
 RUN = STORED / "run-v1"
 
 

@@ -79,7 +79,10 @@ def test_a_run_of_100000_steps_gives_a_small_page_that_keeps_its_spike(tmp_path)
 
 @given(st.lists(st.none() | st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=20))
 def test_any_values_stay_inside_the_frame(values):
-    chart = curves.chart("loss", [list(enumerate(values)), []])
+    series = curves.Series()
+    for step, value in enumerate(values):
+        series.add(step, value)
+    chart = curves.chart("loss", [series, curves.Series()])
     points = [tuple(map(float, point.split(","))) for line in chart.lines for point in line.band.split()]
     assert len(points) == 2 * sum(value is not None for value in values)
     assert all(curves.LEFT <= x <= curves.RIGHT and curves.TOP <= y <= curves.BOTTOM for x, y in points)

@@ -143,7 +143,7 @@ def test_a_run_carries_a_small_tokenizer_and_refuses_another(tmp_path):
     with pytest.raises(UserError, match="did not make these codes"):
         samples("run", "tokenizer.path=other.pt")
     with pytest.raises(UserError, match="another tokenizer"):
-        train_on("other", "data.allow_change=true")
+        train_on("other", "data.allow_change=true", "train.steps=9")
     assert prepare("in", "again", "tokenizer.path=run").fingerprint == Run("run").checkpoints.good()[0].data_fingerprint
 
 

@@ -52,8 +52,10 @@ def test_six_updates_match_the_original_with_and_without_accumulation(micro_batc
 def test_the_main_presets_guard_sees_a_spike(scale, spikes):
     model = random_model()
     updater = Updater(model, lambda *_: True, FAMILY.resolve("main"))
-    (scale * model(torch.randint(20, (4, 16)), torch.randint(3, (4,)))).backward()
-    updater.apply(100, 1e-3)
+    for step, factor in enumerate([1.0, 1.0, scale], 98):
+        model.zero_grad()
+        (factor * model(torch.randint(20, (4, 16)), torch.randint(3, (4,)))).backward()
+        updater.apply(step, 1e-3)
     assert updater.skipped()["spike"] == spikes
 
 
