@@ -71,7 +71,8 @@ def _section(node: Any, values: dict[str, Any], lines: list[str], prefix: str, r
 
 
 def _comment_above(lines: list[str], line: int) -> tuple[str, dict[str, Any]]:
-    """Its words, and the rules of its `@schema` line: a name from types.yaml, or JSON Schema that may `$ref` one."""
+    """Read a value's description and its `@schema` rules: a name from types.yaml, or JSON Schema that may `$ref` one.
+    """
     words: list[str] = []
     rules: dict[str, Any] = {}
     while line and (text := lines[line - 1].strip()).startswith("# "):
@@ -89,7 +90,7 @@ def _example(kind: str) -> str:
     image, out = f"registry.example.com/team/genk8s-randar:{__version__}", "s3://my-bucket/runs/example"
     data = "data.path=s3://my-bucket/data/imagenet-llamagen-adm-256_codes"
     app = train(data, family="randar", nodes="2:4", gpus=8, name="example", image=image, out=out)
-    # No cluster's defaults may enter an example.
+    # The examples must not depend on the defaults of whichever cluster this machine can reach.
     with mock.patch.dict(os.environ, {"KUBECONFIG": os.devnull}, clear=True):
         submission = Genk8sScheduler("example").submit_dryrun(app, {"kind": kind, "secrets": ["s3-keys"]}).request
     command = (

@@ -38,7 +38,7 @@ def rate(metric: str, selector: str = ONE) -> str:
 
 
 def over_ranks(metric: str) -> dict[str, str]:
-    """Three lines, however many ranks there are."""
+    """Summarise a metric in three lines, so that the panel stays readable with any number of ranks."""
     series = f"{metric}{{{ONE}}}"
     return {"highest rank": f"max({series})", "median": f"quantile(0.5, {series})", "lowest rank": f"min({series})"}
 

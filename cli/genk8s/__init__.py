@@ -1,1 +1,1 @@
-"""What runs at the desk: the command, the TorchX component and scheduler, and the cluster client."""
+"""The client: the `genk8s` command, the TorchX component and scheduler, and access to the cluster."""

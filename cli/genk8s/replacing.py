@@ -11,14 +11,14 @@ from genk8s_trainers.inputs import split_url
 from genk8s_trainers.store import MissingKeyError, Store, is_remote, open_store
 
 _SEAL = b"<!-- genk8s report "
-# Reports were once written without a seal, and are known by their head.
+# Older reports have no checksum, so they are recognised by their first lines.
 _UNSEALED_REPORT = re.compile(rb"<!doctype html>.{,400}default-src 'none'.{,200}<title>[^<]* - genk8s</title>", re.S)
 _LARGEST_HEADER_BYTES = 100_000_000
 """The limit of the safetensors format."""
 
 
 def locate(out: str) -> tuple[Store, str]:
-    """The store around a file, and the file's name in it."""
+    """Split a file's location into the store that holds it and its name there."""
     if is_remote(out):
         return split_url(out)
     path = Path(open_store(out).url)
@@ -26,7 +26,11 @@ def locate(out: str) -> tuple[Store, str]:
 
 
 def exists(store: Store, name: str) -> bool:
-    """A listing would miss another spelling on a file system that ignores case, and a read a link to nothing."""
+    """Whether the name is taken.
+
+    A listing alone would miss another spelling on a case-insensitive file system, and a read alone would miss a
+    dangling link.
+    """
     try:
         store.read_range(name, 0, 1)
     except MissingKeyError:
@@ -35,7 +39,7 @@ def exists(store: Store, name: str) -> bool:
 
 
 def sealed(page: bytes) -> bytes:
-    """The page with its checksum in a last comment, by which a later report knows that nobody has edited it."""
+    """Append the page's checksum as a comment, so that a later `report` can tell that nobody has edited the file."""
     return page + _SEAL + xxhash.xxh3_128_hexdigest(page).encode() + b" -->\n"
 
 

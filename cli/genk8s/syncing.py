@@ -47,7 +47,7 @@ def fetch_tensorboard(run: Run, folder: Path) -> int:
 
 
 def _put(path: Path, content: bytes) -> None:
-    """What a tracker stored never changes, so a file with other content is not from an earlier sync of this run."""
+    """Write a file unless it exists. Trackers' files never change, so one with other content is not ours to replace."""
     if not os.path.lexists(path):
         open_store(str(path.parent)).write(path.name, content)
     elif path.read_bytes() != content:
@@ -55,11 +55,11 @@ def _put(path: Path, content: bytes) -> None:
 
 
 def send_to_wandb(run: Run, segments: list[str], scratch: Path) -> None:
-    """One at a time, in order, noting each in the run, so that none is sent twice."""
+    """Upload the segments in order, and record each in the run so that none is sent twice."""
     for segment in segments:
         folder = unpack_wandb(run, segment, scratch)
         subprocess.run([sys.executable, "-P", "-m", "wandb", "sync", str(folder)], cwd=scratch, check=False)
-        # The client may exit 0 after a failure, and leaves this mark only after a success.
+        # `wandb sync` may exit 0 after a failure, but it leaves this marker file only after a success.
         if not any(folder.glob("*.wandb.synced")):
             raise Genk8sError(f"W&B did not take segment {segment}; see above. Check `wandb login` and sync again.")
         run.store.write(_SYNCED + segment, b"")

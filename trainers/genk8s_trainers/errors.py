@@ -16,7 +16,7 @@ class Genk8sError(Exception):
 
 
 class UserError(Genk8sError):
-    """A mistake that no retry can mend. The message gives the cause and the fix, in one or two lines."""
+    """A mistake that no retry can fix. The message gives the cause and the fix, in one or two lines."""
 
     exit_code = 2
 

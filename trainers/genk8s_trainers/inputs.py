@@ -64,7 +64,7 @@ def check_inputs(config: Config, run: Run | None = None) -> None:
 
 
 def check_first_weights(location: str, step: int | None) -> None:
-    """A run must have the step, which its list of checkpoints tells without torch."""
+    """If `location` is a run, check that it has the step. This reads only its index, so the client needs no torch."""
     if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location)).exists():
         checkpoint_at(run, step)
 
@@ -127,7 +127,7 @@ def _download(store: "S3Store", keys: list[str], folder: Path) -> None:
 
 
 def split_url(url: str, retry_seconds: float = CLIENT_RETRY_SECONDS) -> tuple["S3Store", str]:
-    """The store around a URL, and the name in it of the object or folder; empty for a whole bucket."""
+    """Split a URL into its parent's store and its last part, which is empty for a whole bucket."""
     url = open_store(url).url
     parent, _, name = url.rpartition("/") if url.count("/") > 2 else (url, "", "")
     return cast("S3Store", open_store(parent, retry_seconds)), name

@@ -35,7 +35,7 @@ RULES = {
         r"|(?:cache|config|hash|image|label|object|partition|primary|public|s3_object|sort|text)_keys?(?:_\d+)?"
         r"|(?:bos|cls|eos|mask|max|pad|sep|unk)_token)$"
     ),
-    # Switches, small numbers, paths and a tokenizer's <special> tokens.
+    # These are switches, small numbers, paths and a tokenizer's <special> tokens.
     "harmlessValue": (
         r"^(?:(?i:|true|false|yes|no|on|off|none|null|auto)|\d{1,3}|<[\w|/]{1,20}>|\[[A-Z]{1,12}\]"
         r"|(?:~|\.\.?|/[a-z][-a-z0-9_.]+|/Users|/Volumes)(?:/[^\n]*)?|[\w./-]+\.(?:json|pem|txt|ya?ml))$"
@@ -53,7 +53,7 @@ _TOKEN = (
     r"|pypi-Ag[\w-]{30,}|npm_[A-Za-z0-9]{30,}|eyJ[\w-]{8,512}\.eyJ[\w-]{8,}\.[\w-]{8,}"
     r"|hooks\.slack\.com/services/[\w/]{20,})"
 )
-# In each, the group is the secret. None takes in a double quote or a backslash, so that JSON stays valid.
+# The first group of each pattern is the secret. None matches a double quote or a backslash, so masked JSON stays valid.
 SHAPES = [
     # A password may hold "@" or "/", but digits and then "/" are a port.
     r"""://[^\s/:"\\\[]{0,256}:([^\s/"\\]{1,999}|\d{0,99}[^\d\s/"\\@][^\s"\\@]{0,256}|/[^\s"\\@]{1,256})@""",
@@ -90,7 +90,7 @@ _PUBLIC = re.compile(r"AWS_(DEFAULT_)?REGION|AWS_ENDPOINT_URL\w*")
 
 
 def mask(text: str) -> str:
-    """Without the secrets of this process's environment, and without whatever has the shape of a secret."""
+    """Replace the secrets in this process's environment, and anything that looks like a secret, with `MASK`."""
     if "PRIVATE KEY" in text:
         text = _KEY_BLOCK.sub(rf"\1{MASK}", text)
     # All are found before any is replaced, as one may overlap another.
@@ -164,10 +164,10 @@ def line_of_secret(text: str) -> int | None:
 
 
 def _by_context(text: str) -> Iterator[re.Match[str]]:
-    """The secrets that what stands before them gives away."""
+    """Find the secrets that are recognised by the text before them, such as `password=` or `Bearer`."""
     for shape in _CONTEXTS:
         yield from shape.finditer(text)
-    # This first look is ten times faster.
+    # This pre-check is ten times faster than the full pattern.
     if _MAYBE_ASSIGNMENT.search(text.lower()):
         yield from _ASSIGNMENT.finditer(text)
 
@@ -188,7 +188,11 @@ def _is_named_secret(name: str, value: str) -> bool:
 
 
 def _is_credential_setting(key: str, value: str) -> bool:
-    """Among a model's settings, a key is mostly that of a dictionary, and a token that of a vocabulary."""
+    """Whether a setting is a credential.
+
+    This is stricter than for variables, as in a model's settings `key` usually means a dictionary key and `token` a
+    vocabulary token.
+    """
     if not _is_named_secret(key, value):
         return False
     is_token = key.lower().endswith("token") and not re.fullmatch(r"[A-Za-z_]{0,15}|.{0,7}|<.*>", value)
@@ -196,7 +200,7 @@ def _is_credential_setting(key: str, value: str) -> bool:
 
 
 def _looks_random(value: str) -> bool:
-    """A long run in both cases, over a third of which is not words. Hashes, ids and run names have none."""
+    """Whether the value has a long mixed-case run of which over a third is not words. Hashes and ids have none."""
     if not _RULES["opaqueValue"].search(value) or _RULES["harmlessValue"].search(value):
         return False
     runs = (run for run in _RULES["run"].findall(value) if run not in (run.lower(), run.upper()))
@@ -204,7 +208,7 @@ def _looks_random(value: str) -> bool:
 
 
 def _own_credentials() -> list[str]:
-    """Those of the environment that are too odd to turn up in other text by chance."""
+    """The credentials in the environment that are too unusual to appear in other text by chance."""
     values = (value.strip() for name, value in os.environ.items() if _is_own_credential(name, value))
     return [value for value in values if len(value) >= (16 if value.isalpha() or value.isdecimal() else 8)]
 
@@ -215,7 +219,7 @@ def _is_own_credential(name: str, value: str) -> bool:
 
 
 def _is_id(name: str) -> bool:
-    """An access key's id may be just a user's name, which buckets and paths also bear."""
+    """Whether the variable is an access key's id. That may be a plain user name, which also appears in paths."""
     return name.upper().endswith("KEY_ID")
 
 

@@ -1,4 +1,4 @@
-"""One namespace of a cluster. Objects are plain dictionaries, and a refusal is explained in a line."""
+"""A client for one namespace of a cluster. Objects are plain dictionaries, and API errors become one-line messages."""
 
 import dataclasses
 import json
@@ -49,7 +49,7 @@ NODE = Resource("v1", "Node", "nodes", namespaced=False)
 _ACCESS_REVIEW = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews", False)
 
 WORKLOADS = {"pytorchjob": PYTORCH_JOB, "job": JOB, "trainjob": TRAIN_JOB}
-"""By the value of `--kind`."""
+"""The resource that each value of `--kind` stands for."""
 JOB_PARTS = (*WORKLOADS.values(), TRAINING_RUNTIME, SERVICE, NETWORK_POLICY)
 """Every kind of object that a submission creates."""
 
@@ -80,7 +80,7 @@ class Cluster:
         check_namespace(self.namespace)
 
     def get(self, resource: Resource, name: str) -> KubeObject | None:
-        """None if there is no such object, or no such kind."""
+        """Return the object, or None if it does not exist or its kind is not installed."""
         return self._unless_missing("GET", self.path(resource, name))
 
     def find(self, resource: Resource, labels: str = "", fields: str = "") -> list[KubeObject]:
@@ -105,7 +105,7 @@ class Cluster:
         return self._json("PATCH", self.path(resource, name), body=change)
 
     def delete(self, resource: Resource, name: str, propagation: str = "Background") -> None:
-        """Remove an object and what it owns. A missing one is passed over."""
+        """Remove an object and what it owns. It is not an error if the object is already gone."""
         self._unless_missing("DELETE", self.path(resource, name), {"propagationPolicy": propagation})
 
     def serves(self, resource: Resource) -> bool:
@@ -242,7 +242,7 @@ def _connect(context: str | None) -> tuple[Any, str]:
         place = os.environ.get("KUBECONFIG") or "~/.kube/config"
         raise NoClusterError(f"There is no kubeconfig at {place}. Set KUBECONFIG to your cluster's file.")
 
-    # Slow to import, and most commands never need it.
+    # The kubernetes package is slow to import, and most commands never need it.
     from kubernetes import client, config
 
     settings = client.Configuration()

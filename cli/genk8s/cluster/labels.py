@@ -5,19 +5,19 @@ import reprlib
 
 from genk8s_trainers.errors import UserError
 
-# Labels, on every object and pod of a job.
+# These labels are on every object and pod of a job.
 JOB = "genk8s.io/job"
 ROLE = "genk8s.io/role"
 WORKER, RENDEZVOUS = "worker", "rendezvous"
 
-# Annotations, on the workload: the PyTorchJob, Job or TrainJob that has the job's name.
+# These annotations are on the workload: the PyTorchJob, Job or TrainJob that has the job's name.
 TASK = "genk8s.io/task"
 """`train`, `prepare`, `sample` or `eval`; missing on a TorchX app that is not ours."""
 FAMILY = "genk8s.io/family"
 RUN = "genk8s.io/run"
-"""Only on a job that trains."""
+"""The run's location. Only a training job has it."""
 NODES = "genk8s.io/nodes"
-"""Always MIN:MAX."""
+"""The allowed number of nodes, written as MIN:MAX even for a job of fixed size."""
 JOB_ID = "genk8s.io/job-id"
 
 QUEUE = "kueue.x-k8s.io/queue-name"
@@ -29,14 +29,14 @@ DEFAULTS_CONFIG_MAP = "genk8s-defaults"
 METRICS_PORT_NAME = "metrics"
 RENDEZVOUS_PORT = 29400
 
-# By kind of job. Ours is always the first container of a pod.
+# The name that each kind of job gives the training container, which is the first in its pod template.
 WORKER_CONTAINER = {"pytorchjob": "pytorch", "job": "pytorch", "trainjob": "node"}
 INDEX_LABEL = {
     "pytorchjob": "training.kubeflow.org/replica-index",
     "job": "batch.kubernetes.io/job-completion-index",
     "trainjob": "batch.kubernetes.io/job-completion-index",
 }
-# What is left of 63 characters by `-worker-999` and by `-node-0-999-abcde`.
+# A pod's host name may have 63 characters, including a suffix such as `-worker-999` or `-node-0-999-abcde`.
 LONGEST_NAME = {"pytorchjob": 52, "job": 52, "trainjob": 46}
 MOST_NODES = 1000
 

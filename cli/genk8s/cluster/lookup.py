@@ -1,4 +1,4 @@
-"""From a job's name to its workload and its run."""
+"""Look up a job's workload and run by the job's name."""
 
 import contextlib
 from pathlib import Path
@@ -44,7 +44,7 @@ def find_run(location: str, namespace: str | None = None, context: str | None = 
         raise UserError(
             f"There is no folder {location}, and no job of that name could be looked up.\n{error}"
         ) from None
-    # A cancelled job is gone, but its run is still where the name puts it.
+    # A cancelled job is gone from the cluster, but its run may still be at the default location for its name.
     bucket = defaults.get("data", {}).get("bucket")
     return default_run(bucket, location) if bucket else location
 
@@ -54,7 +54,7 @@ def default_run(bucket: str, name: str) -> str:
 
 
 def job_names(namespace: str | None, context: str | None) -> list[str]:
-    """For shell completion, which has nowhere to show an error."""
+    """List job names for shell completion. Errors are ignored, because completion has nowhere to show them."""
     with contextlib.suppress(Genk8sError):
         return sorted(item["metadata"]["name"] for item in workloads(Cluster(namespace, context, _LOOKUP_SECONDS)))
     return []

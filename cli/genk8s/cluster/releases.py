@@ -14,7 +14,7 @@ JOB_CHART = "genk8s-job"
 def forget_release(cluster: Cluster, name: str, job_id: str | None = None) -> None:
     """Remove the records, so that the name can be installed again. Those of any other chart are left alone."""
     for resource in (SECRET, CONFIG_MAP):
-        # Helm keeps them in one of the two, and the user may have access to only that one.
+        # Helm keeps its records in either Secrets or ConfigMaps, and the user may have access to only one kind.
         with contextlib.suppress(RefusedError):
             for record in cluster.find(resource, f"owner=helm,name={name}"):
                 release = _decode(record)

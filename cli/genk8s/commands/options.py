@@ -53,7 +53,7 @@ def open_run(location: str, namespace: str | None = None, context: str | None = 
 
 
 def needs_training_extra() -> None:
-    """For commands that compute: the light client lacks these."""
+    """Raise `UserError` unless the `train` extra is installed. The client alone comes without it."""
     for module in ("torch", "numpy", "safetensors", "prometheus_client"):
         if importlib.util.find_spec(module) is None:
             raise missing_extra(module, "train")

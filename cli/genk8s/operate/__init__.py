@@ -1,1 +1,1 @@
-"""Watching and steering the jobs on a cluster."""
+"""Watching and controlling the jobs on a cluster."""

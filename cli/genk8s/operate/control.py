@@ -39,7 +39,7 @@ def scale(cluster: Cluster, job: Job, size: int) -> None:
 
 
 def suspend(cluster: Cluster, job: Job) -> None:
-    """Returns when the workers have saved and left."""
+    """Suspend the job, and return once its workers have saved and exited."""
     _check_is_live(job)
     _hold(cluster, job, True)
     _await_workers(cluster, job.name)
@@ -53,12 +53,12 @@ def resume(cluster: Cluster, job: Job) -> None:
 
 
 def cancel(cluster: Cluster, name: str) -> Job | None:
-    """Returns when nothing is left. None if an earlier cancel had already removed the workload."""
+    """Remove the job and wait until all its objects are gone. Return None if an earlier cancel removed the workload."""
     job = get_job(cluster, name)
     if job is None and not (labels.is_job_name(name) and _parts(cluster, name)):
         raise no_such_job(cluster, name)
     if job:
-        # In the foreground the job stays, and keeps its name, until its pods have saved.
+        # Foreground deletion keeps the workload until its pods have saved, so no new job can take the name meanwhile.
         cluster.delete(WORKLOADS[job.kind], name, "Foreground")
     _await_workers(cluster, name)
     for part in _parts(cluster, name):

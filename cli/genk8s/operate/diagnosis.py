@@ -10,7 +10,7 @@ from genk8s.operate.job_snapshot import RECENT_SECONDS, JobSnapshot, pod_makers
 from genk8s_trainers.utils.formatting import counted
 
 _OPERATOR_SECONDS = 10.0
-"""A controller that runs has answered a new object by then."""
+"""A running controller reacts to a new object within this time."""
 _STUCK_SECONDS = 30.0
 _OPERATORS = {
     "pytorchjob": "Ask the administrator to start the Kubeflow training operator, or submit with --kind job.",
@@ -32,7 +32,10 @@ def why_queued(snapshot: JobSnapshot) -> str:
 
 
 def why_waiting(snapshot: JobSnapshot, last_well: float) -> str | None:
-    """What keeps the job from running at its full size. It has got over the deaths before the time `last_well`."""
+    """Explain what keeps the job from running at its full size.
+
+    Pod failures before the time `last_well` are ignored, because the job has recovered from them.
+    """
     live = [pod for pod in snapshot.workers if not (pod.has_ended or pod.termination or pod.is_deleted)]
     done = sum(pod.has_succeeded for pod in snapshot.workers)
     absent = snapshot.job.size - len(live) - done
@@ -52,7 +55,7 @@ def why_leaving(snapshot: JobSnapshot) -> str | None:
 
 
 def why_died(pods: list[Pod]) -> str | None:
-    """What the pods say, which is more than the job's own condition does."""
+    """Explain a failure from the pods' own status, which says more than the job's condition does."""
     return out_of_memory(pods) or next(filter(None, map(_death, reversed(pods))), None)
 
 
@@ -103,7 +106,7 @@ def _unscheduled(snapshot: JobSnapshot, live: list[Pod]) -> str | None:
 def _latest_death(snapshot: JobSnapshot, seconds: float) -> str | None:
     if reason := why_died([pod for pod in snapshot.workers if pod.seconds_unchanged < seconds]):
         return reason
-    # The PyTorchJob's operator removes a pod that died at once, and leaves only this.
+    # The training operator deletes a failed pod at once, so this event is all that is left of it.
     event = snapshot.latest_event([snapshot.job.name], "ExitedWithCode", seconds=seconds)
     exited = re.search(r"([^. ]+) exited with code (\d+)", event or "")
     if not exited or int(exited[2]) in (0, _LEFT):
@@ -123,7 +126,10 @@ def out_of_memory(pods: list[Pod]) -> str | None:
 
 
 def with_memory_advice(snapshot: JobSnapshot, reason: str) -> str:
-    """Whether the kubelet, the launcher or torch said it, only the desk knows the limit and the flags."""
+    """Add the fix to an out-of-memory message.
+
+    The pods cannot, because only the client knows their limit and the flags.
+    """
     if "CUDA out of memory" in reason:
         return f"{reason} Submit it again with a lower train.micro_batch."
     if "out of memory" not in reason:
@@ -141,7 +147,7 @@ def _death(pod: Pod) -> str | None:
         return None
     if ended["exitCode"] == _KILLED:
         return f"Pod {pod.name} {_WAS_KILLED}"
-    # The launcher's own message is two lines at most; the end of a traceback or a log says the most.
+    # Two lines hold all of a launcher's message, and the most telling part of a traceback or a log.
     last_words = " ".join(ended.get("message", "").strip().splitlines()[-2:])
     return f"Pod {pod.name} exited with code {ended['exitCode']}" + (f": {_quote(last_words)}." if last_words else ".")
 

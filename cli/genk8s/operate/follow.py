@@ -75,7 +75,7 @@ def _fall_back(cluster: Cluster, job: Job, rank: int | None, tail: int | None) -
 
 
 def _print(lines: Iterable[str], tail: int | None) -> bool:
-    """Whether there were any."""
+    """Print the lines, or only the last `tail` of them, and return whether there were any."""
     line = None
     for line in lines if tail is None else deque(lines, tail):
         print(printable(line), flush=True)

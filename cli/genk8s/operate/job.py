@@ -137,7 +137,7 @@ class Pod(_Object):
 
     @property
     def has_succeeded(self) -> bool:
-        """The phase follows the container's end by a second or two."""
+        """The exit code counts too, because the pod's phase lags a second or two behind its container."""
         return self.phase == "Succeeded" or (self.termination or {}).get("exitCode") == 0
 
     @property
@@ -147,7 +147,7 @@ class Pod(_Object):
 
     @property
     def seconds_overdue(self) -> float:
-        """How long it has outstayed its grace period."""
+        """Seconds for which a deleted pod has outlived its grace period."""
         return max(0.0, seconds_since(self.manifest["metadata"]["deletionTimestamp"])) if self.is_deleted else 0.0
 
     @property
@@ -157,7 +157,7 @@ class Pod(_Object):
 
     @property
     def container(self) -> KubeObject:
-        """Ours. A service mesh may put its own before it."""
+        """The training container. It is found by name, because a service mesh may insert a sidecar before it."""
         containers: list[KubeObject] = self.manifest["spec"]["containers"]
         return next((one for one in containers if one["name"] in labels.WORKER_CONTAINER.values()), containers[0])
 
@@ -176,7 +176,7 @@ class Pod(_Object):
 
     @property
     def termination(self) -> KubeObject | None:
-        """How the container ended, unless it runs again."""
+        """How the container last ended, or None while it is running."""
         state, before = (self.container_status.get(key, {}) for key in ("state", "lastState"))
         return None if "running" in state else state.get("terminated") or before.get("terminated")
 
@@ -205,5 +205,5 @@ def no_such_job(cluster: Cluster, name: str) -> UserError:
 
 
 def find_pods(cluster: Cluster, job: str | None, role: str | None = None) -> list[Pod]:
-    """The oldest first."""
+    """Return the pods of one job or of all jobs, oldest first."""
     return sorted(map(Pod, cluster.find(POD, labels.selector(job, role))), key=lambda pod: (pod.created, pod.index))

@@ -1,4 +1,4 @@
-"""All that the cluster can tell of a job at one moment."""
+"""A job with its pods, events and queue admission, as the cluster reports them at one moment."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ from genk8s.cluster.client import EVENT, Cluster, KubeObject, RefusedError, Reso
 from genk8s.operate.job import Admission, Job, Pod, find_pods, seconds_since
 
 RECENT_SECONDS = 1200.0
-"""Longer than a controller's longest pause between tries, so trouble that is older has passed."""
+"""This exceeds a controller's longest back-off, so a problem with no newer event has been resolved."""
 _KUEUE_VERSIONS = [Resource(f"kueue.x-k8s.io/{version}", "Workload", "workloads") for version in ("v1beta2", "v1beta1")]
 
 
@@ -19,7 +19,7 @@ class JobSnapshot:
     job: Job
     pods: list[Pod]
     events: list[KubeObject]
-    """About the job's objects and pods, the oldest first."""
+    """The events about the job's objects and pods, oldest first."""
     admission: Admission | None = None
 
     @property
@@ -32,7 +32,10 @@ class JobSnapshot:
 
     @property
     def memory_limit(self) -> str | None:
-        """A PyTorchJob's pod is gone as soon as it has died, so its template must tell."""
+        """The workers' memory limit.
+
+        A PyTorchJob's failed pods are deleted at once, so its template is the fallback.
+        """
         replicas = self.job.manifest["spec"].get("pytorchReplicaSpecs", {})
         pods = [*self.workers, *(Pod(replica["template"]) for replica in replicas.values())]
         return next((pod.limit("memory") for pod in pods), None)
@@ -44,13 +47,13 @@ class JobSnapshot:
 
 
 def observe(cluster: Cluster, jobs: Sequence[Job]) -> list[JobSnapshot]:
-    """The number of requests does not grow with the number of jobs."""
+    """Take a snapshot of each job, with a number of requests that does not grow with the number of jobs."""
     pods: dict[str, list[Pod]] = defaultdict(list)
     for pod in find_pods(cluster, jobs[0].name if len(jobs) == 1 else None):
         pods[pod.labels[labels.JOB]].append(pod)
     events: dict[str, list[KubeObject]] = defaultdict(list)
     admissions: dict[str, Admission] = {}
-    # These only add detail, so a role may lack them.
+    # Events and admissions only add detail, so it is no error if the user may not list them.
     with contextlib.suppress(RefusedError):
         for fields in ("type=Warning", "reason=ExitedWithCode", "reason=Killing"):
             for event in cluster.find(EVENT, fields=fields):
@@ -64,7 +67,7 @@ def observe(cluster: Cluster, jobs: Sequence[Job]) -> list[JobSnapshot]:
 
 
 def find_admissions(cluster: Cluster) -> dict[str, Admission]:
-    """By the uid of the job that each admits."""
+    """Return Kueue's Workloads, keyed by the uid of the job that each one admits."""
     found = next(filter(None, map(cluster.find, _KUEUE_VERSIONS)), [])
     return {owner["uid"]: Admission(item) for item in found for owner in item["metadata"].get("ownerReferences", [])}
 
@@ -75,7 +78,7 @@ def pod_makers(job: Job) -> list[str]:
 
 
 def _own(events: dict[str, list[KubeObject]], job: Job, pods: list[Pod]) -> list[KubeObject]:
-    """Events outlive their objects, and an earlier job or pod may have had the same name."""
+    """Select this job's events. Events outlive their objects, and an earlier job or pod may have had the same name."""
     began = job.manifest["metadata"]["creationTimestamp"]
     own = [event for name in (*pod_makers(job), labels.rendezvous_name(job.name)) for event in events[name]]
     gone = (f"{job.name}-worker-{index}" for index in range(job.size_range[1]))

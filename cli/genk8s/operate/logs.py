@@ -32,7 +32,7 @@ _RANK = re.compile(r"\[rank (\d+)\] ")
 
 
 def stored_lines(run: Run, rank: int | None) -> Iterator[str]:
-    """Attempt by attempt."""
+    """Yield the run's stored log one attempt after another, with the ranks of each merged by time."""
     for attempt in run.attempts():
         ranks = [one for one in range(attempt.claim.world_size) if rank in (None, one)]
         logs = read_all(Attempt(run.store, attempt.number).logs, ranks)
@@ -40,7 +40,7 @@ def stored_lines(run: Run, rank: int | None) -> Iterator[str]:
 
 
 def merge_by_clock(logs: dict[int, list[str]]) -> Iterator[str]:
-    """Stored lines have a time of day at most. One without stays behind the line before it."""
+    """Merge the ranks' logs by each line's time of day. A line without a time stays after the line before it."""
     clocks = (_clock(line) for lines in logs.values() for line in lines)
     start = next((clock for clock in clocks if clock is not None), 0)
 
@@ -48,7 +48,8 @@ def merge_by_clock(logs: dict[int, list[str]]) -> Iterator[str]:
         latest, place = start, -math.inf
         for line in map(LineMasker(), logs[rank]):
             if (clock := _clock(line)) is not None:
-                # Past midnight the clock falls by most of a day, and between threads or nodes by seconds.
+                # A step back of up to an hour is skew between threads or nodes. A larger one means that midnight has
+                # passed.
                 place = latest = latest + (clock - latest + _HOUR) % _DAY - _HOUR
             yield place, f"[rank {rank}] {line}"
 
@@ -76,7 +77,7 @@ def _shown(pod: Pod, line: Line, rank: int | None) -> str | None:
 
 
 def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None = None) -> Iterator[str]:
-    """The lines of each pod that the job has or gets, until it has ended or is gone. Says why while none come."""
+    """Yield the lines of the job's present and future pods until it ends. While it waits, the reason goes to stderr."""
     lines: queue.Queue[str | RefusedError] = queue.Queue(_MOST_WAITING_LINES)
     streams: dict[str, _Stream] = {}
     said, is_first_look = None, True
@@ -116,7 +117,7 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
 
 
 class _Stream:
-    """Follows one pod. A proxy may cut the connection at any time, so it goes on from the last line that came."""
+    """Follows one pod's log. A proxy may cut the connection at any time, so it reconnects from the last line read."""
 
     def __init__(
         self, cluster: Cluster, rank: int | None, lines: "queue.Queue[str | RefusedError]", tail: int | None
@@ -125,7 +126,7 @@ class _Stream:
         self._thread: threading.Thread | None = None
         self._second: str | None = None
         self._seen: Counter[Line] = Counter()
-        """The lines of the latest second, which is as finely as the API lets a reader go on."""
+        """The lines read in the latest second. The API resumes only at whole seconds, so it sends these again."""
         self._is_complete = False
 
     @property

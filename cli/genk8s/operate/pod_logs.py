@@ -14,14 +14,14 @@ _NOT_STARTED, _GONE = 400, 404
 
 class Line(NamedTuple):
     time: str
-    """RFC 3339 with nine decimals, which sorts as text."""
+    """An RFC 3339 timestamp with nine decimals, so that it sorts correctly as text."""
     text: str
 
 
 def read_log(
     cluster: Cluster, pod: Pod, tail: int | None = None, since: str | None = None, follow: bool = False
 ) -> Iterator[Line]:
-    """The lines so far and, to `follow`, those to come. It ends early if the pod goes or the connection breaks."""
+    """Yield the pod's log and, with `follow`, its new lines. It ends early if the pod goes or the connection breaks."""
     from urllib3.exceptions import HTTPError
 
     query = {"container": pod.container["name"], "timestamps": "true", "follow": "true" if follow else None}

@@ -1,4 +1,4 @@
-"""How far a job has trained: from its run or, where the desk cannot read that, from its pods' logs."""
+"""How far a job has trained, read from its run or, if the client cannot reach the run, from its pods' logs."""
 
 import dataclasses
 import re
@@ -17,7 +17,7 @@ from genk8s_trainers.store import is_remote
 
 _RETRY_SECONDS = 0.0
 _STARTUP_FAILURE_SECONDS = 600.0
-"""Longer than Kubernetes waits between two starts of a pod that keeps failing."""
+"""This exceeds Kubernetes' longest back-off for a failing pod, so an older startup failure has been resolved."""
 _TAIL_LINES = 500
 _MOST_PODS_READ = 8
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -36,20 +36,20 @@ class JobProgress:
     seconds_left: float | None = None
     durable_step: int | None = None
     restarts: int | None = None
-    """Times that the job's group of processes formed anew."""
+    """How often the job's group of processes has been formed again."""
     is_training: bool = False
     is_complete: bool = False
     began: float = 0.0
-    """When its latest attempt that got as far as training began."""
+    """The start time of the latest attempt that reached training."""
     trouble: str | None = None
     """What went wrong in the latest attempt that ended, or in the latest save."""
     startup_failure: StartupFailure | None = None
-    """The latest, if it is recent. The operator may have removed its pod since."""
+    """The latest startup failure, if it is recent. The operator may have removed its pod since."""
     failure: str | None = None
     """Why the run gave up."""
     is_users_mistake: bool = False
     unread: str | None = None
-    """Why the run could not be read, so that these come from the logs."""
+    """Why the run could not be read. If it is set, the other fields come from the pods' logs."""
 
 
 def open_run_of(job: Job) -> Run:
@@ -101,7 +101,7 @@ def stored_progress(job: Job) -> JobProgress:
 
 
 def _logged_progress(cluster: Cluster, workers: list[Pod]) -> JobProgress:
-    """Rank 0 logs the steps, and is in one of the oldest pods that run."""
+    """Search the pods' logs for progress. Only rank 0 logs steps, and it is in one of the oldest running pods."""
     best = JobProgress()
     for pod in sorted((pod for pod in workers if pod.has_log), key=lambda pod: not pod.is_running)[:_MOST_PODS_READ]:
         progress = parse_log([line.text for line in read_log(cluster, pod, tail=_TAIL_LINES)])

@@ -46,7 +46,7 @@ class JobStatus:
     min_nodes: int
     max_nodes: int
     gpus: int
-    """Held by the pods that run."""
+    """The number of GPUs that the running pods hold."""
     step: int | None
     total_steps: int | None
     loss: float | None
@@ -63,7 +63,7 @@ class JobStatus:
 
     @property
     def exit_code(self) -> int:
-        """For a command that has waited for the job's end."""
+        """The exit code of a command that has waited for the job to end."""
         return 0 if self.state == JobState.FINISHED else UserError.exit_code if self.is_users_mistake else 1
 
 
@@ -72,7 +72,7 @@ def status_of(cluster: Cluster, job: Job) -> JobStatus:
 
 
 def all_statuses(cluster: Cluster) -> list[JobStatus]:
-    """The oldest first."""
+    """Return the status of every job in the namespace, oldest first."""
     jobs = sorted(map(Job, workloads(cluster)), key=lambda job: (job.created, job.name))
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(lambda snapshot: _read(cluster, snapshot), observe(cluster, jobs)))
@@ -127,14 +127,14 @@ def judge(snapshot: JobSnapshot, progress: JobProgress) -> tuple[JobState, str |
         return (JobState.SUSPENDING, saving) if saving else (JobState.SUSPENDED, "`genk8s resume` goes on.")
     if job.is_suspended:
         return JobState.QUEUED, diagnosis.why_queued(snapshot)
-    # One launcher's success is the run's, while the pods of another task finish one by one.
+    # A training job is done once any pod succeeds. The pods of a batch job finish one by one.
     succeeded = sum(pod.has_succeeded for pod in snapshot.workers)
     if progress.is_complete or succeeded >= (1 if job.run else job.size):
         return JobState.FINISHING, None
     has_enough = snapshot.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
     reason = diagnosis.why_waiting(snapshot, time.time() if is_training else progress.began)
-    # A group that has formed at the job's full size since then shows that the failure is over.
+    # A startup failure is over once a later attempt has begun and all the job's pods are running.
     if (failed := progress.startup_failure) and (failed.time > progress.began or snapshot.running < job.size):
         reason = f"Pod {failed.host} could not start: {failed.message}"
     if not has_enough:
@@ -147,7 +147,8 @@ def judge(snapshot: JobSnapshot, progress: JobProgress) -> tuple[JobState, str |
 def _is_users_mistake(snapshot: JobSnapshot, progress: JobProgress) -> bool:
     if progress.failure or progress.unread:
         return progress.is_users_mistake
-    # A run that gives up says so itself. A pod that exits 2 without that was refused before it began.
+    # A run that gives up records the reason. Without that record, exit code 2 means that the launcher rejected its
+    # input.
     return any((pod.termination or {}).get("exitCode") == UserError.exit_code for pod in snapshot.workers)
 
 

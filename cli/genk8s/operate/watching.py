@@ -1,4 +1,4 @@
-"""Looking at a job again and again."""
+"""Polling a job until it ends."""
 
 import sys
 import time
@@ -23,7 +23,7 @@ def note(text: str) -> None:
 
 
 def poll(look: Callable[[], T], seconds: float) -> Iterator[T]:
-    """For ever. A laptop that changes networks, or an API server that restarts, does not end it."""
+    """Call `look` repeatedly and yield its results. A short outage, as when a laptop changes networks, is retried."""
     away_since = None
     while True:
         try:
@@ -43,7 +43,7 @@ def poll(look: Callable[[], T], seconds: float) -> Iterator[T]:
 
 
 def refresh(cluster: Cluster, job: Job) -> Job | None:
-    """None once it is gone, even if another has taken its name."""
+    """Read the job again. Return None if it is gone, even if another job has taken its name."""
     current = get_job(cluster, job.name)
     return current if current and current.uid == job.uid else None
 
@@ -53,7 +53,7 @@ def cancelled(job: Job) -> Genk8sError:
 
 
 def watch_status(cluster: Cluster, job: Job) -> Iterator[JobStatus]:
-    """Until the job has ended."""
+    """Yield the job's status at regular intervals until it has ended."""
 
     def look() -> JobStatus | None:
         current = refresh(cluster, job)

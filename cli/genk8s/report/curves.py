@@ -42,7 +42,7 @@ class Series:
         self._width = 1
 
     def add(self, step: int, value: float | None) -> None:
-        """A value of None was not finite."""
+        """Add a logged value. None stands for NaN or infinity."""
         one = Bucket(1, step) if value is None else Bucket(1, step, 1, value, value, value)
         self.buckets.setdefault(step // self._width, Bucket()).merge(one)
         self.last_step = max(self.last_step, step)
@@ -60,7 +60,7 @@ class Line:
     """The range of the values that each point of the path averages, so that a spike stays visible."""
     dots: list[tuple[float, float]]
     gaps: list[float]
-    """Where values were not finite."""
+    """The x positions at which values were not finite."""
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ from genk8s_trainers.secrets import mask
 MOST_STEPS, MOST_FILES = 6, 4
 LARGEST_FILE_BYTES = 4 * 2**20
 _LONGEST_TEXT_BYTES = 2000
-# No SVG and no HTML: they could hold scripts.
+# SVG and HTML are left out, because they could hold scripts.
 _MEDIA_TYPES = {
     ".png": "image/png",
     ".jpg": "image/jpeg",
@@ -33,13 +33,13 @@ class Preview:
 
 
 def previews_of(run: Run) -> dict[str, list[Preview]]:
-    """By file name, at a few evenly spaced steps that include the first and the last."""
+    """Return the previews by file name, at a few evenly spaced steps that include the first and the last."""
     steps = run.preview_steps()
     chosen = sorted({steps[(len(steps) - 1) * n // (MOST_STEPS - 1)] for n in range(MOST_STEPS)}) if steps else []
     found: dict[str, list[Preview]] = {}
     for step, keys in run.previews(chosen).items():
         shown = [key for key in keys if PurePosixPath(key).suffix.lower() in (*_MEDIA_TYPES, *_TEXTS)]
-        # Single samples are numbered, and say less than a grid of them.
+        # Files with numbers for names are single samples. A grid shows more, so named files are preferred.
         named = [key for key in shown if not PurePosixPath(key).stem.isdecimal()]
         for key in (named or shown)[:MOST_FILES]:
             found.setdefault(key.split("/", 2)[2], []).append(_read(run, step, key))

@@ -1,4 +1,4 @@
-"""A job's work as a TorchX `AppDef`."""
+"""Convert a `JobSpec` to a TorchX `AppDef`, and back."""
 
 import dataclasses
 import json
@@ -12,11 +12,11 @@ from genk8s_trainers.family import MAIN_PRESET
 _WORK_KEY = "genk8s.io/work"
 _UNSET = -1
 _SECONDS_TO_LEAVE = 5
-"""The end of the grace period, in which the launcher records why its workers stopped."""
+"""This much of the grace period is reserved for the launcher to record why its workers stopped."""
 
 
 def to_app(work: JobSpec) -> AppDef:
-    """The workers and, for several nodes, the rendezvous."""
+    """Build an app with a role for the workers and, when several nodes train, one for the rendezvous server."""
     workers = _role(work, labels.WORKER, _launcher_arguments(work) if work.trains else _batch_arguments(work))
     workers.num_replicas, workers.min_replicas = work.max_nodes, work.min_nodes
     # TorchX counts whole cores and megabytes; the capabilities keep Kubernetes' own amounts.
@@ -34,12 +34,12 @@ def to_app(work: JobSpec) -> AppDef:
 
 
 def spec_of(app: AppDef) -> JobSpec | None:
-    """None for an app that another component made."""
+    """Return the spec that `to_app` stored in the app, or None if another TorchX component made the app."""
     return JobSpec(**json.loads(app.metadata[_WORK_KEY])) if _WORK_KEY in app.metadata else None
 
 
 def completed(app: AppDef, work: JobSpec) -> AppDef:
-    """The app with the image and the run that only the scheduler could know, from the namespace's defaults."""
+    """Fill in the image and `--out`. They may come from the namespace's defaults, which only the scheduler reads."""
     roles = []
     for role in app.roles:
         out = [] if "--out" in role.args else _out(work, role.name)
@@ -59,7 +59,7 @@ def _role(work: JobSpec, name: str, arguments: list[str]) -> Role:
 
 
 def _launcher_arguments(work: JobSpec) -> list[str]:
-    # The pod looks for a fork's or an import's own settings, since the desk may have no access to the run.
+    # A fork or an import has its own settings. The pod looks for those, as the client may have no access to the run.
     preset = ["--preset", _literal(work.preset)] if work.preset else ["--default-preset", MAIN_PRESET]
     arguments = ["-m", "genk8s_trainers.launcher", _family(work), *map(_literal, work.overrides), *preset]
     arguments += ["--name", macros.app_id, "--job-id", work.job_id, "--nodes", work.nodes, "--procs", str(work.procs)]

@@ -23,7 +23,7 @@ _OWN_FLAGS = {
 
 @dataclasses.dataclass(frozen=True)
 class ModelFlags:
-    """What `sample` and `eval` take at the desk, too."""
+    """The flags that `submit sample` and `submit eval` share with the local commands of those names."""
 
     count: int | None
     input: str | None
@@ -48,7 +48,7 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     if task == "prepare":
         work = dataclasses.replace(flags.work(words[0], words[2:], task), source=flag_parsing.location(words[1]))
         work = settings.with_checked_settings(work, flags.config_file)
-        # Where `genk8s submit` then looks for the preset's data.
+        # The data set's name gives the default location, where a training job with this preset will look.
         name = settings.resolve(work, None).data.name
         if not (work.out or name):
             raise UserError("Say where the data go, with --out s3://bucket/data/NAME.")
@@ -65,7 +65,7 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
 
 
 def _family_of(run: str) -> str:
-    """It decides the image."""
+    """Read the run's family from its store, because the family decides which image the pods use."""
     if not is_remote(run):
         raise UserError(f"The pods cannot see this machine's {run}. Give an s3:// URL; for a --volume, add --family.")
     try:

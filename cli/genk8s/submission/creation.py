@@ -20,7 +20,7 @@ def create(cluster: Cluster, objects: list[KubeObject]) -> None:
             except RefusedError:
                 tried.pop()
                 raise
-        # So that deleting the workload by other means leaves nothing behind either.
+        # The workload owns the other objects, so that `kubectl delete` on it leaves nothing behind either.
         owner = {key: made[key] for key in ("apiVersion", "kind")}
         owner |= {key: made["metadata"][key] for key in ("name", "uid")}
         for part in parts:
@@ -29,7 +29,10 @@ def create(cluster: Cluster, objects: list[KubeObject]) -> None:
 
 @contextlib.contextmanager
 def removing_on_failure(cluster: Cluster, objects: list[KubeObject]) -> Iterator[None]:
-    """Ctrl-C and a lost answer count too. An object of the same name from another submission is left alone."""
+    """Delete `objects` if the block fails for any reason, including Ctrl-C and a lost response.
+
+    An object of the same name from another submission is left alone.
+    """
     try:
         yield
     except BaseException as failure:

@@ -41,7 +41,7 @@ class Defaults:
 
     @classmethod
     def read(cls, cluster: Cluster) -> "Defaults | None":
-        """None if the platform is not installed. Keys of a newer chart are passed over."""
+        """Return the defaults, or None if the platform is not installed. Keys that a newer chart added are ignored."""
         config_map = cluster.get(CONFIG_MAP, DEFAULTS_CONFIG_MAP)
         if config_map is None:
             return None

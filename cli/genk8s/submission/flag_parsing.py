@@ -106,7 +106,7 @@ def volume(text: str) -> dict[str, Any]:
 
 
 def location(text: str) -> str:
-    """One spelling for each place, by which two jobs on one run are recognised."""
+    """Normalise a path or URL, so that two jobs on the same run can be recognised by comparing strings."""
     if is_remote(text):
         bucket, *parts = text[len("s3://") :].split("/")
         if "@" in bucket or ("@" in text and ":" in bucket) or ("?" in text and holds_secret(text)):

@@ -1,4 +1,4 @@
-"""From the flags that every kind of job shares to its `JobSpec`."""
+"""The flags that every kind of job shares, and their conversion to a `JobSpec`."""
 
 import dataclasses
 import sys

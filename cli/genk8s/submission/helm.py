@@ -18,7 +18,7 @@ from genk8s.submission.pods import JobPlan
 from genk8s_trainers.errors import Genk8sError, UserError
 
 _PACKAGE = Path(__file__).parents[1]
-# The chart only trains installed families.
+# The chart only trains installed families, so it has no values for these fields of a `JobSpec`.
 _OF_OTHER_TASKS = (
     "task",
     "family_file",
@@ -47,7 +47,7 @@ def chart_values(job: JobPlan) -> dict[str, Any]:
         del values[name]
     defaults = dataclasses.asdict(job.defaults)
     del defaults["autoscaling"]
-    # The config has been checked, and by a family that the chart may not know.
+    # The client has already checked the config, perhaps for a family that the chart does not know.
     values |= {"nodes": work.nodes, "check_settings": False, "platform": _camel_keys(defaults)}
     return _camel_keys(values)
 
@@ -74,7 +74,7 @@ def install(cluster: Cluster, job: JobPlan, objects: list[KubeObject]) -> None:
 
 
 def _driver(cluster: Cluster) -> str:
-    """Helm records a release in a Secret, which the researcher's role may not write."""
+    """Choose where Helm records the release. Its default is a Secret, which the researcher's role may not write."""
     for driver, resource in (("secret", SECRET), ("configmap", CONFIG_MAP)):
         if all(cluster.allows(verb, resource) for verb in ("list", "create", "update")):
             return driver

@@ -1,4 +1,4 @@
-"""What a job does, and with how much: the arguments of the TorchX component."""
+"""What a job does and which resources it gets: the checked arguments of the TorchX component."""
 
 import dataclasses
 import re
@@ -38,13 +38,13 @@ class JobSpec:
     step: int | None = None
     count: int | None = None
     data_name: str = ""
-    """The data set that is prepared, by which it has a default place."""
+    """The name of the data set to prepare, which gives its default location."""
     preset: str
     """What a new run starts from. If empty, the family's main preset."""
     overrides: list[str]
     out: str
     is_named: bool = True
-    """Whether the user gave `out`, and so means this very run."""
+    """Whether the user gave `out`, rather than leaving it to the default."""
     name: str
     job_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     image: str
@@ -91,7 +91,7 @@ class JobSpec:
 
     @property
     def metrics_port(self) -> int:
-        """0 if there is none to declare."""
+        """The metrics port that the pod declares, or 0 for none."""
         port = parse_overrides(self.overrides).get("metrics.port", str(METRICS_PORT))
         return int(port) if port.isdecimal() and self.trains else 0
 

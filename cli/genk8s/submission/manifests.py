@@ -11,7 +11,7 @@ from genk8s.cluster.client import KubeObject, Resource
 from genk8s.submission.pods import JobPlan, rendezvous_pod, worker_pod
 from genk8s_trainers.errors import UserError
 
-# Training decides for itself when to give up, so these only end a pod that can never start.
+# The launcher decides when a run gives up, so these high limits only stop a job whose pods can never start.
 _TRAINING_FAILURES = 100
 _RENDEZVOUS_FAILURES = 1000
 _BATCH_FAILURES_A_POD = 3
@@ -19,7 +19,7 @@ _TERMINATED = 143
 
 
 def render(job: JobPlan, app: AppDef) -> list[KubeObject]:
-    """The workload, then what it needs."""
+    """Return the job's objects. The workload comes first, followed by the objects that it needs."""
     workers, *others = app.roles
     if others and not (job.work and [role.name for role in others] == [labels.RENDEZVOUS]):
         raise UserError(f"The genk8s scheduler runs apps of one role, and {app.name} has {len(app.roles)}.")
@@ -71,7 +71,8 @@ def _pytorch_job(job: JobPlan, role: Role) -> list[KubeObject]:
             rdzv_host=labels.rendezvous_name(job.name),
             rdzv_port=labels.RENDEZVOUS_PORT,
         )
-    # No Master: any pod may die. ExitCode replaces a pod that exits with 128 or more, and fails the job on less.
+    # There is no Master replica, because any pod may die. The ExitCode policy replaces a pod that exits with 128 or
+    # more, and fails the job on a lower code.
     workers = models.KubeflowOrgV1ReplicaSpec(
         replicas=role.num_replicas, restart_policy="ExitCode", template=worker_pod(job, role)
     )
@@ -96,7 +97,7 @@ def _indexed_job(job: JobPlan, role: Role) -> list[KubeObject]:
     size = {"completions": role.num_replicas, "parallelism": role.num_replicas, "suspend": bool(job.placement.queue)}
     objects = [_workload(job, role, size | _job_spec(job, role))]
     if not job.work:
-        # Gives the first pod a name, by which the others find it.
+        # A headless Service gives the first pod a DNS name, by which the others find it.
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": job.labels(labels.WORKER)}
         objects.append(_object(job, client.SERVICE, service))
     return objects
@@ -121,13 +122,14 @@ def _job_spec(job: JobPlan, role: Role) -> KubeObject:
         "podFailurePolicy": {"rules": rules},
     }
     if job.work and _least(role) < role.num_replicas:
-        # A pod succeeds only once the whole work has, and some of the pods may never have found a node.
+        # One success ends an elastic job: a pod succeeds only when all the work is done, and others may still be
+        # pending.
         spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
     return spec | {"template": worker_pod(job, role)}
 
 
 def _train_job(job: JobPlan, role: Role) -> list[KubeObject]:
-    """Ports and failure policies fit only in a runtime, so each job has its own."""
+    """Ports and failure policies can only be set in a TrainingRuntime, so each TrainJob gets its own."""
     trainer = {"metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}}
     nodes = {"name": "node", "replicas": 1, "template": trainer | {"spec": _job_spec(job, role)}}
     runtime = {
@@ -156,7 +158,7 @@ def _rendezvous(job: JobPlan, role: Role) -> list[KubeObject]:
 
 
 def _network_policy(job: JobPlan, workers: Role) -> KubeObject:
-    """Neither the rendezvous nor the ranks ask who connects, so only the job's own pods may."""
+    """Admit only the job's own pods, because neither the rendezvous server nor the ranks authenticate their peers."""
     own_pods = {"podSelector": {"matchLabels": {labels.JOB: job.name}}}
     ingress: list[KubeObject] = [{"from": [own_pods]}]
     if labels.METRICS_PORT_NAME in workers.port_map:

@@ -20,7 +20,8 @@ _MOST_VALUES = 20_000
 
 def read_patch(path: Path) -> dict[str, Any]:
     try:
-        # That reader bounds size and depth and explains syntax errors, but leaves every value as text.
+        # This call only checks size, depth and syntax. It returns every value as text, so the file is parsed again
+        # below.
         read_config_file(path)
     except UserError as error:
         raise UserError(str(error).replace("--config", "--pod-patch").replace("config file", "patch")) from None
@@ -78,7 +79,7 @@ def _load(text: str) -> Any:
 
 
 def _check_size(patch: Any, path: Path) -> None:
-    """Aliases let a small file stand for a huge one."""
+    """Count the values, because YAML aliases let a small file expand to a huge one."""
     waiting, seen = [patch], 0
     while waiting:
         value = waiting.pop()

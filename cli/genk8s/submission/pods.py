@@ -32,7 +32,7 @@ _STAND_IN_FOR_INDEX = "\0"
 
 @dataclasses.dataclass(frozen=True)
 class JobPlan:
-    """Everything that a job's objects are made from, the roles apart."""
+    """Everything that a job's objects are made from, apart from the TorchX roles."""
 
     name: str
     job_id: str
@@ -73,7 +73,8 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
     _place(spec, defaults.node_selector | placement.node_selector, tolerations)
 
     pod = apply_patch(pod, placement.pod_patch)
-    # These are how the job finds its pods, and the operator its container.
+    # A patch must not change these: genk8s finds the pods by their labels, and the operator finds the container by
+    # name.
     pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | job.labels(labels.WORKER)
     pod["spec"]["containers"][0]["name"] = labels.WORKER_CONTAINER[placement.kind]
     if job.work and not is_remote(out := job.work.out):
@@ -84,7 +85,9 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
 
 
 def mount_of(pod: KubeObject, location: str) -> KubeObject | None:
-    """The mount that holds a path of the worker, unless it is one of our own, which end with the pod."""
+    """Return the volume mount that holds a path, or None if there is none or it is scratch space that ends with the
+    pod.
+    """
     path = PurePosixPath(posixpath.normpath(location))
     mounts = pod["spec"]["containers"][0].get("volumeMounts", ())
     holders = [mount for mount in mounts if path.is_relative_to(mount.get("mountPath", "-"))]
@@ -164,7 +167,7 @@ def _environment(job: JobPlan, role: Role) -> list[KubeObject]:
 
 
 def _resources(role: Role) -> KubeObject:
-    """No CPU limit, which would only throttle; a memory limit if an amount was named."""
+    """Build requests and limits. A CPU limit would only throttle, and memory is limited only if an amount was given."""
     wanted = role.resource
     least_cpu, least_memory = (str(2 * wanted.gpu), f"{8 * wanted.gpu}Gi") if wanted.gpu > 0 else ("250m", "1Gi")
     cpu = wanted.capabilities.get("cpu") or (str(wanted.cpu) if wanted.cpu > 0 else least_cpu)
@@ -194,14 +197,14 @@ def _volumes(role: Role) -> tuple[list[KubeObject], list[KubeObject]]:
 def _place(spec: KubeObject, node_selector: dict[str, str], tolerations: list[KubeObject]) -> None:
     if node_selector:
         spec["nodeSelector"] = node_selector
-    # By default a pod stays five minutes on a node that is gone.
+    # Kubernetes would leave a pod on a lost node for five minutes. A shorter toleration gets it replaced sooner.
     leave_soon = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
     lost = [{"key": f"node.kubernetes.io/{state}"} | leave_soon for state in ("not-ready", "unreachable")]
     spec["tolerations"] = [*tolerations, *lost]
 
 
 def _escape(text: str) -> str:
-    """The kubelet expands $(NAME), and turns $$ into $."""
+    """Escape `$` in a user's text, because the kubelet expands $(NAME) and turns $$ into $."""
     return text.replace("$", "$$").replace(_STAND_IN_FOR_INDEX, "$(GENK8S_INDEX)")
 
 

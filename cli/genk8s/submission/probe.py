@@ -10,7 +10,7 @@ _START_UP_SECONDS = 60.0
 
 
 def probe(store: Store) -> None:
-    """Do once what a run does, and leave nothing."""
+    """Try each kind of request that a run needs, and leave nothing behind."""
     key = f".probe-{secrets.token_hex(8)}"
     store.create(key, b"first")
     try:

@@ -52,7 +52,7 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         return options
 
     def _validate(self, app: AppDef, scheduler: str) -> None:
-        """A role needs no resources: there are defaults."""
+        """Accept every app. TorchX would reject a role without resources, but this scheduler has defaults for them."""
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[Submission]:
         placement, work = Placement.from_options(cfg), spec_of(app)
@@ -175,7 +175,7 @@ def create_scheduler(session_name: str, **_: object) -> Genk8sScheduler:
 
 
 def _report_plainly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """TorchX's command would show a user's mistake as a traceback."""
+    """Print a `Genk8sError` as a message, where the `torchx` command would show a traceback."""
     if not isinstance(error, Genk8sError):
         sys.__excepthook__(kind, error, trace)
         return

@@ -1,4 +1,4 @@
-"""A job's config at the desk, resolved as its pods will resolve it."""
+"""Resolve a job's config before submission, in the same way as its pods will."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ def with_checked_settings(work: JobSpec, config_file: Path | None) -> JobSpec:
     try:
         config = resolve(work, None, config_file)
     except UserError:
-        # Settings that do not suit the preset may suit the run. Only then is the store worth asking this early.
+        # Settings that conflict with the preset may be valid for the existing run, so try again with the run's own.
         if not (work.trains and (own := _stored_settings(work))):
             raise
         config = resolve(work, own, config_file)
@@ -44,7 +44,7 @@ def with_checked_settings(work: JobSpec, config_file: Path | None) -> JobSpec:
     in_file = flatten(read_config_file(config_file)) if config_file else {}
     given = {key: _as_override(values[key]) for key in in_file if key in values} | parse_overrides(work.overrides)
     if "metrics.port" in given or config.metrics.port != METRICS_PORT:
-        # The pod's port is declared from this override, by the chart too.
+        # Both the scheduler and the chart take the container's metrics port from this override.
         given["metrics.port"] = _as_override(config.metrics.port)
     return dataclasses.replace(work, overrides=[f"{key}={value}" for key, value in given.items()])
 

@@ -31,7 +31,7 @@ def describe_job(cluster: Cluster, name: str) -> DescribeAppResponse | None:
     if job is None:
         return None
     status = status_of(cluster, job)
-    # A later pod of an index stands for an earlier one.
+    # The pods come oldest first, so a replacement wins over the earlier pod with its index.
     pods = {pod.index: pod for pod in find_pods(cluster, name, labels.WORKER)}
     replicas = [
         ReplicaStatus(index, _PHASES.get(pod.phase, AppState.PENDING), labels.WORKER, pod.name)

@@ -12,7 +12,7 @@ _MOST_PODS_SHOWN = 10
 
 def describe_status(status: JobStatus) -> str:
     lines = [f"{name + ':':<13}{' '.join(value.split())}" for name, value in _facts(status)]
-    # Of many pods, those that do not run are the ones to see.
+    # If there are too many pods to list, prefer those that are not running.
     pods = status.pods
     if len(pods) > _MOST_PODS_SHOWN:
         pods = sorted(pods, key=lambda pod: pod["state"] == "Running")[:_MOST_PODS_SHOWN]

@@ -1,4 +1,4 @@
-"""Showing how long work goes: a bar on a terminal, and log lines elsewhere."""
+"""Show the progress of a long command: as a bar on a terminal, and as log lines elsewhere."""
 
 import contextlib
 import sys
@@ -10,7 +10,7 @@ from genk8s_trainers.utils.progress import Progress
 
 @contextlib.contextmanager
 def showing_progress(label: str, as_json: bool) -> Iterator[Progress | None]:
-    """Gives the bar, or None without a terminal. JSON keeps stdout to itself."""
+    """Yield a callback that moves the bar, or None without a terminal. With `as_json`, other output goes to stderr."""
     from rich import progress
 
     log_to_stdout()
@@ -20,7 +20,8 @@ def showing_progress(label: str, as_json: bool) -> Iterator[Progress | None]:
             return
         columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
         with progress.Progress(*columns, transient=True) as bar:
-            # The bar has replaced the streams, and would wrap a secret over two lines.
+            # Rich has replaced the streams. Mask the new ones, as a secret that it wraps over two lines would go
+            # unnoticed.
             mask_output()
             line = bar.add_task(label, total=None)
             yield lambda done, total: bar.update(line, completed=done, total=total)

@@ -24,7 +24,7 @@ _MAIN_SETTINGS = (
 
 
 def printable(text: str) -> str:
-    """Stored text must not steer the terminal, nor show a secret."""
+    """Mask secrets, and replace control characters so that stored text cannot send escape sequences to the terminal."""
     return _CONTROL_CHARACTERS.sub("?", mask(text))
 
 

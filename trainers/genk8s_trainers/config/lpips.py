@@ -6,7 +6,7 @@ from genk8s_trainers.config.settings import setting
 
 NETS = ("alex", "vgg")
 SMALLEST_SIDE = {"alex": 31, "vgg": 16}
-"""Below this a trunk's last pooling has nothing left."""
+"""The smallest image side that each network accepts. Its last pooling layer would have no output below this."""
 PUBLISHED_FILES = {
     "alex": "alexnet-owt-7be5be79.pth",
     "vgg": "vgg16-397923af.pth",
@@ -26,12 +26,12 @@ class LpipsConfig:
     )
 
     def location(self, name: str) -> str | None:
-        """Of a net's trunk, or of `channels`."""
+        """The location of a network's weights, or with `channels` that of the LPIPS channel weights."""
         given: str | None = getattr(self, name)
         return given or (f"{self.folder.rstrip('/')}/{PUBLISHED_FILES[name]}" if self.folder else None)
 
     def inputs(self, *nets: str) -> dict[str, str | None]:
-        """For `Config.inputs`: what these nets need, and nothing without a net."""
+        """The files that these networks need, in the form of `Config.inputs`."""
         return {f"lpips.{name}": self.location(name) for name in (*nets, "channels")} if nets else {}
 
     def use_bucket(self, bucket: str) -> None:

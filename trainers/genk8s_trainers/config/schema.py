@@ -10,7 +10,7 @@ from genk8s_trainers.errors import UserError
 PER_INVOCATION = ("train.stop_at", "train.device", "data.allow_change", "metrics.port")
 """These belong to one command or job, so the next one on the same run does not inherit them."""
 MAX_MICRO_BATCHES, MAX_SAMPLES = 2**16, 10_000_000
-"""These lie far above real use. They catch a slip before it fills the memory or a disk."""
+"""These limits are far above real use. They catch a typing error before it fills the memory or a disk."""
 SCHEDULES = (
     "constant",
     "constant_with_warmup",
@@ -180,14 +180,14 @@ class Config:
         return {"data.path": self.data.path} if needed else {}
 
     def starting_inputs(self) -> dict[str, str | None]:
-        """The same for what is read only while the run has no checkpoint."""
+        """Like `inputs`, but for files that are read only while the run has no checkpoint."""
         return {"init.path": self.init.path} if self.init.path else {}
 
     def use_bucket(self, bucket: str) -> None:
         """On a cluster, point settings that are not set into the platform's bucket, such as to <bucket>/weights."""
 
     def check_companion(self, other: "Config", name: str) -> None:
-        """Raise `UserError` if the run `name` cannot be sampled `--with` this one. `submit` asks this at the desk."""
+        """Raise `UserError` if the run `name` cannot be sampled `--with` this one. `submit` checks this in advance."""
         raise UserError("This family samples from one run at a time. Leave out --with.")
 
     def check_world_size(self, ranks: int) -> None:

@@ -1,4 +1,4 @@
-"""Training data: from a user's files to shards, and from shards to any sample at once."""
+"""Training data: preparing a user's files as shards, and reading samples from them in any order."""
 
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.data.opening import open_data

@@ -74,7 +74,7 @@ def _tar_members(archive: SourceFile, start: bytes) -> Iterator[SourceFile]:
                 places[name] = places[target]
             elif member.issym() or member.issparse():
                 yield SourceFile(name, 0, archive.version, _unreadable("it is a link or a sparse file"))
-        # tarfile takes a cut or damaged header for the end.
+        # tarfile treats a truncated or damaged header as the end, so check that the end-of-archive zeros follow.
         if tar.offset >= plain.size or plain.read_range(tar.offset, min(512, plain.size - tar.offset)).strip(b"\0"):
             raise EOFError
     for name, (offset, size) in places.items():
@@ -94,7 +94,7 @@ def _read_within(archive: SourceFile, offset: int, start: int, length: int) -> b
 
 
 def _decompressed(archive: SourceFile, decompress: Callable[[Any], Any]) -> SourceFile:
-    """A compressed tar can only be read in order, so a plain copy goes to a nameless file, gone when we end."""
+    """Decompress a tar into an anonymous temporary file, because a compressed one allows no random access."""
     folder = cache_folder("scratch")
     folder.mkdir(parents=True, exist_ok=True)
     copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -130,7 +130,10 @@ def _zip_members(archive: SourceFile) -> Iterator[SourceFile]:
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without the flag that says so."""
+    """Return a member's name.
+
+    macOS and Linux write UTF-8 names without the UTF-8 flag, so zipfile reads them as cp437.
+    """
     if not member.flag_bits & _ZIP_UTF8:
         try:
             return member.filename.encode("cp437").decode()
@@ -140,7 +143,7 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
 
 
 def _read_zipped(archive: SourceFile, member: zipfile.ZipInfo, start: int, length: int) -> bytes:
-    """ZipFile reads through one shared position, which would let only one thread wait on S3 at a time."""
+    """Read part of a member without `ZipFile`, whose shared file position would allow only one S3 request at a time."""
     try:
         header = archive.read_range(member.header_offset, _ZIP_HEADER.size)
         offset = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(header))

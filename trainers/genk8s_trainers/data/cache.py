@@ -60,7 +60,8 @@ class ShardCache:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # A process, since a thread would compete with training for the interpreter and make forks unsafe.
+                # A thread would compete with training for the GIL and make forks unsafe, so the download gets a
+                # process.
                 # It inherits the lock and holds it until it ends.
                 code = f"from {__name__} import main; main()"
                 command = [sys.executable, "-P", "-c", code, self._url, str(self._limit), str(os.getpid())]

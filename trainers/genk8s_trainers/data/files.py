@@ -1,4 +1,4 @@
-"""One of a user's files, wherever it lies."""
+"""One of a user's files, which may be on disk, in an archive or in a bucket."""
 
 import dataclasses
 import posixpath
@@ -17,9 +17,9 @@ class SourceFile:
     """The path below the source, with `/`."""
     size: int
     version: str
-    """Changes when the content does."""
+    """A token that changes with the content, such as an ETag or a modification time."""
     read_range: Callable[[int, int], bytes]
-    """Takes a start and a length. Safe on several threads."""
+    """Reads the bytes at a start and of a length. It may be called from several threads."""
     remote: bool = False
 
     @property

@@ -62,7 +62,7 @@ class Codec:
         return xxhash.xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body
 
     def decode(self, content: bytes) -> Record | None:
-        """Read-only arrays, or None if the checksum is wrong."""
+        """Return the record as read-only arrays, or None if its checksum is wrong."""
         if len(content) < self._header.size:
             return None
         checksum, *lengths = self._header.unpack_from(content)
@@ -81,7 +81,7 @@ def digest_of(value: Any) -> str:
 
 
 def fingerprint_of(kind: str, info: Mapping[str, Any], splits: Mapping[str, Any]) -> str:
-    """Depends on the records and their order, not on where they came from or who wrote them."""
+    """Hash the records and their order. Where they came from and which process wrote them make no difference."""
     content = {
         name: [split["fields"], [shard["digest"] for shard in split["shards"]]] for name, split in splits.items()
     }

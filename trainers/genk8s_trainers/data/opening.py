@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def open_data(config: Config, preparer: Preparer) -> PreparedData:
-    """The data at `data.path`. Raw ones are prepared first, once, by all the processes that ask."""
+    """Open the data at `data.path`. Raw files are prepared first, and all processes that call this share that work."""
     location = config.data.path
     if location is None:
         raise UserError("This needs data. Add data.path=PATH, with a path or an s3:// URL.")

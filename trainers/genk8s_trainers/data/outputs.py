@@ -1,4 +1,4 @@
-"""Telling what genk8s wrote from a user's data, where both lie in one source: runs, samples, prepared data, caches."""
+"""Recognise what genk8s wrote inside a user's data folder (runs, samples, prepared data, caches), to leave it out."""
 
 import json
 import posixpath
@@ -15,7 +15,7 @@ CACHE_ENTRIES = frozenset(
 _PREPARED_MARKS = ("genk8s-data.json", "genk8s-prepare.json")
 _PREPARED_ENTRIES = frozenset({*_PREPARED_MARKS, "broken.json", "shards", "work", "code"})
 MARKS = frozenset({"run.json", *_PREPARED_MARKS})
-"""The files that show a folder to hold more of our output."""
+"""A folder with one of these files also holds other output of genk8s."""
 CACHE_TAG = "CACHEDIR.TAG"
 """The usual mark of a cache, which the model hub's client writes too."""
 WANDB_PREFIX = "offline-run-"
@@ -23,7 +23,7 @@ _LARGEST_HEADER_BYTES = 2**20
 
 
 def entries_marked_by(mark: SourceFile) -> frozenset[str]:
-    """The names beside one of `MARKS` that are ours."""
+    """Return the names that genk8s writes in the same folder as this file, which is one of `MARKS`."""
     if posixpath.basename(mark.name) in _PREPARED_MARKS:
         return _PREPARED_ENTRIES
     try:
@@ -77,7 +77,7 @@ def samples_among(files: list[SourceFile], location: str) -> dict[str, str]:
         try:
             entries = parse_ledger(file.read(), f"{file.name} in {location}")
         except BrokenItem:
-            # A draw that has just finished has removed its records.
+            # The record is gone if a sampling job has finished since the listing.
             continue
         listed |= {(folder + key, digest[0] if digest else None): folder for key, digest in entries.items()}
     pairs = (pair for file in files for pair in ((file.name, file.size), (file.name, None))) if listed else ()

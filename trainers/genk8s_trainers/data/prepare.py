@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 MARK = "genk8s-prepare.json"
 BROKEN = "broken.json"
 MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
-# What abandoned preparations leave. Anything else in these folders is the user's.
+# These match the files that an abandoned preparation leaves. Anything else in those folders is the user's.
 _SHARD = re.compile(rf"shards/({TRAIN}|{HELD_OUT})-\d{{5,}}-\d{{3,}}-[0-9a-f]{{12}}\.bin")
 _WORK = re.compile(r"work/[0-9a-f]{16}/(claims|done)/\d{5,}(\.after-[0-9a-f]*)?")
 
 
 class Preparation:
     def __init__(self, preparer: Preparer, location: str, settings: DataConfig) -> None:
-        """Lists the source."""
+        """List the source's items and divide them into parts. Nothing is written yet."""
         self._preparer, self._settings, self._location = preparer, settings, location
         source = Source(location)
         self._items = preparer.items(source)
@@ -43,10 +43,10 @@ class Preparation:
         self._done = 0
         recipe = [FORMAT, preparer.kind, preparer.recipe(), settings.held_out, len(self._items), self._part_items]
         self.identity = digest_of([*recipe, source.identity])
-        """The same for two preparations only if one can go on with the other's work."""
+        """A digest of the source and the settings. Two preparations share work only if theirs are equal."""
 
     def run(self, out: str, device: "torch.device", progress: Progress | None = None) -> dict[str, Any]:
-        """Do the parts that nobody else does, wait for the rest, and return the manifest."""
+        """Prepare the parts that no other process has claimed, wait for the rest, and return the manifest."""
         store = open_store(out, RETRY_SECONDS)
         if (manifest := read_manifest(store)) is None:
             _mark_place(store)
@@ -70,7 +70,10 @@ class Preparation:
 
     @property
     def _work(self) -> str:
-        """Apart for each identity, so that a stopped job is no obstacle once its source has been mended."""
+        """The work queue's prefix.
+
+        It depends on the identity, so a job on a corrected source ignores the earlier claims.
+        """
         return f"work/{self.identity[:16]}/"
 
     def _write(self, store: Store, part: int, device: "torch.device", progress: Progress) -> dict[str, Any]:
@@ -86,7 +89,7 @@ class Preparation:
 
         items = self._items[part * self._part_items : (part + 1) * self._part_items]
         writers = {split: ShardWriter(store, self._preparer, split, part, device) for split in (TRAIN, HELD_OUT)}
-        # Only one rank of a run may do this work, so it must leave the generators as it found them.
+        # Only some ranks may get parts to prepare, so the random generators are restored to keep all ranks alike.
         with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             return write_part(self._preparer, items, writers, self._settings.held_out, on_item)
 

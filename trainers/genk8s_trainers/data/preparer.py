@@ -25,7 +25,7 @@ class Item:
     """One piece of work: an image, an object with its views, or a block of a table's rows."""
 
     name: str
-    """Unique. It is shown if the item is broken, and decides which records are held out."""
+    """A unique name. It is shown if the item is broken, and its hash decides which records are held out."""
     files: tuple[SourceFile, ...] = ()
     label: int = 0
     split: str | None = None
@@ -33,15 +33,18 @@ class Item:
 
 
 class Preparer(ABC):
-    """Making one must be quick: training does, only to learn its `kind`."""
+    """Turns a source's files into records.
+
+    Keep the constructor quick, as training also creates one to check its data.
+    """
 
     kind: str
     """Names the layout of the records. Training refuses data of another kind."""
     batch_size = 32
-    """Most records in one call of `encode`."""
+    """The largest number of records in one call of `encode`."""
 
     def recipe(self) -> Mapping[str, Any]:
-        """As JSON, every setting that changes the records. Work is resumed or reused only under the same recipe."""
+        """Return every setting that changes the records, as JSON data. Work is reused only under the same recipe."""
         return {}
 
     def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:  # noqa: B027 (optional)
@@ -52,7 +55,10 @@ class Preparer(ABC):
         """All the work, in an order that depends on the source alone. Every process calls this once."""
 
     def info(self) -> Mapping[str, Any]:
-        """As JSON, what training must know of the data, such as class or column names. Called after `items`."""
+        """Return what training must know about the data, such as class names, as JSON data.
+
+        It is called after `items`.
+        """
         return {}
 
     @abstractmethod
@@ -60,14 +66,17 @@ class Preparer(ABC):
         """An item's records. Runs on several threads. `BrokenItem` skips the item, and `UserError` stops the job."""
 
     def encode(self, records: Sequence[Record], split: str, device: "torch.device") -> Sequence[Record]:
-        """Work that pays in batches, such as a tokenizer's. It gives one record for each, and gradients are off."""
+        """Transform a batch of records, as a tokenizer does, and return one record for each. Gradients are off."""
         return records
 
 
 def check_settings(
     keys: Iterable[str], given: object, stored: Mapping[str, Any], location: str, section: str = "data"
 ) -> None:
-    """Refuse a setting of the dataclass `given` that prepared data would ignore. A default leaves it to them."""
+    """Raise `UserError` if a setting in the dataclass `given` differs from the one that the data were prepared with.
+
+    A setting left at its default accepts the stored value.
+    """
     defaults = type(given)()
     for key in keys:
         value = getattr(given, key)

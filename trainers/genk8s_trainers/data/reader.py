@@ -1,4 +1,4 @@
-"""Prepared data, with any sample reachable at once, from a folder or S3."""
+"""Random access to prepared data in a folder or in S3."""
 
 import collections
 import itertools
@@ -67,7 +67,7 @@ class Records:
         numbers = np.searchsorted(self._firsts, wanted, side="right") - 1
         places = list(zip(numbers.tolist(), (wanted - self._firsts[numbers]).tolist(), strict=True))
         if hasattr(os, "posix_fadvise"):
-            # A disk serves many requests at once far faster than one after the other.
+            # Announce all the reads first, because a disk serves concurrent requests far faster than serial ones.
             for place in places:
                 if (span := self._span_on_disk(*place)) is not None:
                     os.posix_fadvise(*span, os.POSIX_FADV_WILLNEED)
@@ -77,7 +77,7 @@ class Records:
         return [next(fetched) if record is None else record for record in found]
 
     def scan(self) -> Iterator[Record]:
-        """All records in order, at one request for each shard: for a set that is kept in memory."""
+        """Yield all records in order, with one request for each shard. This suits data that are kept in memory."""
         store = open_store(self._location, RETRY_SECONDS)
         for number, shard in enumerate(self._shards):
             try:
@@ -92,14 +92,14 @@ class Records:
                 yield record
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator | None = None) -> "dict[str, Tensor]":
-        """Every field stacked, which makes records of one shape a `Dataset` as they are."""
+        """Stack each field of these records. With this, a split whose records have one shape is a `Dataset`."""
         import torch
 
         records = self.read(indices)
         return {name: torch.from_numpy(np.stack([record[name] for record in records])) for name in self.fields}
 
     def _read_from_disk(self, number: int, position: int) -> Record | None:
-        """None if the shard is not on this node."""
+        """Return the record, or None if it must come from S3. A damaged copy in the cache is deleted."""
         shard, record = self._shards[number], None
         if (span := self._span_on_disk(number, position)) is not None:
             descriptor, start, length = span

@@ -35,7 +35,7 @@ class Source:
 
     @property
     def identity(self) -> str:
-        """Changes with any file that has been listed."""
+        """A digest of the names, sizes and versions of the files that have been listed."""
         return self._digest.hexdigest()
 
     def files(
@@ -79,7 +79,7 @@ class Source:
 
 
 def _users_files(listed: list[SourceFile], location: str) -> tuple[list[SourceFile], list[SourceFile]]:
-    """Those that genk8s did not write, and apart from them the samples that were drawn into the top folder."""
+    """Return two lists: the user's own files, and the samples that genk8s wrote into the source's top folder."""
     listed = outputs.without_outputs(listed)
     samples = outputs.samples_among(listed, location)
     files = [file for file in listed if outputs.ledger_folder(file.name) is None]
@@ -90,7 +90,7 @@ def _users_files(listed: list[SourceFile], location: str) -> tuple[list[SourceFi
 
 
 def _is_stray(name: str) -> bool:
-    """A ledger is hidden too, but is needed to tell the samples."""
+    """Whether a file is hidden or is system clutter. Ledgers are kept, as they tell which files are samples."""
     if (folder := outputs.ledger_folder(name)) is not None:
         name = folder
     return any(part.startswith(".") or part.lower() in _STRAYS for part in name.split("/"))
@@ -182,7 +182,7 @@ def _walk(folder: str, prefix: str, above: tuple[_Inode, ...], cache: _Inode | N
             yield from _walk(entry.path, f"{prefix}{name}/", (*above, inode), cache)
         else:
             yield _local_file(entry.path, prefix + name)
-    # These come last, so that they cover all that a draw under way has written meanwhile.
+    # Ledger records are listed last, so that they cover every sample that a running job wrote during the listing.
     if RECORDS.rstrip("/") in entries:
         records = (RECORDS + name for name in open_store(folder).children(RECORDS))
         yield from (_local_file(f"{folder}/{key}", prefix + key) for key in records if not _is_stray(key))

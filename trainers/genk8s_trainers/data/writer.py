@@ -64,7 +64,8 @@ class ShardWriter:
             return
         self._content += np.array(self._offsets, OFFSET).tobytes()
         digest = xxhash.xxh3_128_hexdigest(self._content)
-        # Named after its content, so that a second writer of this part cannot spoil the first one's receipt.
+        # The key includes the digest, so a second process that writes this part cannot replace a shard with other
+        # content.
         key = f"shards/{self._split}-{self._part:05}-{len(self._shards):03}-{digest[:12]}.bin"
         self._store.write(key, memoryview(self._content))
         self._shards.append(DataShard(key, len(self._offsets) - 1, len(self._content), digest))
@@ -96,7 +97,8 @@ def loaded(preparer: Preparer, items: Sequence[Item]) -> Iterator[tuple[Item, li
 
 
 def split_of(item: Item, position: int, share: float) -> str:
-    """By name, so that adding files moves no other sample between the splits."""
+    """Choose a record's split from a hash of its name, so that adding files moves no other sample between the splits.
+    """
     draw = xxhash.xxh3_64_intdigest(f"{item.name}\0{position}".encode(errors="backslashreplace")) / 2**64
     return item.split or (HELD_OUT if draw < share else TRAIN)
 

@@ -57,14 +57,14 @@ class Original:
         return {key: self._left.pop(name) for name, key in ours.items() if name in self._left}
 
     def drop(self, reason: str, *patterns: str) -> None:
-        """Pass over the keys and flags that match, and tell the user why."""
+        """Ignore the keys and flags that match, and record the reason to show to the user."""
         self._known.update(pattern for pattern in patterns if "*" not in pattern)
         for name in [name for name in self._left if any(fnmatch.fnmatchcase(name, each) for each in patterns)]:
             del self._left[name]
             self.dropped[name] = reason
 
     def require(self, key: str, meaning: str) -> None:
-        """One of our settings that the weights do not tell, and that a preset must not decide in silence."""
+        """Make the user give this setting, because the weights do not reveal it and a preset's value could be wrong."""
         self._required[key] = meaning
 
     def check_required(self, given: Collection[str]) -> None:

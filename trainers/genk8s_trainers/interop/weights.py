@@ -31,7 +31,7 @@ FORMAT = 1
 _NOTE = "genk8s"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
-# Training scripts keep their parsed flags beside the weights, and schedules leave NumPy numbers in the optimiser.
+# The unpickler's allow-list. Scripts save their parsed flags with the weights, and schedulers leave NumPy scalars.
 _PLAIN_DATA: list[Any] = [
     argparse.Namespace,
     *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
@@ -96,7 +96,7 @@ def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def read_weights(location: str, step: int | None = None, keep: bool = False) -> Weights:
-    """Of a run, the newest checkpoint or that of `step`, averaged if it has an average.
+    """Read a file of weights, or a run's checkpoint (the newest or that of `step`) with its EMA weights if it has any.
 
     With `keep` that checkpoint is never pruned, for a caller that stores only a reference to it.
     """
@@ -119,7 +119,7 @@ def read_weights(location: str, step: int | None = None, keep: bool = False) -> 
     except (UserError, MemoryError):
         raise
     except Exception:
-        # The readers raise nearly every type on damaged files.
+        # The readers raise almost any type of exception on a damaged file.
         raise UserError(f"{location} is not a whole safetensors or torch file. Copy or download it again.") from None
 
 

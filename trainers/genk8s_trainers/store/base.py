@@ -19,7 +19,7 @@ class StoreAccessError(StoreError, UserError):
 
 
 class NoAccessError(StoreAccessError):
-    """We have no credentials, or valid ones that are not allowed this. Someone else's may be."""
+    """This process has no credentials, or lacks the permission. Another, such as a pod, may still have access."""
 
 
 class MissingKeyError(Genk8sError):
@@ -59,7 +59,7 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
-        """Remove these keys, in order. Missing ones are passed over."""
+        """Remove these keys, in order. Missing ones are ignored."""
 
     @abstractmethod
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:

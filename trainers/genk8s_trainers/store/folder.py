@@ -69,7 +69,7 @@ class FolderStore(Store):
                     _remove(path)
 
     def _files(self, folder: Path) -> Iterator[Path]:
-        # Path.rglob would pass over a folder that cannot be read, as if it were empty.
+        # Path.rglob would silently skip a folder that cannot be read, as if it were empty.
         for path in _entries(folder):
             if path.is_dir():
                 yield from self._files(path)
@@ -114,7 +114,7 @@ class FolderStore(Store):
 
 
 def _open_new(path: Path) -> BinaryIO:
-    """Another process may remove a folder whenever it is empty, even one that we have just made."""
+    """Create a file and its folder, with retries: another process may remove an empty folder, even a new one."""
 
     def attempt() -> BinaryIO:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -140,14 +140,14 @@ class Ledger:
             self._announced.setdefault(key, set()).add(digest)
 
     def _digests(self, key: str) -> set[Digest]:
-        """Of every content that we may have left under this key."""
+        """The digests of every content that genk8s may have written under this key."""
         return self._announced.get(key, set()) | ({self._finished[key]} if key in self._finished else set())
 
     def _stored(self, key: str) -> Digest | Literal[False]:
         """The file's digest in the form that the ledger has for it, or False if there is no such file."""
         digests = self._digests(key)
         try:
-            # One byte more than any sample had tells a larger file, which need not be read whole.
+            # Reading one byte more than the largest known size is enough to recognise a larger file.
             content = self.store.read_range(key, 0, max((each[0] for each in digests if each), default=0) + 1)
         except MissingKeyError:
             return False
@@ -158,7 +158,10 @@ class Ledger:
         return self._stored(key) not in (False, *self._digests(key))
 
     def _written(self, key: str) -> Digest:
-        """Where a killed draw or a second process announced other content too, only the file tells which is there."""
+        """The digest to record for a key.
+
+        If several contents were announced for it, the file is read to see which won.
+        """
         digests = self._announced.get(key) or self._digests(key)
         if len(digests) == 1:
             return next(iter(digests))

@@ -15,7 +15,10 @@ R = TypeVar("R")
 
 
 def read_record(store: Store, key: str, kind: type[T]) -> T | None:
-    """The dataclass stored at `key`. A damaged record only describes the run, so it must not stop a resume."""
+    """Read the dataclass at `key`.
+
+    A damaged record counts as missing, as it is informational and must not stop a resume.
+    """
     try:
         stored = store.read_json(key)
         return None if stored is None else from_fields(kind, stored)
@@ -25,7 +28,7 @@ def read_record(store: Store, key: str, kind: type[T]) -> T | None:
 
 
 def from_fields(kind: type[T], stored: Mapping[str, Any]) -> T:
-    """Fields that a later release added are passed over."""
+    """Build a dataclass from stored fields, ignoring any that a later release added."""
     known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in stored.items() if name in known})
 
@@ -36,6 +39,6 @@ def check_format(found: object, supported: int, what: str) -> None:
 
 
 def read_all(read: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Many small reads at once, as each costs a round trip to S3."""
+    """Map `read` over the items on threads, because each read costs a round trip to S3."""
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(read, items))

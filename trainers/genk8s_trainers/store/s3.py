@@ -98,7 +98,7 @@ class S3Store(Store):
         return {key: etag for key, (_, etag) in self.listing(name).items()}
 
     def listing(self, name: str) -> dict[str, tuple[int, str]]:
-        """The same, with each one's size."""
+        """The size and ETag of the object `name`, or of each object in the folder `name`, by key."""
         folder = f"{name}/" if name else ""
         found = self._objects(name).items()
         return {key: (item["Size"], item["ETag"]) for key, item in found if key == name or key.startswith(folder)}
@@ -111,7 +111,7 @@ class S3Store(Store):
         return sorted({key[len(self._prefix + prefix) :].rstrip("/") for key in keys} - {""})
 
     def delete(self, keys: Iterable[str]) -> None:
-        # One by one: the bulk call always sends a checksum that several stores refuse.
+        # Keys are deleted one by one, because the bulk call always sends a checksum that several stores refuse.
         def remove(key: str, s3: "S3Client") -> None:
             s3.delete_object(**self._address(key))
 
@@ -121,7 +121,7 @@ class S3Store(Store):
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         pages = self._pages("list_multipart_uploads", prefix)
         if not any(page.get("Uploads") for page in pages):
-            # MinIO matches a prefix only if it is a whole key, but lists the whole bucket.
+            # MinIO lists uploads only for a whole key or the whole bucket, so list them all and filter below.
             with contextlib.suppress(StoreAccessError):
                 pages = self._pages("list_multipart_uploads", None)
         for upload in (upload for page in pages for upload in page.get("Uploads", [])):
@@ -130,7 +130,7 @@ class S3Store(Store):
                 self._retry("abort the upload of", key, functools.partial(self._abort, key, upload["UploadId"]))
 
     def _write_in_parts(self, key: str, view: memoryview) -> None:
-        """boto3's managed upload would copy each part, and start over when one of them fails."""
+        """Do a multipart upload by hand. boto3's managed one copies each part, and starts over when one fails."""
         address = self._address(key)
         upload = self._retry("write", key, lambda s3: s3.create_multipart_upload(**address))["UploadId"]
         size = max(PART_BYTES, -(-len(view) // _MAX_PARTS))
@@ -261,7 +261,7 @@ def _code(error: Exception) -> str:
 
 
 def _describe(error: Exception) -> str:
-    """Only the kind of failure: a store's own message may quote a key id or a token."""
+    """Name only the kind of failure, because a store's own message may quote a key id or a token."""
     return f"the store answered {_code(error)}" if _code(error) else type(error).__name__
 
 

@@ -18,7 +18,7 @@ _WAIT_SECONDS = 0.5
 
 
 def share_out(store: Store, prefix: str, count: int, work: Callable[[int], bytes]) -> Iterator[tuple[int, bytes]]:
-    """Each part's number and receipt, as they come. This process does the parts that nobody else does."""
+    """Yield each part's number and receipt as it finishes, and meanwhile do the parts that nobody has claimed."""
     claims = Claims(store, f"{prefix}claims/")
     left = {f"{part:05}": part for part in range(count)}
     folder = f"{prefix}done/"
@@ -44,7 +44,10 @@ class Claims:
         self._seen: dict[int, tuple[bytes, float]] = {}
 
     def take(self, part: int) -> bool:
-        """Claim a part that nobody has, or whose holder has been silent. No two clocks are compared."""
+        """Claim a part that is free or whose heartbeat has stopped.
+
+        Only the local clock is used, so skew does not matter.
+        """
         key = self._key(part)
         try:
             beat = self._store.read(key)
@@ -54,7 +57,8 @@ class Claims:
             self._seen[part] = beat, time.monotonic()
         if time.monotonic() - self._seen[part][1] < STALE_SECONDS:
             return False
-        # Of those who saw this last beat, one may take over. If it dies at once, the others' next round will do.
+        # The key names the last heartbeat, so only one of the processes that saw it takes over. The new heartbeat lets
+        # the others try again if that one dies at once.
         del self._seen[part]
         won = self._store.create(f"{key}.after-{beat.hex()[:64]}", uuid.uuid4().hex.encode())
         self._beat(part)

@@ -28,7 +28,7 @@ class _MaskedWriter:
 
     def __init__(self, stream: TextIO) -> None:
         self._write, self._flush, self._mask = stream.write, stream.flush, LineMasker()
-        # It needs no lock, which a fork or a signal handler could find held.
+        # A deque needs no lock. A forked process or a signal handler could deadlock on one.
         self._waiting: collections.deque[str] = collections.deque()
 
     def write(self, text: str) -> int:
@@ -65,7 +65,7 @@ def mask_output() -> None:
 
 
 def print_verbatim(text: str) -> None:
-    """For a document that a program will read, and that has been masked value by value or checked for secrets."""
+    """Print without masking, which could corrupt JSON or YAML. The caller must have masked or checked the values."""
     sys.stdout.flush()
     type(sys.stdout).write(sys.stdout, text)
 

@@ -13,7 +13,10 @@ _PROCESSES_ALWAYS_ALLOWED = 32
 
 
 def usable_cores() -> int:
-    """A container sees all of its host's cores, but is throttled if it uses more than its quota."""
+    """Count the cores within the cgroup's quota.
+
+    A container sees all of its host's cores, but is throttled above that.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -32,7 +35,7 @@ def check_process_count(count: int) -> None:
 
 
 def allow_many_open_files() -> None:
-    """Each rank has a few sockets to every other, which outgrows the usual 1,024 at some 300 ranks."""
+    """Raise the limit on open files. Each rank has sockets to every other, which exceeds 1,024 at about 300 ranks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _ENOUGH_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_OPEN_FILES)
     if 0 <= soft < wanted:

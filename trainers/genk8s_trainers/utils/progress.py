@@ -1,4 +1,4 @@
-"""Telling how far long work has come."""
+"""Reporting the progress of long work."""
 
 import logging
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable
 log = logging.getLogger(__name__)
 
 Progress = Callable[[int, int], None]
-"""Is told the work done, by all processes, and its total."""
+"""A callback that takes the amount done by all processes, and the total."""
 
 _EVERY_SECONDS = 10.0
 

@@ -13,7 +13,7 @@ from genk8s.submission.pods import JobPlan
 
 
 def examine_job(cluster: Cluster, job: JobPlan, objects: list[KubeObject]) -> Iterator[Finding]:
-    """Stop at the first failure: each check relies on those before it."""
+    """Yield the findings. The caller must stop at the first failure, as each check relies on those before it."""
     pod, least = worker_template(objects), int(objects[0]["metadata"]["annotations"][labels.NODES].partition(":")[0])
     yield from namespace.check_kind(cluster, job.placement.kind)
     resources = dict.fromkeys(map(resource_of, objects))

@@ -48,7 +48,7 @@ def check_is_new(cluster: Cluster, job: JobPlan) -> Iterator[Finding]:
 
 
 def check_references(cluster: Cluster, pod: KubeObject) -> Iterator[Finding]:
-    """A pod waits without end for any of these."""
+    """Check that the objects which the pod names exist. If one is missing, the pod would wait for ever."""
     spec = pod["spec"]
     sources = [source for container in spec["containers"] for source in container.get("envFrom", ())]
     secrets = [
@@ -93,12 +93,16 @@ def _check_exists(cluster: Cluster, resource: Resource, name: str, flag: str) ->
 
 
 def check_pod(cluster: Cluster, name: str, pod: KubeObject) -> Iterator[Finding]:
-    """Kubeflow's CRDs check little of a pod, and Pod Security refuses it only later. A trial Job shows both now."""
+    """Validate the pod by creating a plain Job in dry-run mode.
+
+    Kubeflow's CRDs check little of a pod template, and Pod Security would reject the pods only after submission.
+    """
     trial = {"apiVersion": client.JOB.api_version, "kind": client.JOB.kind, "metadata": {"generateName": f"{name}-"}}
     try:
         warnings = cluster.try_out(trial | {"spec": {"template": pod}})
     except RefusedError as error:
-        # Any other refusal concerns the trial, not the pod.
+        # Any other status is about the dry-run Job itself, such as a missing permission, and says nothing about the
+        # pod.
         if error.status in (400, 422):
             yield Finding("pod", Level.FAILED, f"{error} Correct the flag or the --pod-patch that sets this.")
         return

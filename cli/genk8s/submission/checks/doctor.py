@@ -1,4 +1,4 @@
-"""The checks of `submit`, made of a namespace and its defaults before there is a job."""
+"""`genk8s doctor`: run the checks of `submit` on a namespace and its defaults, with a stand-in job."""
 
 import shutil
 from collections.abc import Iterator

@@ -7,7 +7,7 @@ from enum import StrEnum
 class Level(StrEnum):
     OK = "ok"
     WARNING = "warning"
-    """It could not be checked, or may come right by itself."""
+    """The check could not be made, or the problem may go away by itself."""
     FAILED = "failed"
 
 
@@ -16,4 +16,4 @@ class Finding:
     check: str
     level: Level
     message: str
-    """Unless all is well, the cause and the fix."""
+    """For a warning or a failure, it gives the cause and the fix."""

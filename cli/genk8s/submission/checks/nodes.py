@@ -24,7 +24,10 @@ def check_nodes(cluster: Cluster, pod: KubeObject, count: int, may_change: bool)
 
 
 def judge_fit(nodes: list[KubeObject], spec: KubeObject, count: int, may_change: bool) -> Finding:
-    """`may_change` is for an autoscaler, which adds nodes, and for a queue, which adds tolerations."""
+    """Check that `count` such pods fit the nodes.
+
+    With `may_change` a misfit is only a warning, because an autoscaler may add nodes and a queue may add tolerations.
+    """
     resources = spec["containers"][0].get("resources", {})
     amounts = resources.get("limits", {}) | resources.get("requests", {})
     wanted = {name: amount for name, amount in amounts.items() if parse_quantity(amount)}

@@ -1,4 +1,4 @@
-"""Whether the run can be written and the data read, as far as the desk can see."""
+"""Check that the run can be written and the data read, as far as the client can reach them."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,11 +32,14 @@ from genk8s_trainers.store.base import NoAccessError
 _RETRY_SECONDS = 1.0
 
 _Inputs = tuple[Config | None, Mapping[str, str | None]]
-"""The job's config if the desk can see it, and what the job reads."""
+"""The job's config, or None if the client cannot read it, and the locations that the job reads."""
 
 
 class _StoreAccess:
-    """The pods have credentials and a network of their own, so what the desk cannot reach is only a warning."""
+    """Tries the store from the client.
+
+    The pods have their own credentials and network, so no access is only a warning.
+    """
 
     def __init__(self, pods_endpoint: str | None) -> None:
         self.obstacle: str | None = None
@@ -45,7 +48,7 @@ class _StoreAccess:
             self.obstacle = f"The pods use {pods_endpoint}; set AWS_ENDPOINT_URL to that server's address from here."
 
     def ask(self, action: Callable[[], object]) -> bool:
-        """Whether the store answered."""
+        """Run `action`, and return whether the store could be reached and allowed it."""
         if self._is_cut_off:
             return False
         try:
@@ -128,7 +131,7 @@ def _model_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _I
         manifest = checkpoint_at(run, step)
         config = find_family(work.local_family).restore(manifest.config, overrides)
         if step is not None:
-            # The job may wait in a queue while the run trains on.
+            # Keep the checkpoint from being pruned, as the job may wait in a queue while the run trains on.
             run.catalog_of(manifest).hold(manifest, work.job_id)
         return config
 

@@ -1,4 +1,4 @@
-"""Images as people have them: decoding any of them to plain RGB, classes from folders, and a stock preparer."""
+"""Decoding users' images to plain RGB, taking classes from folder names, and a ready-made preparer for images."""
 
 import dataclasses
 import io
@@ -32,11 +32,11 @@ NO_CLASS = "."
 _SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(
     ("val", "valid", "validation", "test", "testing"), HELD_OUT
 )
-# Pillow goes by content, and some of its other readers start outside programs.
+# Pillow picks a reader by content, not by extension. Only these are allowed, as some others run external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _TEXTURE_FORMATS = (*_FORMATS, "MPO", "TGA")
 
-# Our own limit is lower, and is reported as a broken item.
+# `MAX_PIXELS` is below Pillow's own limit, and an image over it is reported as a broken item.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
@@ -46,7 +46,7 @@ def decode_image(content: bytes, may_be_thin: bool = False) -> Image.Image:
 
 
 def decode_with_alpha(content: bytes) -> tuple[Image.Image, Image.Image | None]:
-    """The same image, and its 8-bit opacity unless it is opaque everywhere."""
+    """Like `decode_image`, but also return the 8-bit alpha channel, or None if the image is fully opaque."""
     return _decode(content, lambda image: (_to_rgb(image), _alpha_of(image)))
 
 
@@ -90,7 +90,7 @@ def _upright(image: Image.Image) -> Image.Image:
     try:
         return ImageOps.exif_transpose(image)
     except Exception:
-        # Viewers show an image whose EXIF block is damaged, too.
+        # A damaged EXIF block is no reason to skip the image, which any viewer would show.
         return image
 
 
@@ -118,7 +118,7 @@ def _alpha_of(image: Image.Image) -> Image.Image | None:
 
 
 def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:
-    """One item a file, and the sorted class names. The class is the top folder, or the one below `train` or `val`."""
+    """Return an item for each file, and the sorted classes. A class is a top folder, or one below `train` or `val`."""
     tops = {file.name.partition("/")[0] for file in files if "/" in file.name}
     has_splits = {_SPLITS.get(top.lower()) for top in tops} >= {TRAIN, HELD_OUT}
     if has_splits and (others := sorted(top for top in tops if top.lower() not in _SPLITS)):
