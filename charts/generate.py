@@ -71,8 +71,7 @@ def _section(node: Any, values: dict[str, Any], lines: list[str], prefix: str, r
 
 
 def _comment_above(lines: list[str], line: int) -> tuple[str, dict[str, Any]]:
-    """Read a value's description and its `@schema` rules: a name from types.yaml, or JSON Schema that may `$ref` one.
-    """
+    """Read a value's description, and its `@schema` line: a name from types.yaml, or JSON Schema that may use one."""
     words: list[str] = []
     rules: dict[str, Any] = {}
     while line and (text := lines[line - 1].strip()).startswith("# "):

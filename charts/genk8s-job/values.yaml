@@ -46,19 +46,19 @@ volumes: []
 # Seconds that a pod gets to save before it is killed.
 # @schema {minimum: 1}
 grace: 120
-# Secrets whose keys become environment variables, beside the platform's.
+# Secrets whose keys become environment variables, in addition to the platform's.
 # @schema names
 secrets: []
 # By default the platform's.
 # @schema name
 serviceAccount: ""
-# Secrets for pulling the image, beside the platform's.
+# Secrets for pulling the image, in addition to the platform's.
 # @schema names
 pullSecrets: []
-# Labels that the workers' nodes must have, beside the platform's.
+# Labels that the workers' nodes must have, in addition to the platform's.
 # @schema labels
 nodeSelector: {}
-# The workers' tolerations, beside the platform's.
+# The workers' tolerations, in addition to the platform's.
 # @schema tolerations
 tolerations: []
 # Tolerate the taints that clouds put on spot nodes.
@@ -89,46 +89,46 @@ platform:
   # The platform's `bucket`.
   # @schema {pattern: "^(s3://[-\\w.]+(/.*)?)?$"}
   bucket: ""
-  # Its `endpoint`.
+  # The platform's `endpoint`.
   endpoint: ""
-  # Its `region`.
+  # The platform's `region`.
   region: ""
-  # Its `image.registry`.
+  # The platform's `image.registry`.
   # @schema image
   imageRegistry: ""
-  # Its `image.tag`.
+  # The platform's `image.tag`.
   # @schema tag
   imageTag: ""
-  # Its `image.pullSecrets`.
+  # The platform's `image.pullSecrets`.
   # @schema names
   pullSecrets: []
-  # The Secret of its credentials.
+  # The Secret with the platform's credentials.
   # @schema name
   secret: ""
-  # Its `serviceAccount.name`.
+  # The platform's `serviceAccount.name`.
   # @schema name
   serviceAccount: ""
-  # Its `jobs.kind`.
+  # The platform's `jobs.kind`.
   # @schema kind
   kind: ""
-  # Its `jobs.queue`.
+  # The platform's `jobs.queue`.
   # @schema label
   queue: ""
-  # Its `jobs.nodeSelector`.
+  # The platform's `jobs.nodeSelector`.
   # @schema labels
   nodeSelector: {}
-  # Its `jobs.tolerations`.
+  # The platform's `jobs.tolerations`.
   # @schema tolerations
   tolerations: []
-  # Its `jobs.scrapeAnnotations`.
+  # The platform's `jobs.scrapeAnnotations`.
   # @schema {type: [boolean, "null"]}
   scrapeAnnotations: null
-  # Its `rendezvous.nodeSelector`.
+  # The platform's `rendezvous.nodeSelector`.
   # @schema labels
   rendezvousNodeSelector: {}
-  # Its `rendezvous.tolerations`.
+  # The platform's `rendezvous.tolerations`.
   # @schema tolerations
   rendezvousTolerations: []
-  # Its `networkPolicy.enabled`.
+  # The platform's `networkPolicy.enabled`.
   # @schema {type: [boolean, "null"]}
   networkPolicy: null

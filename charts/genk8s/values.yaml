@@ -16,7 +16,7 @@ image:
   # By default the chart's version.
   # @schema tag
   tag: ""
-  # Names of Secrets for pulling.
+  # Names of Secrets for pulling the images.
   # @schema names
   pullSecrets: []
 
@@ -30,7 +30,7 @@ credentials:
   secretAccessKey: ""
 
 serviceAccount:
-  # False if it exists already.
+  # Create the service account. Set this to false if it exists already.
   create: true
   # The pods' account. It has no role, and its API token is not mounted.
   # @schema {$ref: name, minLength: 1}
@@ -61,10 +61,10 @@ jobs:
   # The default Kueue LocalQueue.
   # @schema label
   queue: ""
-  # Added to every worker.
+  # Labels that every worker's node must have.
   # @schema labels
   nodeSelector: {}
-  # Added to every worker.
+  # Tolerations that every worker gets.
   # @schema tolerations
   tolerations: []
   # Nodes come on demand, so a pod that fits none of the present ones gets a warning and is not refused.
@@ -88,10 +88,10 @@ monitoring:
   # Whether to make the Prometheus operator's PodMonitor and PrometheusRule. `auto` does where its CRDs exist.
   # @schema {enum: [auto, always, never]}
   operator: auto
-  # By which the operator's Prometheus selects those two, such as `release: kube-prometheus-stack`.
+  # Labels by which the operator's Prometheus selects those two objects, such as `release: kube-prometheus-stack`.
   # @schema labels
   labels: {}
-  # Between two scrapes.
+  # The time between two scrapes.
   # @schema {pattern: "^[1-9][0-9]*[sm]$"}
   interval: 15s
   alerts:
@@ -102,20 +102,20 @@ monitoring:
   dashboards:
     # Put the Grafana dashboards in a ConfigMap.
     enabled: true
-    # By which Grafana's sidecar finds it.
+    # Labels by which Grafana's sidecar finds that ConfigMap.
     # @schema labels
     labels: {grafana_dashboard: "1"}
 
 s3:
   # Run a one-pod MinIO for trying things out. It supplies `bucket`, `endpoint` and the credentials.
   enabled: false
-  # Needs `sh` and `minio`.
+  # The server's image, which must have `sh` and `minio`.
   # @schema image
   image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
   # The size of its volume, which outlives the release.
   # @schema {$ref: memory, minLength: 1}
   size: 20Gi
-  # By default the cluster's.
+  # The volume's storage class. By default the cluster's.
   # @schema name
   storageClass: ""
 

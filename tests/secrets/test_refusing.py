@@ -83,7 +83,7 @@ def test_both_routes_refuse_a_secret_in_an_argument(tmp_path):
         plan(pod_patch=patch_file(tmp_path, patch))
     flags = Flags(None, None, "1", 0, None, None, None, None, None, None, None, None, 1, None)
     with pytest.raises(UserError, match="--secret"):
-        flags.work("randar", [override], "sample")
+        flags.to_spec("randar", [override], "sample")
     assert "would show podPatch.spec.initContainers.args" in by_chart(podPatch=patch).stderr
     assert "would show track.wandb_project" in by_chart(overrides=[override]).stderr
 

@@ -95,7 +95,7 @@ def fetch(location: str) -> Path:
             raise nothing_at(location)
         return Path(location).expanduser()
     store, name = split_url(location, RETRY_SECONDS)
-    versions = store.versions(name)
+    versions = {key: etag for key, (_, etag) in store.listing(name).items()}
     if not versions:
         raise nothing_at(location)
     cache = cache_folder("inputs")

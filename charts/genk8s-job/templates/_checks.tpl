@@ -1,4 +1,4 @@
-{{/* What the schema cannot say. */}}
+{{/* The checks that values.schema.json cannot express. */}}
 {{- define "job.check" }}
   {{- $longest := eq .kind "trainjob" | ternary 46 52 }}
   {{- if or (not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" .name)) (gt (len .name) $longest) (hasSuffix "-rdzv" .name) }}
@@ -33,7 +33,7 @@
   {{- end }}
 {{- end }}
 
-{{/* Takes the root. It follows genk8s_trainers/secrets.py, from which `make charts` writes secret-rules.yaml. */}}
+{{/* Takes the root context. It follows genk8s_trainers/secrets.py, from which `make charts` writes secret-rules.yaml. */}}
 {{- define "job.checkSecrets" }}
   {{- $rules := .Files.Get "secret-rules.yaml" | fromYaml }}
   {{- range $name, $value := .Values.env }}
@@ -89,7 +89,7 @@
   {{- fail (printf "The job would show %s to all who can read it. Put it in a Secret, and name that in secrets, as --secret does." .) }}
 {{- end }}
 
-{{/* Takes the root. families.yaml is written by `make charts`. */}}
+{{/* Takes the root context. families.yaml is written by `make charts`. */}}
 {{- define "job.checkSettings" }}
   {{- $families := .Files.Get "families.yaml" | fromYaml }}
   {{- $name := .Values.family }}

@@ -13,7 +13,7 @@
   {{- if or $awkward (regexMatch `no value|\\u202[89]` $json) }}{{ $json }}{{ else }}{{ toYaml . }}{{ end }}
 {{- end }}
 
-{{/* Sets .platform: the namespace's ConfigMap, under the `platform` values. */}}
+{{/* Sets .platform to the namespace's ConfigMap, overridden by the `platform` values. */}}
 {{- define "job.readPlatform" }}
   {{- $published := (lookup "v1" "ConfigMap" .namespace "genk8s-defaults").data | default dict }}
   {{- $unset := dict "pullSecrets" list "nodeSelector" dict "tolerations" list "rendezvousNodeSelector" dict "rendezvousTolerations" list "networkPolicy" true "scrapeAnnotations" false }}

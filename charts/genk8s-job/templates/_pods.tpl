@@ -16,7 +16,7 @@ kubernetes.azure.com/scalesetpriority: spot
 {{- define "job.workerPod" }}
   {{- $pod := include "job.plainWorkerPod" . | fromYaml }}
   {{- include "job.patch" (list $pod .podPatch) }}
-  {{- /* These are how the job finds its pods, and the operator its container. */}}
+  {{- /* Reset after the patch: genk8s finds the pods by label, and the operator finds the container by name. */}}
   {{- include "job.patch" (list $pod.metadata (dict "labels" (dict "genk8s.io/job" .name "genk8s.io/role" "worker"))) }}
   {{- $_ := set (first $pod.spec.containers) "name" .container }}
   {{- include "job.toYaml" $pod }}
@@ -204,7 +204,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Takes a node selector and tolerations. By default a pod stays five minutes on a node that is gone. */}}
+{{/* Takes a node selector and tolerations. Kubernetes would leave a pod on a lost node for five minutes, so this shortens that. */}}
 {{- define "job.place" -}}
 tolerations:
   {{- range last . }}

@@ -5,7 +5,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes the root and a name. */}}
+{{/* Takes the root context and a name. */}}
 {{- define "genk8s.metadata" -}}
 {{- $root := first . -}}
 name: {{ last . | quote }}
@@ -34,14 +34,14 @@ labels:
 {{ include "genk8s.text" .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* Empty under cloud identity. */}}
+{{/* The name of the credentials' Secret, or nothing if the pods use a cloud identity. */}}
 {{- define "genk8s.secret" -}}
 {{- with .Values.credentials -}}
 {{ .existingSecret | default (or .accessKeyId $.Values.s3.enabled | empty | ternary "" "genk8s-credentials") }}
 {{- end }}
 {{- end }}
 
-{{/* With the next, the `restricted` Pod Security level. */}}
+{{/* This template and the next together meet the `restricted` Pod Security level. */}}
 {{- define "genk8s.podSettings" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false

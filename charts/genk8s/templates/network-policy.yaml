@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled -}}
-# Closes every rendezvous. A policy cannot say "the same job", so each job brings one that lets its own pods in.
+# This denies all traffic to rendezvous pods. A policy cannot select "the same job", so each job adds its own
+# policy that admits its pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -3,13 +3,13 @@ kind: Role
 metadata:
   {{- include "genk8s.metadata" (list . "genk8s-researcher") | nindent 2 }}
 rules:
-  # What a job is made of.
+  # These are the objects that a job consists of.
   {{- range $group, $resources := dict "" (list "services") "batch" (list "jobs") "kubeflow.org" (list "pytorchjobs") "trainer.kubeflow.org" (list "trainjobs" "trainingruntimes") "networking.k8s.io" (list "networkpolicies") }}
   - apiGroups: [{{ quote $group }}]
     resources: {{ toJson $resources }}
     verbs: [get, list, watch, create, patch, delete]
   {{- end }}
-  # How it fares, and why it waits.
+  # `status` and `logs` read these to show a job's progress and why it waits.
   - apiGroups: [""]
     resources: [pods, events]
     verbs: [get, list, watch]
@@ -23,7 +23,7 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
     verbs: [list, patch]
-  # What `submit` checks first.
+  # `submit` reads these to check a job before it creates anything.
   - apiGroups: [""]
     resources: [namespaces, serviceaccounts, persistentvolumeclaims]
     verbs: [get]
@@ -38,7 +38,7 @@ rules:
     verbs: [get]
   {{- end }}
   {{- if .Values.researchers.helm }}
-  # Helm's records. Its default place for them would need access to every Secret.
+  # Helm keeps its release records in ConfigMaps here. Its default, Secrets, would need access to every Secret.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, create, update, delete]

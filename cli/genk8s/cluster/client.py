@@ -98,7 +98,7 @@ class Cluster:
         response = self.request("POST", self.path(resource_of(manifest)), query, manifest)
         response.drain_conn()
         warnings = (re.sub(r'^\d+ \S+ "|"$', "", header) for header in response.headers.getlist("Warning"))
-        return [_one_line(warning.replace('\\"', '"')) for warning in warnings]
+        return [one_line(warning.replace('\\"', '"')) for warning in warnings]
 
     def patch(self, resource: Resource, name: str, change: KubeObject) -> KubeObject:
         """Apply a JSON merge patch."""
@@ -179,7 +179,7 @@ class Cluster:
             return None
 
     def _unreachable(self, reason: object) -> NoClusterError:
-        cause = _one_line(re.sub(r"^.*(\[Errno -?\d+\] |object at 0x\w+>[:,] )", "", str(reason)))
+        cause = one_line(re.sub(r"^.*(\[Errno -?\d+\] |object at 0x\w+>[:,] )", "", str(reason)))
         return NoClusterError(
             f"Cannot reach the cluster at {self.api.configuration.host}: {cause}. Check your network and --context."
         )
@@ -192,7 +192,7 @@ def check_namespace(namespace: str) -> None:
 
 def explain_refusal(status: int, message: str, verb: str, namespace: str) -> Genk8sError:
     """Turn the API server's answer into its cause and its fix."""
-    message = _one_line(message)
+    message = one_line(message)
     if status == 401:
         text = "The cluster does not accept your credentials. Log in again, or choose another --context."
     elif quota := re.search(r"(exceeded|failed) quota: (.*)", message):
@@ -226,8 +226,8 @@ def _message(error: Any) -> str:
         return str(error.reason)
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())[:600].rstrip(".")
+def one_line(text: str, longest: int = 600) -> str:
+    return " ".join(text.split())[:longest].rstrip(".")
 
 
 def kubeconfig_files() -> list[str]:
@@ -260,7 +260,7 @@ def _connect(context: str | None) -> tuple[Any, str]:
             merged = config.kube_config.KubeConfigMerger(joined).config
             raise unknown("context", context, [entry["name"] for entry in merged["contexts"].value]) from None
         # Other errors may quote the file, and with it a token.
-        cause = _one_line(str(error)) if isinstance(error, config.ConfigException) else "it is malformed"
+        cause = one_line(str(error)) if isinstance(error, config.ConfigException) else "it is malformed"
         raise NoClusterError(
             f"Cannot use the kubeconfig {joined or 'of this pod'}: {cause}. Correct it, or choose a --context."
         ) from None

@@ -20,6 +20,7 @@ from genk8s.commands.options import (
     needs_training_extra,
     open_run,
     print_json,
+    print_result,
 )
 from genk8s.terminal.progress_bar import showing_progress
 from genk8s.terminal.run_summary import printable
@@ -53,10 +54,9 @@ def prepare(
     work = Prepare(found.reference, dataclasses.asdict(config), source, out)
     with showing_progress("Preparing", as_json) as bar, helped_by(work, count_processes(procs, config.train.device)):
         report = work(bar)
-    if as_json:
-        print_json(report)
-    else:
-        print(f"{work.describe(report)}\nTrain on them by adding: {shlex.quote(f'data.path={out}')}")
+    print_result(
+        as_json, report, f"{work.describe(report)}\nTrain on them by adding: {shlex.quote(f'data.path={out}')}"
+    )
 
 
 @app.command("eval")
@@ -82,14 +82,11 @@ def evaluate(
 
     model = StoredModel(run.url, step, overrides or [], family_file)
     processes = count_processes(procs, model.train_settings().device)
-    with tempfile.TemporaryDirectory() as meeting, showing_progress("Scoring", as_json) as bar:
-        work = Score(model, meeting)
+    with tempfile.TemporaryDirectory() as shared, showing_progress("Scoring", as_json) as bar:
+        work = Score(model, shared)
         with helped_by(work, processes):
             report = work(bar)
-    if as_json:
-        print_json(report)
-    else:
-        print(work.describe(report))
+    print_result(as_json, report, work.describe(report))
 
 
 @app.command()

@@ -12,7 +12,7 @@ import typer
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
-from genk8s.commands.options import AsJson, JobName, KubeContext, Namespace, print_json
+from genk8s.commands.options import AsJson, JobName, KubeContext, Namespace, print_result
 from genk8s.operate import control
 from genk8s.operate.follow import print_log, print_stored_log
 from genk8s.operate.job import Job, find_job
@@ -32,10 +32,8 @@ def list_jobs(as_json: AsJson = False, namespace: Namespace = None, context: Kub
     """List the namespace's jobs."""
     cluster = Cluster(namespace, context)
     statuses = all_statuses(cluster)
-    if as_json:
-        print_json([dataclasses.asdict(status) for status in statuses])
-    else:
-        print(describe_jobs(statuses) if statuses else f"There are no jobs in namespace {cluster.namespace}.")
+    text = describe_jobs(statuses) if statuses else f"There are no jobs in namespace {cluster.namespace}."
+    print_result(as_json, [dataclasses.asdict(status) for status in statuses], text)
 
 
 @app.command()
@@ -56,10 +54,7 @@ def status(
         last = _redraw(statuses) if sys.stdout.isatty() and not as_json else _print_changes(statuses, as_json)
         raise typer.Exit(last.exit_code)
     current = status_of(cluster, job)
-    if as_json:
-        print_json(dataclasses.asdict(current))
-    else:
-        print(describe_status(current))
+    print_result(as_json, dataclasses.asdict(current), describe_status(current))
 
 
 def _redraw(statuses: Iterator[JobStatus]) -> JobStatus:

@@ -3,18 +3,16 @@
 import importlib.util
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from genk8s.cluster.lookup import find_run, job_names
-from genk8s_trainers.family import family_names
+from genk8s_trainers.family import Family, family_names, find_family, find_stored_family
+from genk8s_trainers.runs import Run
 from genk8s_trainers.secrets import mask_values
 from genk8s_trainers.utils.extras import missing_extra
 from genk8s_trainers.utils.logging import print_verbatim
-
-if TYPE_CHECKING:
-    from genk8s_trainers.runs import Run
 
 FamilyName = Annotated[
     str, typer.Argument(metavar="FAMILY", help="A model family; see `genk8s families`.", autocompletion=family_names)
@@ -45,10 +43,23 @@ def print_json(value: Any) -> None:
     print_verbatim(json.dumps(mask_values(value), indent=2) + "\n")
 
 
-def open_run(location: str, namespace: str | None = None, context: str | None = None) -> "Run":
-    """The run at a folder or URL, or the one that the job of this name trains."""
-    from genk8s_trainers.runs import Run
+def print_result(as_json: bool, value: Any, text: str) -> None:
+    """Print a command's result: `value` as JSON under --json, and otherwise `text`."""
+    if as_json:
+        print_json(value)
+    else:
+        print(text)
 
+
+def family_of(run: Run, family_file: str | None) -> Family:
+    """The run's family. A run never chooses code to execute, so one that is not installed comes from --family."""
+    if family_file:
+        find_family(family_file)
+    return find_stored_family(run.family)
+
+
+def open_run(location: str, namespace: str | None = None, context: str | None = None) -> Run:
+    """The run at a folder or URL, or the one that the job of this name trains."""
     return Run(find_run(location, namespace, context))
 
 

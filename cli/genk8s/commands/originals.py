@@ -16,13 +16,15 @@ from genk8s.commands.options import (
     Overrides,
     RunLocation,
     Step,
+    family_of,
     needs_training_extra,
     open_run,
     print_json,
+    print_result,
 )
 from genk8s.replacing import check_export_may_go, locate
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.family import find_family
 from genk8s_trainers.interop.upstream import Original, split_flags
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import is_remote
@@ -81,9 +83,7 @@ def export(
 ) -> None:
     """Write a run's weights as safetensors, under the original project's names."""
     run = open_run(location, namespace, context)
-    if family_file:
-        find_family(family_file)
-    find_stored_family(run.family)
+    family_of(run, family_file)
     if not out.lower().endswith(".safetensors") or (is_remote(out) and out.count("/") < 3):
         raise UserError(f"--out must name a .safetensors file, such as {out.rstrip('/') or '.'}/model.safetensors.")
     store, name = locate(out)
@@ -94,7 +94,4 @@ def export(
 
     trained = load_trained(run, step, ["train.device=cpu", *(overrides or ())])
     store.write(name, exported(trained))
-    if as_json:
-        print_json({"step": trained.step, "out": out})
-    else:
-        print(f"Wrote the weights of step {trained.step} to {out}")
+    print_result(as_json, {"step": trained.step, "out": out}, f"Wrote the weights of step {trained.step} to {out}")

@@ -14,15 +14,16 @@ from genk8s.commands.options import (
     Overrides,
     RunLocation,
     Step,
+    family_of,
     needs_training_extra,
     open_run,
-    print_json,
+    print_result,
 )
 from genk8s.terminal.progress_bar import showing_progress
 from genk8s.terminal.run_summary import describe_run
 from genk8s_trainers.config.schema import MAX_SAMPLES, PER_INVOCATION
 from genk8s_trainers.config.settings import flatten
-from genk8s_trainers.family import MAIN_PRESET, find_family, find_stored_family
+from genk8s_trainers.family import MAIN_PRESET
 from genk8s_trainers.family.run_spec import complete_paths
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
@@ -38,10 +39,7 @@ def inspect(
 ) -> None:
     """Show a run's state, checkpoints, attempts and first error, from its store alone."""
     summary = summarize(open_run(location, namespace, context))
-    if as_json:
-        print_json(summary)
-    else:
-        print(describe_run(summary))
+    print_result(as_json, summary, describe_run(summary))
 
 
 @app.command()
@@ -64,9 +62,7 @@ def sample(
 ) -> None:
     """Draw samples from a run's model."""
     run, *others = (open_run(each, namespace, context) for each in (location, *(companions or ())))
-    if family_file:
-        find_family(family_file)
-    find_stored_family(run.family)
+    family_of(run, family_file)
     needs_training_extra()
     from genk8s_trainers.inference.load import add_companions, load_trained
     from genk8s_trainers.inference.samples import write_samples
@@ -76,10 +72,8 @@ def sample(
     store = open_store(out or f"samples/{'+'.join(each.name for each in (run, *others))}-{trained.step}")
     with showing_progress("Sampling", as_json):
         files = write_samples(trained.task, trained.model, count or trained.task.usual_count(), store)
-    if as_json:
-        print_json({"step": trained.step, "out": store.url, "files": files})
-    else:
-        print(f"Wrote {counted(len(files), 'file')} from step {trained.step} to {store.url}")
+    text = f"Wrote {counted(len(files), 'file')} from step {trained.step} to {store.url}"
+    print_result(as_json, {"step": trained.step, "out": store.url, "files": files}, text)
 
 
 @app.command()
@@ -95,13 +89,10 @@ def fork(
 ) -> None:
     """Begin a new run from a checkpoint, optimiser included, with other settings. `run` or `submit` then trains it."""
     source = open_run(location, namespace, context)
-    if family_file:
-        find_family(family_file)
-    family, manifest = find_stored_family(source.family), forking.checkpoint_at(source, step)
+    family, manifest = family_of(source, family_file), forking.checkpoint_at(source, step)
     own = {key: value for key, value in flatten(manifest.config).items() if key not in PER_INVOCATION}
     config = family.resolve(MAIN_PRESET, config_file, overrides or (), own)
     complete_paths(config)
     forking.fork(source, manifest, config, Run(out))
-    print(
-        f"Forked step {manifest.step}. Train on with: {shlex.join(['genk8s', 'run', family.reference, '--out', out])}"
-    )
+    command = shlex.join(["genk8s", "run", family.reference, "--out", out])
+    print(f"Forked step {manifest.step}. Train on with: {command}")

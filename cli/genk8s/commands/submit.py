@@ -1,9 +1,8 @@
-"""The commands that send work to a cluster, and that check a cluster for it."""
+"""The commands that submit jobs to a cluster, and that check a cluster for it."""
 
 import dataclasses
 import functools
 import shlex
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,10 +11,11 @@ import typer
 from genk8s.cluster.client import Cluster
 from genk8s.cluster.lookup import find_run
 from genk8s.commands.options import AsJson, ConfigFile, FamilyName, KubeContext, Namespace, Overrides, print_json
+from genk8s.operate.follow import follow_job
 from genk8s.submission.checks.finding import Level
 from genk8s.submission.job_spec import GRACE_SECONDS
 from genk8s.submission.placement import OPTIONS
-from genk8s.terminal.run_summary import printable
+from genk8s.terminal.run_summary import note, printable
 from genk8s_trainers.config.schema import MAX_SAMPLES
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.utils.formatting import counted
@@ -47,9 +47,7 @@ def submit(
     image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
     code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
-    count: Annotated[
-        int | None, typer.Option(min=1, max=MAX_SAMPLES, help="For sample: samples to draw, as at the desk.")
-    ] = None,
+    count: Annotated[int | None, typer.Option(min=1, max=MAX_SAMPLES, help="For sample: samples to draw.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
     companions: Annotated[
         list[str] | None, typer.Option("--with", metavar="RUN", help="For sample: another run to compose with.")
@@ -127,16 +125,14 @@ def submit(
     if dry_run:
         shown = str(planned)
         if missed := planned.request.missed_defaults:
-            print(f"genk8s: shown without the namespace's defaults. {missed}", file=sys.stderr)
+            note(f"shown without the namespace's defaults. {missed}")
         if code:
-            print("genk8s: a dry run uploads no code, so these objects would not find it.", file=sys.stderr)
+            note("a dry run uploads no code, so these objects would not find it.")
         print_verbatim(shown)
         return
     scheduler.schedule(planned)
     print(_describe(planned.request, namespace, context), flush=True)
     if follow:
-        from genk8s.operate.follow import follow_job
-
         follow_job(Cluster(namespace, context), planned.request.job.name)
 
 
@@ -148,7 +144,7 @@ def doctor(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Check that jobs can run in this namespace, and say how to mend what is wrong. Exits 2 if a check fails."""
+    """Check that jobs can run in this namespace, and say how to fix what is wrong. Exits 2 if a check fails."""
     from genk8s.submission.checks.doctor import examine_cluster
 
     findings = []
@@ -173,17 +169,17 @@ def chart(name: Annotated[str, typer.Argument(help="genk8s (the platform) or gen
 
 
 def _describe(submission: "Submission", namespace: str | None, context: str | None) -> str:
-    job, work = submission.job, submission.job.work
-    assert work is not None
+    job, spec = submission.job, submission.job.spec
+    assert spec is not None
     where = [*(["--namespace", namespace] if namespace else []), *(["--context", context] if context else [])]
     named = shlex.join([job.name, *where])
     made = ", ".join(f"{manifest['kind']} {manifest['metadata']['name']}" for manifest in submission.objects)
-    nodes = f"{work.min_nodes} to {work.max_nodes}" if work.min_nodes < work.max_nodes else work.max_nodes
+    nodes = f"{spec.min_nodes} to {spec.max_nodes}" if spec.min_nodes < spec.max_nodes else spec.max_nodes
     return (
         f"Submitted {job.name} to namespace {job.namespace}.\n"
-        f"  pods:     {nodes}, with {counted(work.gpus, 'GPU') if work.gpus else 'no GPU'} each\n"
-        f"  image:    {work.image}\n"
-        f"  {'run:' if work.trains else 'results:':<10}{work.out}\n"
+        f"  pods:     {nodes}, with {counted(spec.gpus, 'GPU') if spec.gpus else 'no GPU'} each\n"
+        f"  image:    {spec.image}\n"
+        f"  {'run:' if spec.trains else 'results:':<10}{spec.out}\n"
         f"  objects:  {made}\n"
         "Follow it with:\n"
         f"  genk8s status {named} --watch\n"

@@ -8,9 +8,10 @@ from genk8s.cluster.client import JOB, JOB_PARTS, WORKLOADS, Cluster, KubeObject
 from genk8s.cluster.releases import forget_release
 from genk8s.operate.job import Job, Pod, find_pods, get_job, no_such_job
 from genk8s.operate.job_snapshot import find_admissions
-from genk8s.operate.watching import note, poll
+from genk8s.operate.watching import poll
+from genk8s.terminal.run_summary import note
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.utils.formatting import counted, duration
+from genk8s_trainers.utils.formatting import counted, duration, some_of
 
 _POLL_SECONDS = 0.5
 _SPARE_SECONDS = 60
@@ -128,8 +129,7 @@ def _await_none(find: Callable[[], list[str]], seconds: float) -> None:
         if not left:
             return
         if time.monotonic() > deadline:
-            others = f" and {len(left) - 1} more" if left[1:] else ""
             raise Genk8sError(
-                f"{left[0]}{others} did not go within {duration(seconds)}. Its node or its operator may be down; "
+                f"{some_of(left, 1)} did not go within {duration(seconds)}. Its node or its operator may be down; "
                 "run this again when it is back."
             )

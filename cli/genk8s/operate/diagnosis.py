@@ -5,6 +5,7 @@ import signal
 import time
 
 from genk8s.cluster import labels
+from genk8s.cluster.client import one_line
 from genk8s.operate.job import Pod
 from genk8s.operate.job_snapshot import RECENT_SECONDS, JobSnapshot, pod_makers
 from genk8s_trainers.utils.formatting import counted
@@ -19,7 +20,7 @@ _OPERATORS = {
 }
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CREATE_FAILURES = ("FailedCreate", "FailedCreatePod")
-_KILLED, _LEFT = 128 + signal.SIGKILL, 128 + signal.SIGTERM
+_KILLED, _TERMINATED = 128 + signal.SIGKILL, 128 + signal.SIGTERM
 _WAS_KILLED = f"was killed (exit code {_KILLED}), probably for running out of memory."
 _LONGEST_QUOTE = 400
 
@@ -109,7 +110,7 @@ def _latest_death(snapshot: JobSnapshot, seconds: float) -> str | None:
     # The training operator deletes a failed pod at once, so this event is all that is left of it.
     event = snapshot.latest_event([snapshot.job.name], "ExitedWithCode", seconds=seconds)
     exited = re.search(r"([^. ]+) exited with code (\d+)", event or "")
-    if not exited or int(exited[2]) in (0, _LEFT):
+    if not exited or int(exited[2]) in (0, _TERMINATED):
         return None
     if int(exited[2]) != _KILLED:
         return f"Pod {exited[1]} exited with code {exited[2]}. If it recurs, watch `genk8s logs --follow`."
@@ -143,7 +144,7 @@ def _death(pod: Pod) -> str | None:
     if pod.phase == "Failed" and pod.status.get("message"):
         return f"Pod {pod.name} was ended by its node: {_quote(pod.status['message'])}."
     ended = pod.termination
-    if not ended or ended["exitCode"] in (0, _LEFT) or pod.is_deleted:
+    if not ended or ended["exitCode"] in (0, _TERMINATED) or pod.is_deleted:
         return None
     if ended["exitCode"] == _KILLED:
         return f"Pod {pod.name} {_WAS_KILLED}"
@@ -197,12 +198,9 @@ def _no_rendezvous(snapshot: JobSnapshot) -> str | None:
 
 def _starting(snapshot: JobSnapshot, live: list[Pod]) -> str | None:
     count = sum(not pod.is_running for pod in live)
-    return (
-        f"Starting {count} of {counted(snapshot.job.size, 'pod')}; a first pull of the image takes a while."
-        if count
-        else None
-    )
+    text = f"Starting {count} of {counted(snapshot.job.size, 'pod')}; a first pull of the image takes a while."
+    return text if count else None
 
 
 def _quote(text: str) -> str:
-    return " ".join(text.split())[:_LONGEST_QUOTE].rstrip(".")
+    return one_line(text, _LONGEST_QUOTE)

@@ -10,8 +10,8 @@ from genk8s.operate.job import Job, find_job, find_pods, get_job, no_such_job
 from genk8s.operate.logs import follow_lines, pod_lines, stored_lines
 from genk8s.operate.progress import open_run_of
 from genk8s.operate.status import JobState, status_of
-from genk8s.operate.watching import cancelled, note, refresh
-from genk8s.terminal.run_summary import printable
+from genk8s.operate.watching import cancelled, refresh
+from genk8s.terminal.run_summary import note, printable
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
 

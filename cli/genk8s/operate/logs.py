@@ -17,7 +17,8 @@ from genk8s.operate.job_snapshot import JobSnapshot, observe
 from genk8s.operate.pod_logs import Line, read_log
 from genk8s.operate.progress import JobProgress
 from genk8s.operate.status import JobState, judge
-from genk8s.operate.watching import note, poll, refresh
+from genk8s.operate.watching import poll, refresh
+from genk8s.terminal.run_summary import note
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
@@ -25,7 +26,7 @@ from genk8s_trainers.secrets import LineMasker
 from genk8s_trainers.store.records import read_all
 
 _POLL_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 5.0
+_LAST_LINES_SECONDS = 5.0
 _MOST_WAITING_LINES = 10_000
 _HOUR, _DAY = 3600, 86400
 _RANK = re.compile(r"\[rank (\d+)\] ")
@@ -80,7 +81,7 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
     """Yield the lines of the job's present and future pods until it ends. While it waits, the reason goes to stderr."""
     lines: queue.Queue[str | RefusedError] = queue.Queue(_MOST_WAITING_LINES)
     streams: dict[str, _Stream] = {}
-    said, is_first_look = None, True
+    said, is_first_poll = None, True
 
     def look() -> JobSnapshot | None:
         current = refresh(cluster, job)
@@ -100,7 +101,7 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
             break
         for pod in (pod for pod in snapshot.workers if pod.has_log):
             if pod.uid not in streams:
-                streams[pod.uid] = _Stream(cluster, rank, lines, tail if is_first_look else None)
+                streams[pod.uid] = _Stream(cluster, rank, lines, tail if is_first_poll else None)
             streams[pod.uid].keep_up(pod)
         if snapshot.job.has_ended:
             break
@@ -108,10 +109,10 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
         remark = f"{state}: {reason}" if reason and state != JobState.RUNNING else None
         if remark and remark != said:
             note(remark)
-        said, is_first_look = remark, False
+        said, is_first_poll = remark, False
         yield from drain(_POLL_SECONDS)
 
-    deadline = time.monotonic() + _LAST_WORDS_SECONDS
+    deadline = time.monotonic() + _LAST_LINES_SECONDS
     while (any(stream.is_open for stream in streams.values()) and time.monotonic() < deadline) or not lines.empty():
         yield from drain(0.1)
 
@@ -152,7 +153,7 @@ class _Stream:
         except RefusedError as error:
             self._lines.put(error)
         except Genk8sError:
-            pass  # The next look at the job tries again, and reports an outage.
+            pass  # The next poll of the job tries again, and reports an outage.
 
     def _remember(self, line: Line) -> None:
         second = re.sub(r"\.\d+", "", line.time)

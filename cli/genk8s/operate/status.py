@@ -141,7 +141,7 @@ def judge(snapshot: JobSnapshot, progress: JobProgress) -> tuple[JobState, str |
         return JobState.WAITING, reason
     if is_training:
         return JobState.RUNNING, progress.trouble or reason
-    return JobState.STARTING, progress.trouble or reason or "The pods are meeting, and loading the model and the data."
+    return JobState.STARTING, progress.trouble or reason or "The pods are connecting, and loading the model and data."
 
 
 def _is_users_mistake(snapshot: JobSnapshot, progress: JobProgress) -> bool:

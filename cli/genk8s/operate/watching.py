@@ -1,6 +1,5 @@
 """Polling a job until it ends."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -8,18 +7,13 @@ from typing import TypeVar
 from genk8s.cluster.client import Cluster, RefusedError
 from genk8s.operate.job import Job, get_job
 from genk8s.operate.status import JobStatus, status_of
-from genk8s.terminal.run_summary import printable
+from genk8s.terminal.run_summary import note
 from genk8s_trainers.errors import Genk8sError
 
 T = TypeVar("T")
 
 _OUTAGE_SECONDS = 600.0
 _STATUS_SECONDS = 2.0
-
-
-def note(text: str) -> None:
-    """Our own remarks stay out of what may be piped."""
-    print(printable(f"genk8s: {text}"), file=sys.stderr, flush=True)
 
 
 def poll(look: Callable[[], T], seconds: float) -> Iterator[T]:
@@ -33,7 +27,7 @@ def poll(look: Callable[[], T], seconds: float) -> Iterator[T]:
         except Genk8sError as error:
             if away_since is None:
                 away_since = time.monotonic()
-                note(f"{error} Trying on.")
+                note(f"{error} Retrying.")
             elif time.monotonic() - away_since > _OUTAGE_SECONDS:
                 raise
         else:

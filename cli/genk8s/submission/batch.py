@@ -46,22 +46,22 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     if len(words) < count:
         raise UserError(f"Write it as: genk8s submit {task} {USAGES[task]} [KEY=VALUE]...")
     if task == "prepare":
-        work = dataclasses.replace(flags.work(words[0], words[2:], task), source=flag_parsing.location(words[1]))
-        work = settings.with_checked_settings(work, flags.config_file)
+        spec = dataclasses.replace(flags.to_spec(words[0], words[2:], task), source=flag_parsing.location(words[1]))
+        spec = settings.with_checked_settings(spec, flags.config_file)
         # The data set's name gives the default location, where a training job with this preset will look.
-        name = settings.resolve(work, None).data.name
-        if not (work.out or name):
+        name = settings.resolve(spec, None).data.name
+        if not (spec.out or name):
             raise UserError("Say where the data go, with --out s3://bucket/data/NAME.")
-        return dataclasses.replace(work, data_name=name or "")
+        return dataclasses.replace(spec, data_name=name or "")
 
     run = flag_parsing.location(find(words[0])).rstrip("/")
     overrides = [*words[1:], *([f"sample.input={model.input}"] if model.input else ())]
     parse_overrides(overrides)
-    work = flags.work(model.family or _family_of(run), overrides, task)
-    find_family(work.local_family)
-    out = work.out or (f"{run}/samples/{work.name}" if task == "sample" else run)
+    spec = flags.to_spec(model.family or _family_of(run), overrides, task)
+    find_family(spec.local_family)
+    out = spec.out or (f"{run}/samples/{spec.name}" if task == "sample" else run)
     others = [flag_parsing.location(find(other)).rstrip("/") for other in model.companions or ()]
-    return dataclasses.replace(work, source=run, companions=others, step=model.step, count=model.count, out=out)
+    return dataclasses.replace(spec, source=run, companions=others, step=model.step, count=model.count, out=out)
 
 
 def _family_of(run: str) -> str:

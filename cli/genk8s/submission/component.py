@@ -49,4 +49,4 @@ def train(
         code: a folder to upload, for a family given as file.py:Name
     """
     flags = Flags(preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volumes, grace, code)
-    return app.to_app(settings.with_checked_settings(flags.work(family, overrides), flags.config_file))
+    return app.to_app(settings.with_checked_settings(flags.to_spec(family, overrides), flags.config_file))

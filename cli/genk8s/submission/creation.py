@@ -41,7 +41,7 @@ def removing_on_failure(cluster: Cluster, objects: list[KubeObject]) -> Iterator
             resource, name = resource_of(manifest), manifest["metadata"]["name"]
             try:
                 present = cluster.get(resource, name)
-                if present and _submission(present) == _submission(manifest):
+                if present and _job_id(present) == _job_id(manifest):
                     cluster.delete(resource, name)
             except Genk8sError:
                 left.append(f"{resource.kind} {name}")
@@ -51,6 +51,5 @@ def removing_on_failure(cluster: Cluster, objects: list[KubeObject]) -> Iterator
         raise
 
 
-def _submission(manifest: KubeObject) -> str | None:
-    job_id: str | None = manifest["metadata"].get("annotations", {}).get(labels.JOB_ID)
-    return job_id
+def _job_id(manifest: KubeObject) -> object:
+    return manifest["metadata"].get("annotations", {}).get(labels.JOB_ID)

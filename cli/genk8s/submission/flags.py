@@ -1,13 +1,12 @@
 """The flags that every kind of job shares, and their conversion to a `JobSpec`."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from genk8s.submission import flag_parsing
 from genk8s.submission.job_spec import JobSpec, new_name
-from genk8s.terminal.run_summary import printable
+from genk8s.terminal.run_summary import note
 from genk8s_trainers.config.merge import refuse_secret
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, from_file
@@ -35,7 +34,7 @@ class Flags:
     def config_file(self) -> Path | None:
         return Path(self.config) if self.config else None
 
-    def work(self, family: str, overrides: Sequence[str], task: str = "train") -> JobSpec:
+    def to_spec(self, family: str, overrides: Sequence[str], task: str = "train") -> JobSpec:
         """`family` is a name, or `path/to/file.py:Name`."""
         for key, _, value in (override.partition("=") for override in overrides):
             refuse_secret(key, value)
@@ -74,6 +73,5 @@ class Flags:
         folder = Path(self.code).expanduser()
         code = pack_code(folder)
         if code.left_out:
-            note = f"--code leaves out keys and credentials: {', '.join(code.left_out)}. Pods get those from --secret."
-            print(printable(f"genk8s: {note}"), file=sys.stderr)
+            note(f"--code leaves out keys and credentials: {', '.join(code.left_out)}. Pods get those from --secret.")
         return str(folder.resolve()), code.key, reference_in(code, folder, family)

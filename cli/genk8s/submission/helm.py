@@ -39,16 +39,16 @@ def chart_folder(name: str) -> Path:
 
 
 def chart_values(job: JobPlan) -> dict[str, Any]:
-    work = job.work
-    if work is None:
+    spec = job.spec
+    if spec is None:
         raise UserError("The job chart runs only the component genk8s.train. Leave out via=helm.")
-    values = dataclasses.asdict(work) | dataclasses.asdict(job.placement)
+    values = dataclasses.asdict(spec) | dataclasses.asdict(job.placement)
     for name in ("name", "is_named", "min_nodes", "max_nodes", *_OF_OTHER_TASKS):
         del values[name]
     defaults = dataclasses.asdict(job.defaults)
     del defaults["autoscaling"]
     # The client has already checked the config, perhaps for a family that the chart does not know.
-    values |= {"nodes": work.nodes, "check_settings": False, "platform": _camel_keys(defaults)}
+    values |= {"nodes": spec.nodes, "check_settings": False, "platform": _camel_keys(defaults)}
     return _camel_keys(values)
 
 

@@ -103,10 +103,10 @@ class JobSpec:
         data = self.data_name and usual_data_path(defaults.bucket, self.data_name)
         out = self.out or data or default_run(defaults.bucket, self.name)
         image = self.image or defaults.image(_BASE_IMAGE if self.family_file else self.family)
-        work = dataclasses.replace(self, image=image, out=out, is_named=bool(self.out))
-        if work.family_file and not is_remote(work.code_home):
-            raise UserError(f"--code is uploaded to {work.code_home}, which this machine cannot reach. Use s3://.")
-        return work
+        spec = dataclasses.replace(self, image=image, out=out, is_named=bool(self.out))
+        if spec.family_file and not is_remote(spec.code_home):
+            raise UserError(f"--code is uploaded to {spec.code_home}, which this machine cannot reach. Use s3://.")
+        return spec
 
 
 def new_name(family: str) -> str:

@@ -21,13 +21,13 @@ _TERMINATED = 143
 def render(job: JobPlan, app: AppDef) -> list[KubeObject]:
     """Return the job's objects. The workload comes first, followed by the objects that it needs."""
     workers, *others = app.roles
-    if others and not (job.work and [role.name for role in others] == [labels.RENDEZVOUS]):
+    if others and not (job.spec and [role.name for role in others] == [labels.RENDEZVOUS]):
         raise UserError(f"The genk8s scheduler runs apps of one role, and {app.name} has {len(app.roles)}.")
     build = {"pytorchjob": _pytorch_job, "job": _indexed_job, "trainjob": _train_job}[job.placement.kind]
     objects = build(job, workers)
     for server in others:
         objects += _rendezvous(job, server)
-    if job.defaults.network_policy and job.work:
+    if job.defaults.network_policy and job.spec:
         objects.append(_network_policy(job, workers))
     return objects
 
@@ -44,10 +44,10 @@ def _workload(job: JobPlan, role: Role, spec: KubeObject) -> KubeObject:
     workload = _object(job, client.WORKLOADS[job.placement.kind], spec)
     annotations = workload["metadata"]["annotations"]
     annotations[labels.NODES] = f"{_least(role)}:{role.num_replicas}"
-    if work := job.work:
-        annotations |= {labels.TASK: work.task, labels.FAMILY: work.family}
-        if work.trains:
-            annotations[labels.RUN] = work.out
+    if job.spec:
+        annotations |= {labels.TASK: job.spec.task, labels.FAMILY: job.spec.family}
+        if job.spec.trains:
+            annotations[labels.RUN] = job.spec.out
     if job.placement.queue:
         workload["metadata"]["labels"][labels.QUEUE] = job.placement.queue
         if job.placement.priority:
@@ -64,7 +64,7 @@ def _pytorch_job(job: JobPlan, role: Role) -> list[KubeObject]:
     from kubernetes.client import ApiClient
 
     elastic = None
-    if job.work and role.num_replicas > 1:
+    if job.spec and role.num_replicas > 1:
         elastic = models.KubeflowOrgV1ElasticPolicy(
             min_replicas=_least(role),
             max_replicas=role.num_replicas,
@@ -90,13 +90,13 @@ def _pytorch_job(job: JobPlan, role: Role) -> list[KubeObject]:
 
 
 def _procs(job: JobPlan, role: Role) -> int:
-    return job.work.procs if job.work else max(role.resource.gpu, 1)
+    return job.spec.procs if job.spec else max(role.resource.gpu, 1)
 
 
 def _indexed_job(job: JobPlan, role: Role) -> list[KubeObject]:
     size = {"completions": role.num_replicas, "parallelism": role.num_replicas, "suspend": bool(job.placement.queue)}
     objects = [_workload(job, role, size | _job_spec(job, role))]
-    if not job.work:
+    if not job.spec:
         # A headless Service gives the first pod a DNS name, by which the others find it.
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": job.labels(labels.WORKER)}
         objects.append(_object(job, client.SERVICE, service))
@@ -104,9 +104,9 @@ def _indexed_job(job: JobPlan, role: Role) -> list[KubeObject]:
 
 
 def _failures_allowed(job: JobPlan, role: Role) -> int:
-    if not job.work:
+    if not job.spec:
         return int(role.max_retries)
-    return _TRAINING_FAILURES if job.work.trains else _BATCH_FAILURES_A_POD * job.work.max_nodes
+    return _TRAINING_FAILURES if job.spec.trains else _BATCH_FAILURES_A_POD * job.spec.max_nodes
 
 
 def _job_spec(job: JobPlan, role: Role) -> KubeObject:
@@ -121,7 +121,7 @@ def _job_spec(job: JobPlan, role: Role) -> KubeObject:
         "backoffLimit": _failures_allowed(job, role),
         "podFailurePolicy": {"rules": rules},
     }
-    if job.work and _least(role) < role.num_replicas:
+    if job.spec and _least(role) < role.num_replicas:
         # One success ends an elastic job: a pod succeeds only when all the work is done, and others may still be
         # pending.
         spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}

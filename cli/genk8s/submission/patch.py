@@ -27,7 +27,7 @@ def read_patch(path: Path) -> dict[str, Any]:
         raise UserError(str(error).replace("--config", "--pod-patch").replace("config file", "patch")) from None
     text = decode_text(path.read_bytes()[:MAX_BYTES], str(path))
     try:
-        patch = json.loads(text) if re.match(r'\s*{\s*"', text) else _load(text)
+        patch = json.loads(text) if re.match(r'\s*{\s*"', text) else yaml.safe_load(text) or {}
     except (ValueError, yaml.YAMLError):
         raise _not_plain(path) from None
     _check_size(patch, path)
@@ -72,10 +72,6 @@ def _refuse_secrets(value: Any, place: str, path: Path) -> None:
 
 def _not_plain(path: Path) -> UserError:
     return UserError(f"{path} holds a value that is not plain YAML or JSON. Check --pod-patch.")
-
-
-def _load(text: str) -> Any:
-    return yaml.safe_load(text) or {}
 
 
 def _check_size(patch: Any, path: Path) -> None:

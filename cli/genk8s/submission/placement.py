@@ -19,7 +19,7 @@ OPTIONS: dict[str, tuple[Any, str]] = {
     "context": (str, "A context of the kubeconfig."),
     "kind": (str, "pytorchjob, job (needs no operator) or trainjob. By default the platform's, or pytorchjob."),
     "via": (str, "torchx creates the objects itself; helm installs them as a release of the job chart."),
-    "secrets": (_TEXTS, "A Secret whose keys become environment variables, beside the platform's."),
+    "secrets": (_TEXTS, "A Secret whose keys become environment variables, in addition to the platform's."),
     "service_account": (str, "By default the platform's."),
     "pull_secrets": (_TEXTS, "A Secret for pulling the image."),
     "node_selector": (_TEXTS, "A label that the workers' nodes must have."),

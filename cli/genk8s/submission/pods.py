@@ -37,7 +37,7 @@ class JobPlan:
     name: str
     job_id: str
     namespace: str | None
-    work: JobSpec | None
+    spec: JobSpec | None
     """None for an app that another component made."""
     placement: Placement
     defaults: Defaults
@@ -66,10 +66,10 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
         spec["priorityClassName"] = placement.priority
     if defaults.scrape_annotations and (port := role.port_map.get(labels.METRICS_PORT_NAME)):
         pod["metadata"]["annotations"] = {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
-    if not job.work and placement.kind == "job":
+    if not job.spec and placement.kind == "job":
         spec["subdomain"] = job.name
     spec["restartPolicy"] = "Never"
-    spec["terminationGracePeriodSeconds"] = job.work.grace if job.work else GRACE_SECONDS
+    spec["terminationGracePeriodSeconds"] = job.spec.grace if job.spec else GRACE_SECONDS
     _place(spec, defaults.node_selector | placement.node_selector, tolerations)
 
     pod = apply_patch(pod, placement.pod_patch)
@@ -77,7 +77,7 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
     # name.
     pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | job.labels(labels.WORKER)
     pod["spec"]["containers"][0]["name"] = labels.WORKER_CONTAINER[placement.kind]
-    if job.work and not is_remote(out := job.work.out):
+    if job.spec and not is_remote(out := job.spec.out):
         mount = mount_of(pod, out)
         if mount is None or mount.get("readOnly"):
             raise UserError(f"A run at {out} would be lost with its pod. Use an s3:// URL, or a writable --volume.")
@@ -85,9 +85,7 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
 
 
 def mount_of(pod: KubeObject, location: str) -> KubeObject | None:
-    """Return the volume mount that holds a path, or None if there is none or it is scratch space that ends with the
-    pod.
-    """
+    """Return the mount that holds a path, or None if it is on none or in scratch space that ends with the pod."""
     path = PurePosixPath(posixpath.normpath(location))
     mounts = pod["spec"]["containers"][0].get("volumeMounts", ())
     holders = [mount for mount in mounts if path.is_relative_to(mount.get("mountPath", "-"))]
@@ -154,7 +152,7 @@ def _pod(job: JobPlan, role: Role, role_label: str, container_name: str) -> Kube
 
 def _environment(job: JobPlan, role: Role) -> list[KubeObject]:
     fields, variables = {"GENK8S_ADDRESS": "status.podIP", "GENK8S_NODE": "spec.nodeName"}, job.defaults.environment()
-    if not job.work:
+    if not job.spec:
         kind = job.placement.kind
         fields["GENK8S_INDEX"] = f"metadata.labels['{labels.INDEX_LABEL[kind]}']"
         first_pod = {"pytorchjob": "{0}-worker-0", "job": "{0}-0.{0}", "trainjob": "{0}-node-0-0.{0}"}[kind]

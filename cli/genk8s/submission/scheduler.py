@@ -15,14 +15,15 @@ from torchx.specs import AppDef, AppDryRunInfo, runopts
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster, KubeObject, NoClusterError, RefusedError, check_namespace
-from genk8s.submission import creation, helm, manifests
+from genk8s.operate.control import cancel
+from genk8s.submission import creation, helm, manifests, torchx_status
 from genk8s.submission.app import completed, spec_of
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.job_spec import JobSpec, new_name
 from genk8s.submission.placement import OPTIONS, Placement
 from genk8s.submission.pods import JobPlan
-from genk8s.terminal.run_summary import printable
+from genk8s.terminal.run_summary import note, printable
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family.code_bundle import pack_code, upload_code
 
@@ -55,19 +56,19 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         """Accept every app. TorchX would reject a role without resources, but this scheduler has defaults for them."""
 
     def _submit_dryrun(self, app: AppDef, cfg: Mapping[str, Any]) -> AppDryRunInfo[Submission]:
-        placement, work = Placement.from_options(cfg), spec_of(app)
-        if work and not work.trains:
+        placement, spec = Placement.from_options(cfg), spec_of(app)
+        if spec and not spec.trains:
             if placement.kind not in ("", "job"):
-                raise UserError(f"A job that is to {work.task} is always a plain Job. Leave --kind out.")
+                raise UserError(f"A job that is to {spec.task} is always a plain Job. Leave --kind out.")
             placement = dataclasses.replace(placement, kind="job")
-        if work and (work.family_file or not work.trains) and cfg.get("via") == "helm":
+        if spec and (spec.family_file or not spec.trains) and cfg.get("via") == "helm":
             raise UserError("The job chart only trains installed families. Leave --via out.")
-        name = work.name if work else new_name(app.name)
+        name = spec.name if spec else new_name(app.name)
         labels.check_job_name(name, placement.kind or "job")
         namespace, defaults, missed = cfg.get("namespace"), Defaults(), None
         if namespace:
             check_namespace(namespace)
-        needs_defaults = work is not None and not (work.image and work.out)
+        needs_defaults = spec is not None and not (spec.image and spec.out)
         try:
             cluster = Cluster(namespace, cfg.get("context"), *(() if needs_defaults else (_QUICK_LOOKUP_SECONDS,)))
             namespace = cluster.namespace
@@ -78,10 +79,10 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
             missed = error
         placement = placement.completed(defaults)
         labels.check_job_name(name, placement.kind)
-        if work:
-            work = work.completed(defaults, namespace)
-            app = completed(app, work)
-        job = JobPlan(name, work.job_id if work else secrets.token_hex(8), namespace, work, placement, defaults)
+        if spec:
+            spec = spec.completed(defaults, namespace)
+            app = completed(app, spec)
+        job = JobPlan(name, spec.job_id if spec else secrets.token_hex(8), namespace, spec, placement, defaults)
         objects = manifests.render(job, app)
         return AppDryRunInfo(Submission(job, objects, cfg, missed), _as_yaml)
 
@@ -92,8 +93,8 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         job = submission.job
         cluster = Cluster(job.namespace, submission.options.get("context"))
         _check(cluster, submission)
-        if job.work and job.work.code_key:
-            _upload_code(job.work)
+        if job.spec and job.spec.code_key:
+            _upload_code(job.spec)
         if submission.options.get("via") == "helm":
             helm.install(cluster, job, submission.objects)
         else:
@@ -102,14 +103,10 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         return f"{job.namespace}:{job.name}"
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
-        from genk8s.submission.torchx_status import describe_job
-
-        return describe_job(*self._locate(app_id))
+        return torchx_status.describe_job(*self._locate(app_id))
 
     def list(self) -> list[ListAppResponse]:
-        from genk8s.submission.torchx_status import list_jobs
-
-        return list_jobs(Cluster(None, self._context))
+        return torchx_status.list_jobs(Cluster(None, self._context))
 
     def log_iter(
         self,
@@ -122,15 +119,11 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         should_tail: bool = False,
         streams: Stream | None = None,
     ) -> Iterable[str]:
-        from genk8s.submission.torchx_status import replica_lines
-
         if until or streams not in (None, Stream.COMBINED):
             raise UserError("Kubernetes keeps one stream of a pod's log, and reads it to its end.")
-        return replica_lines(*self._locate(app_id), k, regex, since, should_tail)
+        return torchx_status.replica_lines(*self._locate(app_id), k, regex, since, should_tail)
 
     def _cancel_existing(self, app_id: str) -> None:
-        from genk8s.operate.control import cancel
-
         cancel(*self._locate(app_id))
 
     def _locate(self, app_id: str) -> tuple[Cluster, str]:
@@ -153,14 +146,14 @@ def _check(cluster: Cluster, submission: Submission) -> None:
         if finding.level == Level.WARNING:
             warnings.append(finding.message)
     for warning in warnings:
-        print(f"genk8s: warning: {printable(warning)}", file=sys.stderr)
+        note(f"warning: {warning}")
 
 
-def _upload_code(work: JobSpec) -> None:
-    code = pack_code(Path(work.code_folder))
-    if code.key != work.code_key:
-        raise UserError(f"A file in {work.code_folder} changed just now. Submit again; if it is a log, git-ignore it.")
-    upload_code(code, work.code_home)
+def _upload_code(spec: JobSpec) -> None:
+    code = pack_code(Path(spec.code_folder))
+    if code.key != spec.code_key:
+        raise UserError(f"A file in {spec.code_folder} changed just now. Submit again; if it is a log, git-ignore it.")
+    upload_code(code, spec.code_home)
 
 
 def _as_yaml(submission: Submission) -> str:

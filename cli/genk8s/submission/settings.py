@@ -19,40 +19,40 @@ from genk8s_trainers.runs.settings import latest_settings
 from genk8s_trainers.store import is_remote
 
 
-def resolve(work: JobSpec, own: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
+def resolve(spec: JobSpec, own: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
     """The checked config. `own` holds the settings of the run, if that exists already."""
-    config = find_family(work.local_family).resolve(work.preset or MAIN_PRESET, config_file, work.overrides, own)
-    if work.trains:
-        config.check_world_size(work.max_nodes * work.procs)
-    if config.train.device == "cuda" and not work.gpus:
+    config = find_family(spec.local_family).resolve(spec.preset or MAIN_PRESET, config_file, spec.overrides, own)
+    if spec.trains:
+        config.check_world_size(spec.max_nodes * spec.procs)
+    if config.train.device == "cuda" and not spec.gpus:
         raise UserError("train.device=cuda needs GPUs, and the job asks for none. Add --gpus.")
-    config.train.use_gpus(work.gpus)
+    config.train.use_gpus(spec.gpus)
     return config
 
 
-def with_checked_settings(work: JobSpec, config_file: Path | None) -> JobSpec:
+def with_checked_settings(spec: JobSpec, config_file: Path | None) -> JobSpec:
     """Check the config. A pod cannot read the file, so what it sets travels as overrides."""
     try:
-        config = resolve(work, None, config_file)
+        config = resolve(spec, None, config_file)
     except UserError:
         # Settings that conflict with the preset may be valid for the existing run, so try again with the run's own.
-        if not (work.trains and (own := _stored_settings(work))):
+        if not (spec.trains and (own := _stored_settings(spec))):
             raise
-        config = resolve(work, own, config_file)
+        config = resolve(spec, own, config_file)
 
     values = flatten(dataclasses.asdict(config))
     in_file = flatten(read_config_file(config_file)) if config_file else {}
-    given = {key: _as_override(values[key]) for key in in_file if key in values} | parse_overrides(work.overrides)
+    given = {key: _as_override(values[key]) for key in in_file if key in values} | parse_overrides(spec.overrides)
     if "metrics.port" in given or config.metrics.port != METRICS_PORT:
         # Both the scheduler and the chart take the container's metrics port from this override.
         given["metrics.port"] = _as_override(config.metrics.port)
-    return dataclasses.replace(work, overrides=[f"{key}={value}" for key, value in given.items()])
+    return dataclasses.replace(spec, overrides=[f"{key}={value}" for key, value in given.items()])
 
 
-def _stored_settings(work: JobSpec) -> dict[str, Any] | None:
-    if is_remote(work.out):
+def _stored_settings(spec: JobSpec) -> dict[str, Any] | None:
+    if is_remote(spec.out):
         with contextlib.suppress(Genk8sError):
-            return latest_settings(Run(work.out, retry_seconds=0), work.family)
+            return latest_settings(Run(spec.out, retry_seconds=0), spec.family)
     return None
 
 

@@ -1,6 +1,7 @@
 """A run's summary as text for a terminal."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,6 +27,11 @@ _MAIN_SETTINGS = (
 def printable(text: str) -> str:
     """Mask secrets, and replace control characters so that stored text cannot send escape sequences to the terminal."""
     return _CONTROL_CHARACTERS.sub("?", mask(text))
+
+
+def note(text: str) -> None:
+    """Print a remark to stderr, so that it stays out of output that may be piped."""
+    print(printable(f"genk8s: {text}"), file=sys.stderr, flush=True)
 
 
 def describe_run(summary: Mapping[str, Any]) -> str:
@@ -57,10 +63,8 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if steps := [str(stored["step"]) for stored in summary[kind]]:
             yield kind, "..., " * (len(steps) > _MOST_CHECKPOINTS_SHOWN) + ", ".join(steps[-_MOST_CHECKPOINTS_SHOWN:])
     if held := summary["held_checkpoints"]:
-        yield (
-            "held",
-            f"{', '.join(str(stored['step']) for stored in held)}: kept for a command, job or run that uses them",
-        )
+        listed = ", ".join(str(stored["step"]) for stored in held)
+        yield "held", f"{listed}: kept for a command, job or run that uses them"
     for damaged in summary["damaged_checkpoints"]:
         yield "DAMAGED", f"step {damaged['step']}: {damaged['damage']}"
     if summary["checkpoint_failures"]:

@@ -23,7 +23,7 @@ def submit(bucket, minio, tmp_path, monkeypatch):
     defaults, created = Defaults(bucket=bucket, endpoint=minio.endpoint, image_registry="r", image_tag="1"), []
 
     def check(cluster, submission):
-        assert not list(check_run_and_data(submission.job.work, defaults, worker_template(submission.objects)))
+        assert not list(check_run_and_data(submission.job.spec, defaults, worker_template(submission.objects)))
 
     monkeypatch.setattr(scheduler, "Cluster", lambda *_: mock.Mock(namespace="ml"))
     monkeypatch.setattr(Defaults, "read", lambda _: defaults)

@@ -28,7 +28,7 @@ def platform(bucket, minio):
 
 def warnings_of(platform, *overrides, **given):
     submission = plan(*overrides, defaults=platform, kind="job", **given)
-    findings = check_run_and_data(submission.job.work, platform, worker_template(submission.objects))
+    findings = check_run_and_data(submission.job.spec, platform, worker_template(submission.objects))
     return [finding.message for finding in findings]
 
 
@@ -44,7 +44,7 @@ def test_the_data_must_be_in_the_bucket_and_the_check_leaves_nothing(platform):
 def test_missing_lpips_files_are_named_with_where_to_get_them_but_not_asked_of_prepare(platform):
     given, store = {"family": "vq", "preset": "demo"}, open_store(platform.bucket)
     store.write("raw/a.png", b"")
-    work = plan("loss.lpips_weight=1", defaults=platform, kind="job", **given).job.work
+    work = plan("loss.lpips_weight=1", defaults=platform, kind="job", **given).job.spec
     preparing = dataclasses.replace(work, task="prepare", source=f"{platform.bucket}/raw")
     assert list(check_run_and_data(preparing, platform, {})) == []
     for name, source in (("vgg", "Download https"), ("channels", "pip download")):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import decimal
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -60,9 +61,7 @@ def merge(schema: type[C], *layers: Mapping[str, Any]) -> C:
     config = cast(C, OmegaConf.to_object(merged))
     for key in given:
         *sections, name = key.split(".")
-        owner: Any = config
-        for section in sections:
-            owner = getattr(owner, section)
+        owner = functools.reduce(getattr, sections, config)
         setattr(owner, name, _unquote(getattr(owner, name)))
     for key, value in flatten(dataclasses.asdict(config)).items():
         for item in value if isinstance(value, list) else [value]:

@@ -46,6 +46,7 @@ def setting(
 
 def settings_of(schema: type) -> Mapping[str, Setting]:
     """Every setting of a config class, by dotted key."""
+    # mypy refuses a class as the argument of a cached function, so callers go through this one.
     return _settings_of(schema)
 
 

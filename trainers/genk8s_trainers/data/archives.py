@@ -1,6 +1,7 @@
 """The members of tar and zip archives, read in place. Nothing is unpacked under a name that an archive chose."""
 
 import bz2
+import contextlib
 import functools
 import gzip
 import io
@@ -19,6 +20,7 @@ from typing import IO, Any
 from genk8s_trainers.data.files import BrokenItem, SourceFile
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.utils.cache_dir import cache_folder
+from genk8s_trainers.utils.range_file import RangeFile
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 MAX_MEMBERS = 20_000_000
@@ -66,6 +68,7 @@ def _tar_members(archive: SourceFile, start: bytes) -> Iterator[SourceFile]:
     places: dict[str, tuple[int, int]] = {}
     with _as_file(plain) as file, tarfile.open(fileobj=file, mode="r:", tarinfo=_TarHeader) as tar:
         while (member := tar.next()) is not None:
+            # tarfile keeps every header that it has read, which for millions of members would fill the memory.
             tar.members.clear()  # type: ignore[attr-defined]
             name = _checked_name(archive, member.name)
             if member.isreg() and not member.issparse():
@@ -135,10 +138,8 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
     macOS and Linux write UTF-8 names without the UTF-8 flag, so zipfile reads them as cp437.
     """
     if not member.flag_bits & _ZIP_UTF8:
-        try:
+        with contextlib.suppress(UnicodeError):
             return member.filename.encode("cp437").decode()
-        except UnicodeError:
-            pass
     return member.filename
 
 
@@ -169,29 +170,4 @@ def _unreadable(reason: str) -> Callable[[int, int], bytes]:
 
 
 def _as_file(source: SourceFile) -> IO[bytes]:
-    return io.BufferedReader(_RangeFile(source), 8 * _MIB if source.remote else 16 * 1024)
-
-
-class _RangeFile(io.RawIOBase):
-    def __init__(self, source: SourceFile) -> None:
-        self._source, self._position = source, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
-        if position < 0:
-            raise OSError("before the start")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        length = min(len(buffer), self._source.size - self._position)
-        content = self._source.read_range(self._position, length) if length > 0 else b""
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
+    return io.BufferedReader(RangeFile(source.size, source.read_range), 8 * _MIB if source.remote else 16 * 1024)

@@ -1,11 +1,12 @@
 """A node's copies of shards in S3, within a size limit.
 
-One background process a node downloads them while training reads single records from S3. Training draws samples
+One background process on each node downloads them while training reads single records from S3. Training draws samples
 uniformly, so no shard is worth more than another: the first ones that fit are kept, and never traded for the rest.
 """
 
 import contextlib
 import fcntl
+import itertools
 import logging
 import os
 import shutil
@@ -39,10 +40,8 @@ class ShardCache:
         self._folder = cache_folder("shards")
         self._next_check = 0.0
         self._filler: subprocess.Popen[bytes] | None = None
-        self._kept: list[DataShard] = []
-        for shard in shards:
-            if (limit := limit - shard.size) >= 0:
-                self._kept.append(shard)
+        totals = itertools.accumulate(shard.size for shard in shards)
+        self._kept = [shard for shard, total in zip(shards, totals, strict=True) if total <= limit]
 
     def path(self, shard: DataShard) -> Path:
         return self._folder / f"{shard.digest}.bin"

@@ -113,7 +113,5 @@ def shards_of(split: Mapping[str, Any]) -> list[DataShard]:
 
 
 class DamagedDataError(DamagedError, UserError):
-    exit_code = UserError.exit_code
-
     def __str__(self) -> str:
         return f"{self.args[0]} is missing or damaged. Copy the data again, or prepare them anew."

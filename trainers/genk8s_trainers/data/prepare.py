@@ -99,7 +99,7 @@ class Preparation:
             first = (self._broken or more)[0]
             raise UserError(
                 f"At least {count} of the {total} items in {self._location} are broken, such as {first['name']!r}: "
-                f"{first['reason']}. Mend or remove them, or raise data.max_broken={self._settings.max_broken:g}."
+                f"{first['reason']}. Fix or remove them, or raise data.max_broken={self._settings.max_broken:g}."
             )
 
     def _commit(self, store: Store) -> dict[str, Any]:

@@ -118,9 +118,8 @@ class Records:
             return None
         if number not in self._indexes:
             shard = self._shards[number]
-            if not self._keep_index(
-                number, os.pread(file.descriptor, shard.size - shard.index_start, shard.index_start)
-            ):
+            index = os.pread(file.descriptor, shard.size - shard.index_start, shard.index_start)
+            if not self._keep_index(number, index):
                 return None
         start, end = self._indexes[number][position : position + 2].tolist()
         return file.descriptor, start, end - start
@@ -128,10 +127,9 @@ class Records:
     def _open(self, number: int) -> "_OpenFile | None":
         if number not in self._files:
             shard = self._shards[number]
+            path = self._cache.path(shard) if self._cache else Path(self._location, shard.key)
             try:
-                self._files[number] = _OpenFile(
-                    self._cache.path(shard) if self._cache else Path(self._location, shard.key)
-                )
+                self._files[number] = _OpenFile(path)
             except (FileNotFoundError, NotADirectoryError):
                 return None
             if len(self._files) > _OPEN_FILES:

@@ -56,7 +56,7 @@ class Source:
         wanted = pick(found) or pick(found := found + draw)
         picked = set(map(id, wanted))
         if draw and picked.isdisjoint(map(id, draw)):
-            log.info("Passing over %s that genk8s drew, as %s says.", counted(len(draw), "file"), LEDGER)
+            log.info("Skipping %s that genk8s drew, as %s says.", counted(len(draw), "file"), LEDGER)
         others = collections.Counter(file.suffix or "no extension" for file in found if id(file) not in picked)
         kinds = ", ".join(f"{count} {suffix[:20]}" for suffix, count in others.most_common(4))
         if not wanted and not others and any(outputs.ledger_folder(file.name) for file in listed):
@@ -70,7 +70,7 @@ class Source:
                 f"Give a source with {', '.join(sorted(suffixes))} files."
             )
         if others:
-            log.info("Passing over other files: %s", kinds)
+            log.info("Skipping other files: %s", kinds)
         _tidy_names(wanted)
         wanted.sort(key=lambda file: file.name)
         for file in wanted:

@@ -97,8 +97,7 @@ def loaded(preparer: Preparer, items: Sequence[Item]) -> Iterator[tuple[Item, li
 
 
 def split_of(item: Item, position: int, share: float) -> str:
-    """Choose a record's split from a hash of its name, so that adding files moves no other sample between the splits.
-    """
+    """Choose the split from a hash of the name, so that adding files moves no other sample between the splits."""
     draw = xxhash.xxh3_64_intdigest(f"{item.name}\0{position}".encode(errors="backslashreplace")) / 2**64
     return item.split or (HELD_OUT if draw < share else TRAIN)
 

@@ -41,7 +41,7 @@ class Original:
         if self.has_config:
             raise UserError("Two config files are given. Leave out --config, or the original's flag that names one.")
         self.has_config = True
-        _flatten(read_config_file(path), "", self._left)
+        _flatten(read_config_file(path), "", self._left, [])
 
     def override(self, words: Sequence[str]) -> None:
         """The original's own `key=value` words, which win over its config file."""
@@ -104,9 +104,8 @@ def _parse_flags(words: Sequence[str]) -> dict[str, Any]:
     return {name: given if len(given) > 1 else next(iter(given), "true") for name, given in flags.items()}
 
 
-def _flatten(nested: Mapping[str, Any], prefix: str, flat: dict[str, Any], seen: list[str] | None = None) -> None:
-    # YAML's aliases let a small file stand for a huge one.
-    seen = [] if seen is None else seen
+def _flatten(nested: Mapping[str, Any], prefix: str, flat: dict[str, Any], seen: list[str]) -> None:
+    # The keys are counted in `seen`, because YAML aliases let a small file expand to a huge one.
     for name, value in nested.items():
         seen.append(name)
         if len(seen) > MAX_KEYS:

@@ -15,8 +15,6 @@ class StoreError(Genk8sError):
 class StoreAccessError(StoreError, UserError):
     """The bucket or folder is missing, or refuses us."""
 
-    exit_code = UserError.exit_code
-
 
 class NoAccessError(StoreAccessError):
     """This process has no credentials, or lacks the permission. Another, such as a pod, may still have access."""

@@ -23,7 +23,7 @@ def read_record(store: Store, key: str, kind: type[T]) -> T | None:
         stored = store.read_json(key)
         return None if stored is None else from_fields(kind, stored)
     except (DamagedError, TypeError):
-        log.warning("%s/%s is damaged, and is passed over.", store.url, key)
+        log.warning("%s/%s is damaged, and is ignored.", store.url, key)
         return None
 
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import io
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,6 +20,7 @@ from boto3.exceptions import Boto3Error
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.store.base import MissingKeyError, NoAccessError, Store, StoreAccessError, StoreError
+from genk8s_trainers.utils.range_file import RangeFile
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -93,10 +94,6 @@ class S3Store(Store):
     def sizes(self, prefix: str = "") -> dict[str, int]:
         return {key: item["Size"] for key, item in self._objects(prefix).items()}
 
-    def versions(self, name: str) -> dict[str, str]:
-        """The ETag of the object `name`, or of each one in the folder `name`, by key."""
-        return {key: etag for key, (_, etag) in self.listing(name).items()}
-
     def listing(self, name: str) -> dict[str, tuple[int, str]]:
         """The size and ETag of the object `name`, or of each object in the folder `name`, by key."""
         folder = f"{name}/" if name else ""
@@ -112,11 +109,8 @@ class S3Store(Store):
 
     def delete(self, keys: Iterable[str]) -> None:
         # Keys are deleted one by one, because the bulk call always sends a checksum that several stores refuse.
-        def remove(key: str, s3: "S3Client") -> None:
-            s3.delete_object(**self._address(key))
-
         for key in keys:
-            self._retry("delete", key, functools.partial(remove, key))
+            self._retry("delete", key, methodcaller("delete_object", **self._address(key)))
 
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         pages = self._pages("list_multipart_uploads", prefix)
@@ -265,27 +259,6 @@ def _describe(error: Exception) -> str:
     return f"the store answered {_code(error)}" if _code(error) else type(error).__name__
 
 
-class _MemoryReader(io.RawIOBase):
-    """A seekable file over memory, as `io.BytesIO` would be without its copy."""
-
-    def __init__(self, view: memoryview) -> None:
-        self._view, self._position = view, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, len(self._view))[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        chunk = self._view[self._position :][: None if size < 0 else size]
-        self._position += len(chunk)
-        return bytes(chunk)
-
-
 def _reader(view: memoryview) -> Any:
-    return _MemoryReader(view)
+    """A file over memory. `io.BytesIO` would first copy all of it."""
+    return RangeFile(len(view), lambda start, length: bytes(view[start : start + length]))

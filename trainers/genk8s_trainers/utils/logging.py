@@ -12,15 +12,10 @@ from genk8s_trainers.secrets import LineMasker, mask
 _MOST_WAITING_PIECES = 4096
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return mask(f"{time.strftime('%H:%M:%S')} {level}{super().format(record)}")
-
-
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record))
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        say(mask(f"{time.strftime('%H:%M:%S')} {level}{self.format(record)}"))
 
 
 class _MaskedWriter:
@@ -72,18 +67,14 @@ def print_verbatim(text: str) -> None:
 
 def say(line: str) -> None:
     """Print a line. A reader that has gone, as after `| head`, must not end a run."""
-    try:
+    with contextlib.suppress(OSError, ValueError):
         encoding = sys.stdout.encoding or "utf-8"
         sys.stdout.write(f"{line}\n".encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
-    except (OSError, ValueError):
-        pass
 
 
 def log_to_stdout(warnings_only: bool = False) -> None:
     mask_output()
-    handler = _Handler()
-    handler.setFormatter(_Formatter())
     logger = logging.getLogger("genk8s_trainers")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.WARNING if warnings_only else logging.INFO)

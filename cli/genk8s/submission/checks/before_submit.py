@@ -20,9 +20,14 @@ def examine_job(cluster: Cluster, job: JobPlan, objects: list[KubeObject]) -> It
     yield from namespace.check_permissions(
         cluster, [(verb, resource) for verb in ("create", "patch", "delete") for resource in resources]
     )
+    yield from examine_pod(cluster, job, pod, least)
+    if job.spec:
+        yield from check_run_and_data(job.spec, job.defaults, pod)
+
+
+def examine_pod(cluster: Cluster, job: JobPlan, pod: KubeObject, least: int) -> Iterator[Finding]:
+    """Check that the cluster would admit the worker pod, and could run at least `least` of them."""
     yield from namespace.check_pod(cluster, job.name, pod)
     yield from namespace.check_references(cluster, pod)
     yield from namespace.check_queue(cluster, job.placement.queue)
     yield from check_nodes(cluster, pod, least, job.defaults.autoscaling or bool(job.placement.queue))
-    if job.work:
-        yield from check_run_and_data(job.work, job.defaults, pod)

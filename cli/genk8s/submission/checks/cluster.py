@@ -9,6 +9,7 @@ from genk8s.operate.job import Job
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.pods import JobPlan
 from genk8s_trainers.secrets import FROM_SECRET
+from genk8s_trainers.utils.formatting import some_of
 
 _NAMESPACE = Resource("v1", "Namespace", "namespaces", namespaced=False)
 _PRIORITY_CLASS = Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
@@ -29,7 +30,7 @@ def check_kind(cluster: Cluster, kind: str) -> Iterator[Finding]:
 def check_permissions(cluster: Cluster, needs: Iterable[tuple[str, Resource]]) -> Iterator[Finding]:
     denied = [f"{verb} {resource.plural}" for verb, resource in needs if not cluster.allows(verb, resource)]
     if denied:
-        listed = ", ".join(denied[:4]) + (f" and {len(denied) - 4} more" if denied[4:] else "")
+        listed = some_of(denied, 4)
         fix = "Check --namespace, or ask the administrator for the role genk8s-researcher."
         yield Finding("permissions", Level.FAILED, f"You may not {listed} in namespace {cluster.namespace}. {fix}")
     else:
@@ -42,7 +43,7 @@ def check_is_new(cluster: Cluster, job: JobPlan) -> Iterator[Finding]:
         if other.name == job.name:
             text = f"There is already a job {job.name}. Choose another --name, or {remove}, which keeps its run."
             yield Finding("name", Level.FAILED, text)
-        elif job.work and other.run == job.work.out and not other.has_ended:
+        elif job.spec and other.run == job.spec.out and not other.has_ended:
             text = f"The job {other.name} is training {other.run}. Choose another --out, or {remove} first."
             yield Finding("run", Level.FAILED, text)
 

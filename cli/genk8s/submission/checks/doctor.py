@@ -8,8 +8,8 @@ from torchx.specs import Resource, Role
 from genk8s.cluster import client
 from genk8s.cluster.client import Cluster, RefusedError
 from genk8s.submission.checks import cluster as namespace
+from genk8s.submission.checks.before_submit import examine_pod
 from genk8s.submission.checks.finding import Finding, Level
-from genk8s.submission.checks.nodes import check_nodes
 from genk8s.submission.checks.store import check_bucket
 from genk8s.submission.defaults import INSTALL_HINT, Defaults
 from genk8s.submission.placement import Placement
@@ -48,10 +48,7 @@ def _examine_namespace(cluster: Cluster, placement: Placement, gpus: int) -> Ite
 
     job = JobPlan("doctor", "", cluster.namespace, None, placement, defaults)
     pod = worker_pod(job, Role("worker", "image", entrypoint="python", resource=Resource(-1, gpus, -1)))
-    yield from namespace.check_pod(cluster, job.name, pod)
-    yield from namespace.check_references(cluster, pod)
-    yield from namespace.check_queue(cluster, placement.queue)
-    yield from check_nodes(cluster, pod, 1, defaults.autoscaling or bool(placement.queue))
+    yield from examine_pod(cluster, job, pod, 1)
     if defaults.bucket:
         yield from check_bucket(defaults)
     if not shutil.which("helm"):

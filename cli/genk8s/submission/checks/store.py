@@ -74,14 +74,14 @@ def check_bucket(defaults: Defaults) -> Iterator[Finding]:
         yield Finding("bucket", Level.OK, f"{defaults.bucket} is writable.") if is_writable else access.warning("it")
 
 
-def check_run_and_data(work: JobSpec, defaults: Defaults, pod: KubeObject) -> Iterator[Finding]:
+def check_run_and_data(spec: JobSpec, defaults: Defaults, pod: KubeObject) -> Iterator[Finding]:
     """Raises `UserError` at the first mistake."""
-    environment = defaults.environment() | work.env
+    environment = defaults.environment() | spec.env
     access, unchecked = _StoreAccess(environment.get("AWS_ENDPOINT_URL")), []
-    check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(work.task, _model_inputs)
-    config, inputs = check(work, access, environment.get("GENK8S_BUCKET"))
-    if is_remote(work.out) and not access.ask(lambda: probe(open_store(work.out, _RETRY_SECONDS))):
-        unchecked.append(work.out)
+    check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(spec.task, _model_inputs)
+    config, inputs = check(spec, access, environment.get("GENK8S_BUCKET"))
+    if is_remote(spec.out) and not access.ask(lambda: probe(open_store(spec.out, _RETRY_SECONDS))):
+        unchecked.append(spec.out)
 
     for key, location in inputs.items():
         advice = advice_on(config, key)
@@ -99,47 +99,47 @@ def check_run_and_data(work: JobSpec, defaults: Defaults, pod: KubeObject) -> It
         yield access.warning(" and ".join(unchecked))
 
 
-def _training_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
-    run = Run(work.out, _RETRY_SECONDS)
-    is_visible = is_remote(work.out) and access.ask(run.exists)
-    config = settings.resolve(work, latest_settings(run, work.family) if is_visible else None)
+def _training_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
+    run = Run(spec.out, _RETRY_SECONDS)
+    is_visible = is_remote(spec.out) and access.ask(run.exists)
+    config = settings.resolve(spec, latest_settings(run, spec.family) if is_visible else None)
     default_data_path(config, bucket)
     if is_visible:
         check_is_idle(run)
-        check_resumable(run, work.family, config, work.is_named)
+        check_resumable(run, spec.family, config, spec.is_named)
     inputs = training_inputs(config, run if is_visible else None)
     if (first := inputs.get("init.path")) and is_remote(first):
         access.ask(lambda: check_first_weights(first, config.init.step))
     return config, inputs
 
 
-def _preparing_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
-    config = settings.resolve(work, None)
+def _preparing_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
+    config = settings.resolve(spec, None)
     default_data_path(config, bucket)
     unread = ("data.path", "lpips.")
     others = {key: location for key, location in config.inputs().items() if location and not key.startswith(unread)}
-    return config, {"SOURCE": work.source} | others
+    return config, {"SOURCE": spec.source} | others
 
 
-def _model_inputs(work: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
+def _model_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
     def stored(location: str, flag: str, step: int | None = None, overrides: Sequence[str] = ()) -> Config | None:
         run = Run(location, _RETRY_SECONDS)
         if not (is_remote(location) and access.ask(run.exists)):
             return None
-        if run.family != work.family:
-            raise UserError(f"{run.url} is a run of {run.family}, not of {work.family}. Correct {flag}.")
+        if run.family != spec.family:
+            raise UserError(f"{run.url} is a run of {run.family}, not of {spec.family}. Correct {flag}.")
         manifest = checkpoint_at(run, step)
-        config = find_family(work.local_family).restore(manifest.config, overrides)
+        config = find_family(spec.local_family).restore(manifest.config, overrides)
         if step is not None:
             # Keep the checkpoint from being pruned, as the job may wait in a queue while the run trains on.
-            run.catalog_of(manifest).hold(manifest, work.job_id)
+            run.catalog_of(manifest).hold(manifest, spec.job_id)
         return config
 
-    others = {f"--with {location}": location for location in work.companions}
-    if (config := stored(work.source, "--family", work.step, work.overrides)) is None:
-        return None, {"RUN": work.source} | others
-    if work.task == "sample":
-        for location in work.companions:
+    others = {f"--with {location}": location for location in spec.companions}
+    if (config := stored(spec.source, "--family", spec.step, spec.overrides)) is None:
+        return None, {"RUN": spec.source} | others
+    if spec.task == "sample":
+        for location in spec.companions:
             if other := stored(location, "--with"):
                 config.check_companion(other, location)
         return config, others | ({"--input": source} if (source := getattr(config.sample, "input", None)) else {})

@@ -140,9 +140,7 @@ def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:
     places = zip(files, map(place, files), strict=True)
     items = [Item(file.name, (file,), labels[name], split) for file, (split, name) in places if name in labels]
     if len(items) < len(files):
-        log.warning(
-            "Passing over %d held-out images whose class is not among the training ones.", len(files) - len(items)
-        )
+        log.warning("Skipping %d held-out images whose class is not among the training ones.", len(files) - len(items))
     if has_splits and not any(item.split == HELD_OUT for item in items):
         log.warning("No held-out image is left, so data.held_out of the training ones are held out.")
         items = [dataclasses.replace(item, split=None) for item in items]

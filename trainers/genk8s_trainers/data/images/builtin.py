@@ -42,11 +42,8 @@ def _digits() -> Images:
 
 def _photos() -> Images:
     """Small crops of the two photographs that ship inside scikit-learn (by danielbuechele and vultilion, CC BY 2.0)."""
-    folder, names, rng = (
-        package_folder("sklearn") / "datasets/images",
-        ["china", "flower"],
-        np.random.default_rng(0),
-    )
+    folder = package_folder("sklearn") / "datasets/images"
+    names, rng = ["china", "flower"], np.random.default_rng(0)
     photos = [Image.open(folder / f"{name}.jpg").reduce(4) for name in names]
     labels = np.arange(2000, dtype=np.int64) % len(names)
     return Images(np.stack([random_crop(photos[label], 40, 2.5, rng) for label in labels]), labels, names)
