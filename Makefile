@@ -42,11 +42,11 @@ test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the
 chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faults
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not cluster' tests/faults
 
-bench: $(VENV) $(PROGRAMS) $(MODELS) ## Run the benchmarks and write docs/benchmarks.md (ONLY="name ..." picks some)
+bench: $(VENV) $(PROGRAMS) $(MODELS) ## Run the benchmarks and write docs/benchmarks.md and the README's table (ONLY="name ..." picks some)
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
 
-quality: $(VENV) $(MODELS) ## Train each family's demo and hold it to its bar (ONLY="family ..." picks some)
+quality: $(VENV) $(MODELS) ## Train each family's demo and check its quality threshold (ONLY="family ..." picks some)
 	$(BIN)/python -m quality $(ONLY)
 
 lint: $(VENV) ## Check style, types and import rules
