@@ -27,7 +27,7 @@ NAMES = "hf_token OPENAI_KEY PGPASSWORD db.passwd apiKey MY_CREDENTIALS X_AUTH C
 
 
 @pytest.mark.parametrize("name", NAMES.split())
-@pytest.mark.parametrize("value", ["made-up-aaaaaaaa", "hunter2", "madeupword", "20261229"])
+@pytest.mark.parametrize("value", ["made-up-aaaaaaaa", "hunter2", "madeupword", "20261229", "/made9up"])
 def test_a_credentials_name_is_enough(monkeypatch, name, value):
     assert mask(f"got '{value}'.") == f"got '{value}'."
     monkeypatch.setenv(name, value)
@@ -80,6 +80,10 @@ def test_parts_of_a_value_are_masked_by_themselves(monkeypatch):
         ("{{'Authorization': 'Basic {}'}}", "bWU6bWFkZS11cA=="),
         ("Authorization: Bearer {}", "made-up"),
         ("host=db password={} port=1", "hunter2"),
+        ("host=db password={} port=1", "madeup"),
+        ("Server=db;Uid=me;Pwd={};", "madeup"),
+        ("train.py --db-password {} --lr 1", "madeup"),
+        ("['train.py', '--hub_token', '{}']", "madeup"),
         ('{{"api_key": "{}"}}', DIGEST),
         ("aws_secret_access_key = {}", "made/up+1aaaa"),
     ],
@@ -125,6 +129,7 @@ def test_harmless_text_is_left_alone(monkeypatch):
         *variables.values(),
         "http://localhost:8080/a@b docker://registry:5000/a@sha256:00 ssh://git@example.test:22/a http://[::1]:80/@a",
         "login(token=token, password=password, api_key=os.environ['KEY'])",
+        "train.py --pad-token endoftext --token-file tokens.txt --password --verbose --secret wandb-keys",
         "The Secret wandb is missing. secret: false  tokens=4096 token=50256 key: nvidia.com/gpu",
     ]
     assert [mask(line) for line in lines] == lines

@@ -38,7 +38,7 @@ RULES = {
     # These are switches, small numbers, paths and a tokenizer's <special> tokens.
     "harmlessValue": (
         r"^(?:(?i:|true|false|yes|no|on|off|none|null|auto)|\d{1,3}|<[\w|/]{1,20}>|\[[A-Z]{1,12}\]"
-        r"|(?:~|\.\.?|/[a-z][-a-z0-9_.]+|/Users|/Volumes)(?:/[^\n]*)?|[\w./-]+\.(?:json|pem|txt|ya?ml))$"
+        r"|~|\.\.?|/[a-z]+|(?:~|\.\.?|/[a-z][-a-z0-9_.]+|/Users|/Volumes)/[^\n]*|[\w./-]+\.(?:json|pem|txt|ya?ml))$"
     ),
     "reference": r"\$\(\w+\)",
     "opaqueValue": r"^[\w+/=.:~-]{20,}$",
@@ -58,9 +58,13 @@ SHAPES = [
     # A password may hold "@" or "/", but digits and then "/" are a port.
     r"""://[^\s/:"\\\[]{0,256}:([^\s/"\\]{1,999}|\d{0,99}[^\d\s/"\\@][^\s"\\@]{0,256}|/[^\s"\\@]{1,256})@""",
     r"https?://([\w%.~-]{20,})@",
-    r"(?i)[?&;](?:[\w-]{0,20}(?:signature|credential|password|secret|[-_]token|api[-_]?key)|token|sig|auth)="
+    r"(?i)[?&;](?:[\w-]{0,20}(?:signature|credential|password|secret|[-_]token|api[-_]?key)|token|sig|auth|pwd)="
     rf"({_WORD}+)",
     r"[?&]key=([\w-]{20,})",
+    # PostgreSQL's connection strings, and a flag of a command line, which may be printed as a list.
+    rf"\b(?:host|port|user|dbname)=[\w.-]{{1,99}} password=({_WORD}+)",
+    rf"""(?i)(?:^|[\s'"])--(?:[a-z-]{{0,20}}(?:passw(?:or)?d|(?:api|hf|hub|auth|access|wandb)[-_](?:key|token))|token)"""
+    rf"""(?:[ =]|\\?['"], ?\\?['"])([\w+/~%!@#^]{_WORD}{{5,}})""",
     rf"(?i)(?:authorization{_ASSIGNED}(?:basic|bearer|token) )({_WORD}{{6,}})",
     r"\bBearer ([\w+/=.~-]{20,})",
     # Without a digit it is more likely code, as in `login(password=password)`.
