@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.config import FlowConfig
-from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
+from genk8s_trainers.families.flowsr.datasets import Crops
 from genk8s_trainers.families.flowsr.degrading import enlarged
 from genk8s_trainers.families.flowsr.losses import times_of, weights_of
 from genk8s_trainers.families.flowsr.model import Flow
@@ -96,7 +98,7 @@ def test_a_crop_is_a_window_of_its_image_from_five_tiles_at_most(height, width, 
     rows, columns = np.indices((height, width))
     image = np.stack([rows % 256, columns % 256, rows // 256 * 16 + columns // 256], 2).astype(np.uint8)
     records, read = [*records_of(255 - image, 0, False), *records_of(image, 0, False)], []
-    source = Tiles(lambda numbers: read.extend(numbers) or [records[n] for n in numbers], len(records), "")
+    source = SimpleNamespace(read=lambda numbers: read.extend(numbers) or [records[n] for n in numbers])
     index = len(records) // 2 + seed % (len(records) // 2)
     (crop,) = Crops(source, size, True, False).batch(np.array([index]), np.random.default_rng(seed))["pixels"].numpy()
     row, column, tile = crop[0, 0].tolist()

@@ -11,9 +11,10 @@ from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.schedules import lr_factor
 from genk8s_trainers.engine.updater import Updater
+from genk8s_trainers.families import RecordList
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.config import FlowConfig, FlowSrConfig, RestorationConfig
-from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
+from genk8s_trainers.families.flowsr.datasets import Crops
 from genk8s_trainers.families.flowsr.degrading import enlarged, mirrored, perturbed, shrunk
 from genk8s_trainers.families.flowsr.losses import times_of
 from genk8s_trainers.families.flowsr.model import Flow
@@ -218,5 +219,5 @@ def test_resizing_and_the_centre_crop(size):
     vector = Vector("flowsr", "data")
     pixels = vector.arrays["rgb_u8"]
     records = list(records_of(area_resized(pixels, size) if size else pixels, 0, is_whole=True))
-    crops = Crops(Tiles(lambda numbers: [records[n] for n in numbers], 1, ""), 8, is_random=False, has_labels=False)
+    crops = Crops(RecordList(records, ""), 8, is_random=False, has_labels=False)
     vector.check(f"resize_{size}", as_images(crops.batch(np.array([0]), None)["pixels"])[0])

@@ -15,6 +15,7 @@ from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.task import VqTask
 from genk8s_trainers.inputs import check_inputs, default_data_path
 from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.load import digest_of, frozen_tokenizer
 from tests.families.using import command, samples
 from tests.support.lpips import write_lpips_files
@@ -67,7 +68,7 @@ def test_one_loss_gives_each_side_the_gradient_that_two_optimisers_would(with_lp
     plain, _ = built("data.image_size=16")
     critic, outputs = copy.deepcopy(model.discriminator.main), []
     plain.decoder.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
-    loss, images, fake = plain(pixels)["loss"], plain.as_images(pixels), outputs[0]
+    loss, images, fake = plain(pixels)["loss"], as_images(pixels), outputs[0]
     loss = loss + 3 * model.lpips(fake, images).mean() - 0.5 * critic(fake).mean()
     hinge = 0.5 * 0.5 * ((1 - critic(images)).relu().mean() + (1 + critic(fake)).relu().mean())
     for objective, network, prefix in ((loss, plain, ""), (hinge, critic, "discriminator.main.")):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from genk8s_trainers.networks.guided_unet_config import GROUPS, GuidedUNetConfig
-from genk8s_trainers.networks.tokenizers.layers import conv3x3
+from genk8s_trainers.networks.layers import conv3x3, named_sequential, upsample
 
 Layer = TypeVar("Layer", bound=nn.Module)
-Resize = Literal["down", "up"]
 
 
 def zeroed(layer: Layer) -> Layer:
@@ -29,12 +28,6 @@ def sinusoids(time: Tensor, width: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def resized(features: Tensor, resize: Resize | None) -> Tensor:
-    if resize is None:
-        return features
-    return F.avg_pool2d(features, 2) if resize == "down" else F.interpolate(features, scale_factor=2, mode="nearest")
-
-
 class Float32GroupNorm(nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.float()).to(input.dtype)
@@ -45,9 +38,9 @@ def norm(config: GuidedUNetConfig, width: int) -> nn.Module:
 
 
 class ResBlock(nn.Module):
-    def __init__(self, config: GuidedUNetConfig, inputs: int, width: int, resize: Resize | None = None) -> None:
+    def __init__(self, config: GuidedUNetConfig, inputs: int, width: int, resize: nn.Module | None = None) -> None:
         super().__init__()
-        self.resize, self.scale_shift = resize, config.use_scale_shift_norm
+        self.resize, self.scale_shift = resize or nn.Identity(), config.use_scale_shift_norm
         self.in_layers = nn.Sequential(norm(config, inputs), nn.SiLU(), conv3x3(inputs, width))
         self.emb_layers = nn.Sequential(
             nn.SiLU(), nn.Linear(4 * config.num_channels, 2 * width if self.scale_shift else width)
@@ -60,14 +53,14 @@ class ResBlock(nn.Module):
     def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
         first_norm, silu, first_conv = self.in_layers
         second_norm, _, dropout, second_conv = self.out_layers
-        branch = first_conv(resized(silu(first_norm(features)), self.resize))
+        branch = first_conv(self.resize(silu(first_norm(features))))
         shift = self.emb_layers(embedding)[:, :, None, None]
         if self.scale_shift:
             scale, shift = shift.chunk(2, dim=1)
             branch = second_norm(branch) * (1 + scale) + shift
         else:
             branch = second_norm(branch + shift)
-        return cast(Tensor, self.skip_connection(resized(features, self.resize)) + second_conv(dropout(silu(branch))))
+        return cast(Tensor, self.skip_connection(self.resize(features)) + second_conv(dropout(silu(branch))))
 
 
 class Attention(nn.Module):
@@ -93,22 +86,8 @@ class Attention(nn.Module):
         return features + result.transpose(1, 2).reshape(features.shape)
 
 
-class Downsample(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.op = nn.Conv2d(width, width, 3, stride=2, padding=1)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return cast(Tensor, self.op(features))
-
-
-class Upsample(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.conv = conv3x3(width, width)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return cast(Tensor, self.conv(resized(features, "up")))
+def downsample(width: int) -> nn.Module:
+    return named_sequential(op=nn.Conv2d(width, width, 3, stride=2, padding=1))
 
 
 class Block(nn.ModuleList):
@@ -160,7 +139,7 @@ class GuidedUNet(nn.Module):
                 self.input_blocks.append(level_block(level, skips[-1], upward=False))
                 skips.append(width)
             if level < len(widths) - 1:
-                halve = ResBlock(config, width, width, "down") if config.resblock_updown else Downsample(width)
+                halve = ResBlock(config, width, width, nn.AvgPool2d(2)) if config.resblock_updown else downsample(width)
                 self.input_blocks.append(Block([halve]))
                 skips.append(width)
 
@@ -176,7 +155,8 @@ class GuidedUNet(nn.Module):
                 self.output_blocks.append(block)
                 width = widths[level]
             if level:
-                block.append(ResBlock(config, width, width, "up") if config.resblock_updown else Upsample(width))
+                double = nn.Upsample(scale_factor=2.0)
+                block.append(ResBlock(config, width, width, double) if config.resblock_updown else upsample(width))
 
         last = conv3x3(width, out_channels)
         self.out = nn.Sequential(norm(config, width), nn.SiLU(), zeroed(last) if zero_output else last)

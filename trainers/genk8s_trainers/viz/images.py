@@ -26,10 +26,6 @@ _GAP = 2
 _CAPTION_HEIGHT = 18
 
 
-def readable_images(files: Iterable[SourceFile]) -> Iterator[Image.Image]:
-    return (image for _, image in readable_files(files))
-
-
 def readable_files(
     files: Iterable[SourceFile], may_be_thin: bool = False, has_more: bool = False
 ) -> Iterator[tuple[SourceFile, Image.Image]]:

@@ -1,12 +1,10 @@
 """The flags of the original's training and sampling scripts, and the labels that its weights show, as our settings."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.interop.upstream import Original, whole_number
-
-if TYPE_CHECKING:
-    from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.interop.weights import Weights
 
 _TRAINING = {
     ("--data-dir", "-data"): "data.path",
@@ -88,7 +86,7 @@ def _labels_of_flag(classes: object) -> dict[str, Any]:
     return {"model.num_classes": [whole_number(str(classes).split(",")[0].strip(), "--num_classes")]}
 
 
-def _shown_by(weights: "Weights") -> dict[str, Any]:
+def _shown_by(weights: Weights) -> dict[str, Any]:
     if weights.shape("input_blocks.0.0.weight", 4)[1] == 6:
         raise UserError(_NO_UPSAMPLER)
     names = weights.tensors

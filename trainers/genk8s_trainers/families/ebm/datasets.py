@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from genk8s_trainers.data import Record, open_data
+from genk8s_trainers.data import Record, Records, open_data
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.data.images.crops import center_crop
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.ebm.config import EbmConfig
 from genk8s_trainers.families.ebm.metadata import DataMetadata
 from genk8s_trainers.families.ebm.prepare import LabelledPreparer
@@ -26,17 +27,11 @@ _COLUMNS = {"class": 1, "attributes": 3, "relation": 11}
 
 
 @dataclasses.dataclass
-class LabelledImages:
-    read: Callable[[NDArray[np.int64]], Sequence[Record]]
-    count: int
-    fingerprint: str
+class LabelledImages(RecordDataset):
     side: int
 
-    def __len__(self) -> int:
-        return self.count
-
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        records = self.read(indices)
+        records = self.records.read(indices)
         pixels = np.stack([self._square(record["pixels"]) for record in records])
         labels = np.stack([record["label"].reshape(-1) for record in records])
         return {"pixels": torch.from_numpy(pixels), "label": torch.from_numpy(labels)}
@@ -50,23 +45,17 @@ class ImageData:
         settings, side = config.data, config.data.image_size
         self._config, self._source = config, settings.path or f"data.builtin={settings.builtin}"
         self._info: Mapping[str, Any]
+        splits: Sequence[Records | RecordList]
         if settings.path is None and (name := settings.builtin):
             pixels, labels, classes = rendered_shapes(side) if name == "shapes" else builtin_images(name)
 
-            def split(part: NDArray[np.int64]) -> LabelledImages:
-                def read(indices: NDArray[np.int64]) -> list[Record]:
-                    return [{"pixels": pixels[index], "label": labels[index]} for index in part[indices]]
-
-                return LabelledImages(read, len(part), f"{name} {len(part)}", side)
-
-            held_out, train = np.split(np.arange(len(pixels)), [int(len(pixels) * settings.held_out)])
-            self.train, self.held_out, self._info = split(train), split(held_out), {"classes": classes}
+            records: list[Record] = [{"pixels": p, "label": label} for p, label in zip(pixels, labels, strict=True)]
+            cut, self._info = int(len(records) * settings.held_out), {"classes": classes}
+            splits = [RecordList(part, f"{name} {len(part)}") for part in (records[cut:], records[:cut])]
         else:
             data = open_data(config, LabelledPreparer(side))
-            self._info = data.info
-            self.train, self.held_out = (
-                LabelledImages(part.read, len(part), part.fingerprint, side) for part in (data.train, data.held_out)
-            )
+            splits, self._info = [data.train, data.held_out], data.info
+        self.train, self.held_out = (LabelledImages(split, side) for split in splits)
         self._limits: list[int | None] = self._info.get("label_limits") or [len(self._info["classes"])]
 
     def metadata(self) -> DataMetadata:

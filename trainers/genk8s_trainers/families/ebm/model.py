@@ -144,8 +144,6 @@ class PlaneDenoiser(Denoiser):
         return {"loss": (self.predict(network, self.noisy(clean, noise, t)) - noise).square().mean()}
 
     def branches(self, x: Tensor, t: int, conditions: Sequence[Condition]) -> Tensor:
-        mlps, level = (
-            dict[Condition, nn.Module](enumerate(self.network.values())),
-            x.new_full((1,), t, dtype=torch.long),
-        )
+        mlps = dict[Condition, nn.Module](enumerate(self.network.values()))
+        level = x.new_full((1,), t, dtype=torch.long)
         return torch.stack([mlps[condition](x, level) for condition in conditions])

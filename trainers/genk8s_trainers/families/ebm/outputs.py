@@ -18,11 +18,11 @@ from genk8s_trainers.families.ebm.composition import Composition, Term
 from genk8s_trainers.families.ebm.config import EbmConfig
 from genk8s_trainers.families.ebm.mcmc import ADJUSTED
 from genk8s_trainers.families.ebm.plane import Points, hit_rate, true_points
-from genk8s_trainers.families.ebm.scatter import scatter_png
 from genk8s_trainers.families.ebm.schedule import levels_of
 from genk8s_trainers.families.ebm.terms import Member, named_terms
 from genk8s_trainers.networks.pixels import as_pixels
 from genk8s_trainers.utils.progress import LoggedProgress
+from genk8s_trainers.viz.charts import scatter_png
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png
 
 log = logging.getLogger(__name__)

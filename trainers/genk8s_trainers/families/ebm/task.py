@@ -20,10 +20,9 @@ from genk8s_trainers.families.ebm.model import Denoiser, ImageDenoiser, PlaneDen
 from genk8s_trainers.families.ebm.outputs import ImageSampler
 from genk8s_trainers.families.ebm.plane import FreshPoints, hit_rate
 from genk8s_trainers.families.ebm.prepare import LabelledPreparer
-from genk8s_trainers.families.ebm.scatter import scatter_png
 from genk8s_trainers.families.ebm.terms import Member
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.viz.charts import scatter_png
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png
 
 log = logging.getLogger(__name__)
@@ -102,9 +101,8 @@ class EbmTask(IndexedTask[EbmConfig]):
         panels = {}
         for name, points in zip(self.metadata.names, batch["points"].double().cpu().unbind(1), strict=True):
             panels[f"{name}: data"] = points.numpy()
-            panels[f"{name}: samples"] = self.sampler(model, **_PLAIN | {"labels": [name]}).points(
-                len(points), "reverse"
-            )
+            sampler = self.sampler(model, **_PLAIN | {"labels": [name]})
+            panels[f"{name}: samples"] = sampler.points(len(points), "reverse")
         return scatter_png("Each density by reverse diffusion", panels)
 
     def score(self, model: nn.Module) -> Mapping[str, float]:
@@ -123,9 +121,7 @@ class EbmTask(IndexedTask[EbmConfig]):
             labels = real.batch(indices % len(real), np.random.default_rng(0))["label"]
         return torch.cat([pixels for pixels, _ in sampler.pixels(indices.tolist(), labels)])
 
-    @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
+    import_settings = staticmethod(original_settings)
 
     @classmethod
     def derive_imported(cls, config: EbmConfig, weights: Weights) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from genk8s_trainers.data.images import Pixels, decode_image
 from genk8s_trainers.data.images.builtin import builtin_images, package_folder
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.flowsr.config import FlowSrConfig
 from genk8s_trainers.families.flowsr.prepare import TilePreparer, records_of
 
@@ -23,43 +24,29 @@ TRAINING_PHOTOS = {
 }
 HELD_OUT_PHOTOS = {"skimage": ("data/astronaut.png", "data/chelsea.png", "data/coffee.png")}
 _HELD_OUT_STRIPES = 16
+Tiles = Records | RecordList
 
 
 @dataclasses.dataclass
-class Tiles:
-    read: Callable[[list[int]], Sequence[Record]]
-    count: int
-    fingerprint: str
-
-
-@dataclasses.dataclass
-class Crops:
+class Crops(RecordDataset):
     """A sample is a crop from anywhere in the image that its tile belongs to, so larger images give more."""
 
-    tiles: Tiles
     size: int
     is_random: bool
     has_labels: bool
     is_scored: bool = False
     """Adds what `measure` needs: each image's number, and its sides without padding."""
 
-    @property
-    def fingerprint(self) -> str:
-        return self.tiles.fingerprint
-
-    def __len__(self) -> int:
-        return self.tiles.count
-
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         numbers = indices.tolist()
-        records = dict(zip(numbers, self.tiles.read(numbers), strict=True))
+        records = dict(zip(numbers, self.records.read(numbers), strict=True))
         # A scored crop must not depend on its batch.
         windows = [
             self._window(number, records[number], np.random.default_rng(number) if self.is_scored else rng)
             for number in numbers
         ]
         others = sorted({number for window in windows for number in window.corners} - records.keys())
-        records |= zip(others, self.tiles.read(others), strict=True)
+        records |= zip(others, self.records.read(others), strict=True)
         crops = [window.cut(records) for window in windows]
         batch = {"pixels": torch.from_numpy(np.stack([self._filled(crop) for crop in crops]))}
         if self.has_labels:
@@ -104,24 +91,22 @@ class _Window:
 
 def training_crops(config: FlowSrConfig) -> Crops:
     data = config.data
-    return Crops(_both(config)[0], data.image_size, data.random_crop, config.model.num_classes is not None)
+    return Crops(_splits(config)[0], data.image_size, data.random_crop, config.model.num_classes is not None)
 
 
 def validation_crops(config: FlowSrConfig) -> Crops:
     """With `data.val_path` no training image is needed, so that imported weights can be scored."""
     data = config.data
-    tiles = _validation(config) if data.val_path else _both(config)[1]
+    tiles = _validation(config) if data.val_path else _splits(config)[1]
     return Crops(tiles, data.val_img_size, data.random_crop_val, config.model.num_classes is not None, is_scored=True)
 
 
-def _both(config: FlowSrConfig) -> tuple[Tiles, Tiles]:
-    return _builtin(config.data.builtin) if config.data.builtin and config.data.path is None else _prepared(config)
-
-
-def _prepared(config: FlowSrConfig) -> tuple[Tiles, Tiles]:
+def _splits(config: FlowSrConfig) -> tuple[Tiles, Tiles]:
+    if config.data.builtin and config.data.path is None:
+        return _builtin(config.data.builtin)
     data = open_data(config, TilePreparer(config))
     _check_classes(config, data.info.get("classes", []), "data.path")
-    return _of_records(data.train), _of_records(data.held_out)
+    return data.train, data.held_out
 
 
 def _validation(config: FlowSrConfig) -> Tiles:
@@ -131,16 +116,12 @@ def _validation(config: FlowSrConfig) -> Tiles:
     _check_classes(config, classes, "data.val_path")
     if classes and config.data.path and classes != open_data(config, TilePreparer(config)).info["classes"]:
         raise UserError("data.val_path has other class folders than data.path. Give both the same ones.")
-    return _of_records(data.train)
+    return data.train
 
 
 def _check_classes(config: FlowSrConfig, classes: list[str], key: str) -> None:
     if (most := config.model.num_classes) and len(classes) > most:
         raise UserError(f"{key} has {len(classes)} class folders. Set model.num_classes={len(classes)}, not {most}.")
-
-
-def _of_records(records: Records) -> Tiles:
-    return Tiles(records.read, len(records), records.fingerprint)
 
 
 def bundled_photos(names: Mapping[str, Sequence[str]]) -> list[Pixels]:
@@ -152,7 +133,7 @@ def bundled_photos(names: Mapping[str, Sequence[str]]) -> list[Pixels]:
 def _builtin(name: str) -> tuple[Tiles, Tiles]:
     def in_memory(images: Sequence[Pixels], is_whole: bool) -> Tiles:
         records = [record for pixels in images for record in records_of(pixels, 0, is_whole)]
-        return Tiles(lambda numbers: [records[number] for number in numbers], len(records), f"{name} {len(records)}")
+        return RecordList(records, f"{name} {len(records)}")
 
     if name == "photos":
         train, held_out = bundled_photos(TRAINING_PHOTOS), bundled_photos(HELD_OUT_PHOTOS)

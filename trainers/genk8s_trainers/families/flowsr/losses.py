@@ -26,20 +26,10 @@ def times_of(draws: Tensor, flow: FlowConfig) -> Tensor:
 
 def weights_of(times: Tensor, schedule: str, flow: FlowConfig) -> Tensor:
     snr = (times / (flow.T - times + flow.eps)).square()
-    match schedule:
-        case "snr":
-            return snr
-        case "snr_inv":
-            return 1 / snr
-        case "snr+1":
-            return snr + 1
-        case "karras":
-            return snr + 4
-        case "truncated-snr":
-            return snr.clamp(min=1)
-        case "1mt":
-            return (1 - times).square()
-    return torch.ones_like(times)
+    if schedule in ("uniform", "1mt"):
+        return torch.ones_like(times) if schedule == "uniform" else (1 - times).square()
+    by_snr = {"snr": snr, "snr_inv": 1 / snr, "snr+1": snr + 1, "karras": snr + 4, "truncated-snr": snr.clamp(min=1)}
+    return by_snr[schedule]
 
 
 def pixel_errors(differences: Tensor, kind: str) -> Tensor:

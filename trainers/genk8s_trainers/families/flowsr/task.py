@@ -27,7 +27,6 @@ from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.outputs import LARGEST_SIDE, MOST_ROWS, ComparisonGrid
 from genk8s_trainers.families.flowsr.prepare import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.scoring.fidelity import psnr, ssim
@@ -173,7 +172,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
     @property
     def _shown(self) -> Crops:
         """The held-out images if there are any."""
-        return self._held_out or dataclasses.replace(self._held_out, tiles=self._train.tiles, is_random=True)
+        return self._held_out or dataclasses.replace(self._held_out, records=self._train.records, is_random=True)
 
     def _of_crops(self, model: Flow, crops: Crops, indices: range) -> Iterator[File]:
         sheet = ComparisonGrid(self.config.ir)
@@ -207,9 +206,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         size = self.config.sample.batch
         return np.split(np.array(indices), range(size, len(indices), size))
 
-    @classmethod
-    def import_settings(cls, original: Original) -> dict[str, Any]:
-        return original_settings(original)
+    import_settings = staticmethod(original_settings)
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         with torch.device("meta"):

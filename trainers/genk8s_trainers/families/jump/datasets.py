@@ -15,6 +15,7 @@ from scipy import sparse
 from genk8s_trainers.data import PreparedData, Records, open_data
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.families import RecordDataset
 from genk8s_trainers.families.jump.builtin import builtin_table
 from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.data_config import SmoothConfig
@@ -73,18 +74,17 @@ class RowSet:
         return {"x": torch.from_numpy(_smoothed(self.matrix[indices].toarray(), self._config, rng))}
 
 
-class ImageSet:
-    def __init__(self, records: Records, info: Mapping[str, Any], config: JumpConfig) -> None:
-        self.fingerprint, self._records, self._info, self._config = records.fingerprint, records, info, config
-        self._flips = info["layout"] in ("cifar10", "celeba") if config.data.hflip is None else config.data.hflip
+class ImageSet(RecordDataset):
+    records: Records
 
-    def __len__(self) -> int:
-        return len(self._records)
+    def __init__(self, records: Records, info: Mapping[str, Any], config: JumpConfig) -> None:
+        self.records, self._config = records, config
+        self._flips = info["layout"] in ("cifar10", "celeba") if config.data.hflip is None else config.data.hflip
 
     def pixels(self, indices: Indices) -> NDArray[np.uint8]:
         """[count, channels, height, width]"""
-        records = self._records.read(indices)
-        if "bits" in self._records.fields:
+        records = self.records.read(indices)
+        if "bits" in self.records.fields:
             return np.unpackbits(np.stack([record["bits"] for record in records]), axis=-1) * np.uint8(255)
         return np.stack([record["pixels"] for record in records])
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from genk8s_trainers.families.jump.metadata import DOCUMENTS, TABLE, DataMetadata
 from genk8s_trainers.families.jump.sources.table import Matrix
 from genk8s_trainers.families.jump.statistics import Values, shares_not_zero, sums
-from genk8s_trainers.viz.histograms import Histogram
+from genk8s_trainers.viz.charts import Histogram
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _SHOWN_COLUMNS = 6

@@ -1,5 +1,6 @@
 """How much signal each step keeps. In plain floats, so that the desk can refuse a schedule without NumPy or torch."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -165,15 +166,12 @@ def checked_schedule(settings: DiffusionConfig, signal_stat: float) -> Schedule:
 
 def check_for_some_data(settings: DiffusionConfig) -> None:
     """Before the data's mean is known, refuse a schedule that works for none."""
-    faults = []
     for exponent in sorted(range(-9, 10), key=abs):
-        try:
+        with contextlib.suppress(UserError):
             checked_schedule(settings, 10.0**exponent)
-        except UserError as error:
-            faults.append(error)
-        else:
             return
-    raise faults[0]
+    # Every mean failed, so raise the error for a mean of 1.
+    checked_schedule(settings, 1.0)
 
 
 def _shaped(shape: str, s: float, e: float, index: int, steps: int) -> float:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,9 +27,8 @@ from genk8s_trainers.families.jump.prepare import JumpPreparer
 from genk8s_trainers.families.jump.schedules import Schedule, quantity_of
 from genk8s_trainers.families.jump.sources.table import Matrix
 from genk8s_trainers.families.jump.statistics import statistics
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
-from genk8s_trainers.viz.histograms import histograms_png
+from genk8s_trainers.viz.charts import histograms_png
 from genk8s_trainers.viz.images import grid, png
 
 log = logging.getLogger(__name__)
@@ -98,9 +96,6 @@ class JumpTask(IndexedTask[JumpConfig]):
         for number, stage in enumerate(earlier):
             yield f"progress-{number:03}.csv", outputs.as_csv(stage, self.metadata, indices)
 
-    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        return self._previews(model, batch["x"])
-
     def score(self, model: nn.Module) -> Mapping[str, float]:
         if self.metadata.form == IMAGES or not self.config.eval.count:
             return {}
@@ -147,8 +142,8 @@ class JumpTask(IndexedTask[JumpConfig]):
                 shown += [strip[-1]] * (len(shown) < _GRID_IMAGES)
         yield "grid.png", _grid(torch.stack(shown))
 
-    def _previews(self, model: nn.Module, x: Tensor) -> Iterator[File]:
-        metadata = self.metadata
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        metadata, x = self.metadata, batch["x"]
         if metadata.form == IMAGES:
             yield "samples.png", _grid(self.draw_pictures(model, np.arange(min(len(x), _GRID_IMAGES)), None))
             return
@@ -161,9 +156,7 @@ class JumpTask(IndexedTask[JumpConfig]):
         panels = outputs.histograms(outputs.in_users_units(x.cpu().numpy(), metadata), drawn, metadata, curve)
         yield "histograms.png", histograms_png(panels, self.config.preview.xsqrt)
 
-    @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
+    import_settings = staticmethod(original_settings)
 
     @classmethod
     def derive_imported(cls, config: JumpConfig, weights: Weights) -> dict[str, Tensor]:

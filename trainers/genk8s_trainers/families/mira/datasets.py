@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from genk8s_trainers.data import Record, open_data
 from genk8s_trainers.data.images import Pixels
 from genk8s_trainers.engine.task import Batch
+from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.mira.cameras import Array, Window, as_source, cropped, rays_of
 from genk8s_trainers.families.mira.config import MiraConfig
 from genk8s_trainers.families.mira.prepare import ObjectPreparer, ShapePreparer, random_cameras
@@ -24,19 +25,13 @@ _WIDEST_CROP = 4 / 3
 
 
 @dataclasses.dataclass
-class Objects:
+class Objects(RecordDataset):
     """One sample for each object, always the same: its first view is the input, and whole other views the targets."""
 
-    read: Callable[[Indices], Sequence[Record]]
-    count: int
-    fingerprint: str
     config: MiraConfig
 
-    def __len__(self) -> int:
-        return self.count
-
     def batch(self, indices: Indices, rng: np.random.Generator | None = None) -> Batch:
-        return _stacked([self._sample(record) for record in self.read(indices)])
+        return _stacked([self._sample(record) for record in self.records.read(indices)])
 
     def _sample(self, record: Record) -> Sample:
         others = np.resize(np.arange(1, len(record["cameras"])), self.config.eval.views).tolist()
@@ -49,25 +44,21 @@ class Objects:
 
 
 @dataclasses.dataclass
-class TrainingViews:
+class TrainingViews(RecordDataset):
     """An epoch takes each object `data.views_per_object` times, with each of its views in turn as the input."""
 
-    objects: Objects
-
-    @property
-    def fingerprint(self) -> str:
-        return self.objects.fingerprint
+    config: MiraConfig
 
     def __len__(self) -> int:
-        return len(self.objects) * self.objects.config.data.views_per_object
+        return len(self.records) * self.config.data.views_per_object
 
     def batch(self, indices: Indices, rng: np.random.Generator) -> Batch:
-        numbers, turns = np.divmod(indices, self.objects.config.data.views_per_object)
-        records = self.objects.read(numbers)
+        numbers, turns = np.divmod(indices, self.config.data.views_per_object)
+        records = self.records.read(numbers)
         return _stacked([self._sample(record, turn, rng) for record, turn in zip(records, turns, strict=True)])
 
     def _sample(self, record: Record, turn: int, rng: np.random.Generator) -> Sample:
-        config, count = self.objects.config, len(record["cameras"])
+        config, count = self.config, len(record["cameras"])
         # Views repeat only if the data were prepared for fewer than are now asked for.
         numbers = (turn + np.resize([0, *rng.permutation(np.arange(1, count))], config.data.views)) % count
         views = [unpack(record, number) for number in numbers]
@@ -86,7 +77,7 @@ class TrainingViews:
 
     def _patch(self, view: Pixels, camera: Array, rng: np.random.Generator) -> tuple[Pixels, Array]:
         """Every n-th pixel of a square, with the camera whose rays pass through the middles of just those."""
-        loss, size = self.objects.config.loss, len(view)
+        loss, size = self.config.loss, len(view)
         if loss.patch_size is None:
             return view, camera
         side, stride = loss.patch_size, loss.patch_stride
@@ -101,18 +92,14 @@ def open_objects(config: MiraConfig) -> tuple[Objects, Objects]:
     if settings.path is None and settings.builtin == "balls":
         balls = list(_balls(config))
         first = len(balls) - int(len(balls) * settings.held_out)
-        return _in_memory(balls[:first], config), _in_memory(balls[first:], config)
+        train, held_out = (RecordList(part, f"{len(part)} balls") for part in (balls[:first], balls[first:]))
+        return Objects(train, config), Objects(held_out, config)
     if settings.path is None and settings.builtin:
         nowhere = dataclasses.replace(settings, path=str(cache_folder("made-up shapes")))
         data = open_data(dataclasses.replace(config, data=nowhere), ShapePreparer(config))
     else:
         data = open_data(config, ObjectPreparer(config))
-    train, held_out = (Objects(part.read, len(part), part.fingerprint, config) for part in (data.train, data.held_out))
-    return train, held_out
-
-
-def _in_memory(records: list[Record], config: MiraConfig) -> Objects:
-    return Objects(lambda indices: [records[i] for i in indices], len(records), f"{len(records)} balls", config)
+    return Objects(data.train, config), Objects(data.held_out, config)
 
 
 def _balls(config: MiraConfig) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Volume rendering of three planes on white, as EG3D does it. Only the field's layers follow autocast."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -37,15 +38,13 @@ class Renderer(nn.Module):
         inputs = (origins, directions, *(noise or self._noise(origins)))
         rays = max(1, self.chunk_points // (2 * self.samples * len(planes)))
         chunks = list(zip(*(part.split(rays, 1) for part in inputs), strict=True))
+        trace = self._trace
         if len(chunks) > 1 and torch.is_grad_enabled():
-            # The noise is an input, so computing a chunk again draws nothing.
-            pieces = [
-                checkpoint(self._trace, prepared, *chunk, use_reentrant=False, preserve_rng_state=False)
-                for chunk in chunks
-            ]
-        else:
-            pieces = [self._trace(prepared, *chunk) for chunk in chunks]
-        images = torch.cat(pieces, 1).unflatten(1, (-1, size, size)).movedim(-1, 2)
+            # The noise is an input, so recomputing a chunk in the backward pass draws no random numbers.
+            trace = functools.partial(checkpoint, trace, use_reentrant=False, preserve_rng_state=False)
+        images = (
+            torch.cat([trace(prepared, *chunk) for chunk in chunks], 1).unflatten(1, (-1, size, size)).movedim(-1, 2)
+        )
         return Views(*images.split([3, 1, 1], 2))
 
     def query(self, planes: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@ import functools
 import logging
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,6 @@ from genk8s_trainers.families.mira.model import Reconstructor, as_images, percep
 from genk8s_trainers.families.mira.outputs import object_files, preview_files
 from genk8s_trainers.families.mira.prepare import ObjectPreparer
 from genk8s_trainers.families.mira.views import squared
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
@@ -53,7 +51,7 @@ class MiraTask(IndexedTask[MiraConfig]):
         return self._splits[1] or self._splits[0]
 
     def load_data(self) -> Dataset:
-        return TrainingViews(self._splits[0])
+        return TrainingViews(self._splits[0].records, self.config)
 
     def load_held_out(self) -> Dataset | None:
         return self._splits[1] or None
@@ -131,9 +129,7 @@ class MiraTask(IndexedTask[MiraConfig]):
             log.info("Object %06d is %r", numbers[id(file)], file.name)
             yield numbers[id(file)], torch.from_numpy(squared(image, config.encoder.source_size)), camera
 
-    @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
+    import_settings = staticmethod(original_settings)
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return trained_tensors(weights)

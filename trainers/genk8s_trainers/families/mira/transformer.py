@@ -4,19 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.families.mira.config import ModelConfig
+from genk8s_trainers.networks.layers import named_sequential
 
 _SOURCE_CAMERA_NUMBERS = 20
 _NORM_EPS = 1e-6
-
-
-class CameraEmbedding(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(_SOURCE_CAMERA_NUMBERS, width), nn.SiLU(), nn.Linear(width, width))
-
-    def forward(self, cameras: Tensor) -> Tensor:
-        embedded: Tensor = self.mlp(cameras)
-        return embedded
 
 
 class ModulatedNorm(nn.Module):
@@ -79,7 +70,9 @@ class TriplaneDecoder(nn.Module):
 class TriplaneTransformer(nn.Module):
     def __init__(self, config: ModelConfig, token_dim: int) -> None:
         super().__init__()
-        self.camera_embeddings = CameraEmbedding(config.camera_embed_dim)
+        width = config.camera_embed_dim
+        mlp = nn.Sequential(nn.Linear(_SOURCE_CAMERA_NUMBERS, width), nn.SiLU(), nn.Linear(width, width))
+        self.camera_embeddings = named_sequential(mlp=mlp)
         self.decoder = TriplaneDecoder(config, token_dim)
 
     def forward(self, tokens: Tensor, source_camera: Tensor) -> Tensor:

@@ -1,14 +1,12 @@
 """The original's YAML, the flags of its training script, and the sizes of its weights, as our settings."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import PUBLISHED_VOCABULARIES, ModelConfig
 from genk8s_trainers.interop.upstream import Original
-
-if TYPE_CHECKING:
-    from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.interop.weights import Weights
 
 _HEAD_WIDTH = 64
 _RENAMED = {
@@ -75,7 +73,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     return settings
 
 
-def _sizes_of(weights: "Weights") -> dict[str, Any]:
+def _sizes_of(weights: Weights) -> dict[str, Any]:
     vocab_size, dim = weights.shape("tok_embeddings.weight", 2)
     return {
         "model.dim": dim,

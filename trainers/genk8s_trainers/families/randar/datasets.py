@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from genk8s_trainers.data import Records
 from genk8s_trainers.engine.task import Batch
+from genk8s_trainers.families import RecordDataset
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
 
 
@@ -23,17 +23,11 @@ class InMemory:
         return {name: values[indices] for name, values in self._fields.items()}
 
 
-class StoredCodes:
+class StoredCodes(RecordDataset):
     """Each visit to an image takes one of its views."""
 
-    def __init__(self, records: Records) -> None:
-        self._records, self.fingerprint = records, records.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._records)
-
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        records = self._records.read(indices)
+        records = self.records.read(indices)
         views = rng.integers([len(record["codes"]) for record in records])
         codes = np.array([record["codes"][view] for record, view in zip(records, views, strict=True)], np.int64)
         labels = np.array([record["label"] for record in records])

@@ -5,7 +5,6 @@ import functools
 import logging
 from collections.abc import Iterator, Mapping
 from math import isqrt
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +28,6 @@ from genk8s_trainers.families.randar.metadata import (
 from genk8s_trainers.families.randar.model import Transformer
 from genk8s_trainers.families.randar.outputs import ImageSampler, chosen_labels
 from genk8s_trainers.families.randar.prepare import CodePreparer, about_data, cells_of
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
 from genk8s_trainers.networks.tokenizers.load import carried_tokenizer, digest_of
@@ -124,9 +122,7 @@ class RandarTask(IndexedTask[RandarConfig]):
         config = self.config
         return ImageSampler(model, self.tokenizer, config.sample, self._about.coding.classes, config.train.precision)
 
-    @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
+    import_settings = staticmethod(original_settings)
 
     @classmethod
     def derive_imported(cls, config: RandarConfig, weights: Weights) -> dict[str, Tensor]:

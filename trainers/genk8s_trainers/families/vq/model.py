@@ -8,6 +8,7 @@ from torch import Tensor
 
 from genk8s_trainers.families.vq.config import ModelConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.base import nearest
 from genk8s_trainers.networks.tokenizers.llamagen import LlamaGenTokenizer
 from genk8s_trainers.scoring.lpips import Lpips
@@ -26,7 +27,7 @@ class Autoencoder(LlamaGenTokenizer):
         self.discriminator: Discriminator | None = None
 
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
-        images = self.as_images(pixels)
+        images = as_images(pixels)
         latents, codebook = self.to_latents(images), self.codebook()
         codes = nearest(latents, codebook)
         chosen = F.embedding(codes, codebook)

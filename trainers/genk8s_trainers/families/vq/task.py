@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from genk8s_trainers.config.settings import settings_of
-from genk8s_trainers.data import Records, Source, open_data
+from genk8s_trainers.data import Record, Source, open_data
 from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.data.images.crops import center_crop, random_crop
 from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
+from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.model import Autoencoder
@@ -25,32 +26,35 @@ from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.tokenizers.llamagen import DISCRIMINATOR, USAGE_BUFFER, llamagen_sizes, tokenizer_tensors
 from genk8s_trainers.scoring.lpips import Lpips
-from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_images
+from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_files
 
 _USAGE_BUFFER_LENGTH = 65536
 
 
 @dataclasses.dataclass
-class Crops:
+class Crops(RecordDataset):
     """Random ones for training, and otherwise the middle of each image."""
 
-    read: Callable[[NDArray[np.int64]], Iterable[Pixels]]
-    count: int
-    fingerprint: str
     settings: VqDataConfig
     is_random: bool = False
+    subset: NDArray[np.int64] | None = None
+    """The records that this dataset is limited to. None takes all of them."""
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.records if self.subset is None else self.subset)
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         if not self.is_random:
             return {"pixels": self.middles(indices)}
         size, enlarge = self.settings.image_size, self.settings.crop_range
-        return {"pixels": _stack(random_crop(Image.fromarray(p), size, enlarge, rng) for p in self.read(indices))}
+        return {"pixels": _stack(random_crop(image, size, enlarge, rng) for image in self._images(indices))}
 
     def middles(self, indices: NDArray[np.int64]) -> Tensor:
-        return _stack(center_crop(Image.fromarray(pixels), self.settings.image_size) for pixels in self.read(indices))
+        return _stack(center_crop(image, self.settings.image_size) for image in self._images(indices))
+
+    def _images(self, indices: NDArray[np.int64]) -> Iterator[Image.Image]:
+        records = self.records.read(indices if self.subset is None else self.subset[indices])
+        return (Image.fromarray(record["pixels"]) for record in records)
 
 
 class VqTask(IndexedTask[VqConfig]):
@@ -62,19 +66,13 @@ class VqTask(IndexedTask[VqConfig]):
     def _splits(self) -> tuple[Crops, Crops]:
         """The training images and the held-out ones."""
         settings = self.config.data
-        if settings.path is None and settings.builtin:
-            pixels = builtin_images(settings.builtin).pixels
-            train, held_out = (
-                Crops(part.__getitem__, len(part), f"{settings.builtin} {len(part)}", settings)
-                for part in np.split(pixels, [len(pixels) - int(len(pixels) * settings.held_out)])
-            )
-        else:
+        if settings.path is not None or not settings.builtin:
             data = open_data(self.config, self.preparer(self.config))
-            train, held_out = (
-                Crops(functools.partial(_pixels_of, part), len(part), part.fingerprint, settings)
-                for part in (data.train, data.held_out)
-            )
-        return train, held_out
+            return Crops(data.train, settings), Crops(data.held_out, settings)
+        records: list[Record] = [{"pixels": pixels} for pixels in builtin_images(settings.builtin).pixels]
+        cut = len(records) - int(len(records) * settings.held_out)
+        train, held_out = (RecordList(p, f"{settings.builtin} {len(p)}") for p in (records[:cut], records[cut:]))
+        return Crops(train, settings), Crops(held_out, settings)
 
     @property
     def _shown(self) -> Crops:
@@ -90,9 +88,8 @@ class VqTask(IndexedTask[VqConfig]):
     @functools.cached_property
     def _compared(self) -> Crops:
         """Up to `eval.count` of those, to be scored against their own reconstructions."""
-        crops = self._shown
-        chosen = np.sort(_mixed(len(crops))[: self.config.eval.count])
-        return dataclasses.replace(crops, read=lambda indices: crops.read(chosen[indices]), count=len(chosen))
+        subset = np.sort(_mixed(len(self._shown))[: self.config.eval.count])
+        return dataclasses.replace(self._shown, subset=subset)
 
     def load_real_pictures(self) -> Dataset:
         return self._compared
@@ -142,19 +139,17 @@ class VqTask(IndexedTask[VqConfig]):
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         copies = torch.cat([_reconstruct(model, part) for part in batch["pixels"].split(self.config.sample.batch)])
-        yield (
-            "reconstruction.png",
-            _side_by_side(list(torch.stack([batch["pixels"], copies], 1).flatten(0, 1).cpu().numpy())),
-        )
+        pairs = torch.stack([batch["pixels"], copies], 1).flatten(0, 1)
+        yield "reconstruction.png", _side_by_side(list(pairs.cpu().numpy()))
 
     def _originals(self, indices: range) -> Iterator[Pixels]:
         if self.config.sample.input is None:
             crops = self._shown
             order = _mixed(len(crops))
             return (crops.middles(order[[index % len(order)]])[0].numpy() for index in indices)
-        images = readable_images(Source(self.config.sample.input).files(IMAGE_SUFFIXES))
+        images = readable_files(Source(self.config.sample.input).files(IMAGE_SUFFIXES))
         wanted = itertools.islice(images, indices.start, indices.stop, indices.step)
-        return (center_crop(image, self.config.data.image_size) for image in wanted)
+        return (center_crop(image, self.config.data.image_size) for _, image in wanted)
 
     @classmethod
     def import_settings(cls, original: Original) -> dict[str, object]:
@@ -180,10 +175,6 @@ class VqTask(IndexedTask[VqConfig]):
         tensors = {**tokenizer_tensors(weights), USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
         settings = {key: value for key, value in weights.settings.items() if not key.startswith("adversarial.")}
         return Weights(tensors, {**settings, "data.image_size": self.config.data.image_size})
-
-
-def _pixels_of(records: Records, indices: NDArray[np.int64]) -> list[Pixels]:
-    return [record["pixels"] for record in records.read(indices)]
 
 
 def _stack(images: Iterable[Pixels]) -> Tensor:

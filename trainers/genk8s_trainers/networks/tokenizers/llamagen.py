@@ -1,5 +1,6 @@
 """LlamaGen's VQ tokenizer (Sun et al., arXiv:2406.06525). Its tensors have the original's names."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.layers import Residual, conv3x3, group_norm, named_sequential, upsample
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.base import Tokenizer, nearest, resized
-from genk8s_trainers.networks.tokenizers.layers import Residual, conv3x3, group_norm
 
 USAGE_BUFFER = "quantize.codebook_used"
 """The original's files list the latest codes of its training here. Nothing is computed from it."""
@@ -39,24 +41,6 @@ class _Attention(nn.Module):
         return features.add(self.proj_out(F.scaled_dot_product_attention(q, k, v).mT.reshape(features.shape)))
 
 
-class _Downsample(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(width, width, 3, stride=2)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return cast(Tensor, self.conv(F.pad(features, (0, 1, 0, 1))))
-
-
-class _Upsample(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.conv = conv3x3(width, width)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return cast(Tensor, self.conv(F.interpolate(features, scale_factor=2.0)))
-
-
 class _Level(nn.Module):
     def __init__(self, inputs: int, width: int, blocks: int, dropout: float, attend: bool) -> None:
         super().__init__()
@@ -75,43 +59,31 @@ def _middle(width: int, dropout: float) -> nn.Module:
     return nn.Sequential(_Residual(width, width, dropout), _Attention(width), _Residual(width, width, dropout))
 
 
-class _Encoder(nn.Module):
-    def __init__(self, base: int, widths: Sequence[int], z_channels: int, dropout: float) -> None:
-        super().__init__()
-        self.conv_in = conv3x3(3, base)
-        levels = [
-            _Level(inputs, width, 2, dropout, attend=index == len(widths) - 1)
-            for index, (inputs, width) in enumerate(zip([base, *widths], widths, strict=False))
-        ]
-        for level, width in zip(levels[:-1], widths, strict=False):
-            level.downsample = _Downsample(width)
-        self.conv_blocks = nn.Sequential(*levels)
-        self.mid = _middle(widths[-1], dropout)
-        self.norm_out = group_norm(widths[-1])
-        self.conv_out = conv3x3(widths[-1], z_channels)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return cast(Tensor, self.conv_out(F.silu(self.norm_out(self.mid(self.conv_blocks(self.conv_in(images)))))))
+def _levels(first: int, widths: Sequence[int], blocks: int, dropout: float, coarsest: int) -> list[_Level]:
+    """Only the coarsest level has attention. `first` is the width of the first level's input."""
+    sizes = itertools.pairwise([first, *widths])
+    return [_Level(*pair, blocks, dropout, attend=index == coarsest) for index, pair in enumerate(sizes)]
 
 
-class _Decoder(nn.Module):
-    def __init__(self, widths: Sequence[int], z_channels: int, dropout: float) -> None:
-        """`widths` are in running order, from the coarsest level."""
-        super().__init__()
-        self.conv_in = conv3x3(z_channels, widths[0])
-        self.mid = _middle(widths[0], dropout)
-        levels = [
-            _Level(inputs, width, 3, dropout, attend=index == 0)
-            for index, (inputs, width) in enumerate(zip([widths[0], *widths], widths, strict=False))
-        ]
-        for level, width in zip(levels[:-1], widths, strict=False):
-            level.upsample = _Upsample(width)
-        self.conv_blocks = nn.Sequential(*levels)
-        self.norm_out = group_norm(widths[-1])
-        self.conv_out = conv3x3(widths[-1], 3)
+def _head(width: int, outputs: int) -> dict[str, nn.Module]:
+    return {"norm_out": group_norm(width), "activation": nn.SiLU(), "conv_out": conv3x3(width, outputs)}
 
-    def forward(self, latents: Tensor) -> Tensor:
-        return cast(Tensor, self.conv_out(F.silu(self.norm_out(self.conv_blocks(self.mid(self.conv_in(latents)))))))
+
+def _encoder(base: int, widths: Sequence[int], z_channels: int, dropout: float) -> nn.Module:
+    conv_in, levels = conv3x3(3, base), _levels(base, widths, 2, dropout, coarsest=len(widths) - 1)
+    for level, width in zip(levels[:-1], widths, strict=False):
+        level.downsample = named_sequential(pad=nn.ZeroPad2d((0, 1, 0, 1)), conv=nn.Conv2d(width, width, 3, stride=2))
+    blocks, mid = nn.Sequential(*levels), _middle(widths[-1], dropout)
+    return named_sequential(conv_in=conv_in, conv_blocks=blocks, mid=mid, **_head(widths[-1], z_channels))
+
+
+def _decoder(widths: Sequence[int], z_channels: int, dropout: float) -> nn.Module:
+    """`widths` are in running order, from the coarsest level."""
+    conv_in, mid = conv3x3(z_channels, widths[0]), _middle(widths[0], dropout)
+    levels = _levels(widths[0], widths, 3, dropout, coarsest=0)
+    for level, width in zip(levels[:-1], widths, strict=False):
+        level.upsample = upsample(width)
+    return named_sequential(conv_in=conv_in, mid=mid, conv_blocks=nn.Sequential(*levels), **_head(widths[-1], 3))
 
 
 class LlamaGenTokenizer(Tokenizer):
@@ -132,17 +104,12 @@ class LlamaGenTokenizer(Tokenizer):
         super().__init__()
         self.vocab_size, self.stride = codebook_size, 2 ** (len(encoder_ch_mult) - 1)
         self.l2_norm = codebook_l2_norm
-        self.encoder = _Encoder(ch, [ch * factor for factor in encoder_ch_mult], z_channels, dropout_p)
-        self.decoder = _Decoder([ch * factor for factor in reversed(decoder_ch_mult)], z_channels, dropout_p)
+        self.encoder = _encoder(ch, [ch * factor for factor in encoder_ch_mult], z_channels, dropout_p)
+        self.decoder = _decoder([ch * factor for factor in reversed(decoder_ch_mult)], z_channels, dropout_p)
         first = self._normalise(torch.empty(codebook_size, codebook_embed_dim).uniform_(-1, 1) / codebook_size)
         self.quantize = nn.ModuleDict({"embedding": nn.Embedding.from_pretrained(first, freeze=False)})
         self.quant_conv = nn.Conv2d(z_channels, codebook_embed_dim, 1)
         self.post_quant_conv = nn.Conv2d(codebook_embed_dim, z_channels, 1)
-
-    @staticmethod
-    def as_images(pixels: Tensor) -> Tensor:
-        """The network's own form of an image: [batch, 3, height, width] in [-1, 1]."""
-        return pixels.permute(0, 3, 1, 2) / 127.5 - 1
 
     @staticmethod
     def as_pixels(images: Tensor) -> Tensor:
@@ -159,7 +126,7 @@ class LlamaGenTokenizer(Tokenizer):
         return cast(Tensor, self.decoder(self.post_quant_conv(latents.permute(0, 3, 1, 2))))
 
     def encode(self, pixels: Tensor) -> Tensor:
-        return nearest(self.to_latents(self.as_images(pixels)), self.codebook())
+        return nearest(self.to_latents(as_images(pixels)), self.codebook())
 
     def decode(self, codes: Tensor, size: int | None = None) -> Tensor:
         return self.as_pixels(resized(self.from_latents(self.codebook()[codes]), size))

@@ -1,6 +1,5 @@
 """MaskGIT's VQ tokenizer (Chang et al., arXiv:2202.04200), for frozen use, under the names of its PyTorch weights."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.layers import Residual, conv3x3, group_norm, named_sequential
 from genk8s_trainers.networks.tokenizers.base import Tokenizer, nearest, resized
-from genk8s_trainers.networks.tokenizers.layers import Residual, conv3x3, group_norm
 
 
 class _Residual(Residual):
@@ -27,15 +26,11 @@ def _blocks(inputs: int, width: int, count: int) -> nn.Module:
     return nn.Sequential(*(_Residual(width if index else inputs, width) for index in range(count)))
 
 
-def _in_turn(**layers: nn.Module) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(layers))
-
-
 def _encoder(base: int, widths: Sequence[int], blocks: int, z_channels: int) -> nn.Module:
-    levels = [_in_turn(block=_blocks(*sizes, blocks)) for sizes in zip([base, *widths], widths, strict=False)]
+    levels = [named_sequential(block=_blocks(*sizes, blocks)) for sizes in zip([base, *widths], widths, strict=False)]
     for level in levels[:-1]:
         level.add_module("pool", nn.AvgPool2d(2))
-    return _in_turn(
+    return named_sequential(
         conv_in=conv3x3(3, base, bias=False),
         down=nn.Sequential(*levels),
         mid=_blocks(widths[-1], widths[-1], blocks),
@@ -51,7 +46,9 @@ class _Decoder(nn.Module):
         self.conv_in = conv3x3(z_channels, widths[-1])
         self.mid = _blocks(widths[-1], widths[-1], blocks)
         inputs = [*widths[1:], widths[-1]]
-        self.up = nn.ModuleList(_in_turn(block=_blocks(*sizes, blocks)) for sizes in zip(inputs, widths, strict=True))
+        self.up = nn.ModuleList(
+            named_sequential(block=_blocks(*sizes, blocks)) for sizes in zip(inputs, widths, strict=True)
+        )
         for level, width in zip(self.up[1:], widths[1:], strict=True):
             level.add_module("enlarge", nn.Upsample(scale_factor=2.0))
             level.add_module("upsample_conv", conv3x3(width, width))

@@ -16,8 +16,6 @@ from genk8s_trainers.data.images.crops import center_crop
 from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import MAX_UNPACKED_BYTES, content_of, damaged
 
-"""[channels, height, width]"""
-
 _IDX_HEADER, _IDX_IMAGES = struct.Struct(">4I"), 2051
 _CIFAR_BYTES = 3 * 32 * 32
 _CELEBA_SIZE, _CELEBA_FACE = (178, 218), (25, 57, 153, 185)

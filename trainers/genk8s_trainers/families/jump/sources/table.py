@@ -142,10 +142,8 @@ def check_no_dates(source: str, table: Table, settings: TableConfig) -> None:
         name = (table.names and table.names[column]) or f"column_{column + 1}"
         values = table.values[:1000, [column]].toarray().ravel()
         low, high = _SPREADSHEET_DAYS
-        are_days = low < values.min() <= values.max() < high and values.tolist() in (
-            sorted(values),
-            sorted(values)[::-1],
-        )
+        is_sorted = values.tolist() in (sorted(values), sorted(values, reverse=True))
+        are_days = is_sorted and low < values.min() <= values.max() < high
         are_digits = all(_DATE_DIGITS.fullmatch(f"{value:.0f}") for value in values)
         is_date = _DATE.fullmatch(name) or are_digits or (are_days and len(set(values)) >= _FEWEST_RUNNING)
         if is_date and name not in settings.keep:

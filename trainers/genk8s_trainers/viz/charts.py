@@ -3,20 +3,24 @@
 import dataclasses
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from genk8s_trainers.utils.extras import needing_extra
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Values = NDArray[np.float64]
 
 _SHOWN = 0.995
 """The share of the data that the x axis covers; a heavy tail would squeeze the rest into one bin."""
 _MOST_WHOLE_BINS = 200
+_SCATTER_LIMITS = (-1.1, 1.1)
 
 
 @dataclasses.dataclass
@@ -37,6 +41,24 @@ def histograms_png(panels: Sequence[Histogram], xsqrt: bool = False) -> bytes:
     for number, panel in enumerate(panels, 1):
         _draw(figure.add_subplot(rows, columns, number), panel, xsqrt)
     figure.axes[0].legend(frameon=False, fontsize=8)
+    return _png(figure)
+
+
+def scatter_png(title: str, panels: Mapping[str, Values]) -> bytes:
+    """Plot clouds of 2D points, each [count, 2], side by side."""
+    with needing_extra("ebm"):
+        from matplotlib.figure import Figure
+
+    figure = Figure((3 * len(panels), 3.4), layout="constrained")
+    figure.suptitle(title, fontsize=11)
+    for axes, (name, points) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        axes.scatter(*points.T, s=5, color="#1e3a5f", alpha=0.4, linewidths=0)
+        axes.set(xlim=_SCATTER_LIMITS, ylim=_SCATTER_LIMITS, xticks=(-1, 0, 1), yticks=(-1, 0, 1), aspect="equal")
+        axes.set_title(name, fontsize=10)
+    return _png(figure)
+
+
+def _png(figure: "Figure") -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

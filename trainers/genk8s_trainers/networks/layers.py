@@ -1,13 +1,24 @@
-"""Layers that the convolutional tokenizers share."""
+"""Layers that several networks share."""
 
+from collections import OrderedDict
 from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def named_sequential(**layers: nn.Module) -> nn.Sequential:
+    """Run the layers in order. The keywords name their tensors, so that published checkpoints load unchanged."""
+    return nn.Sequential(OrderedDict(layers))
+
+
 def conv3x3(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)
+
+
+def upsample(width: int) -> nn.Module:
+    """Double the sides by repeating pixels, and then apply a convolution."""
+    return named_sequential(enlarge=nn.Upsample(scale_factor=2.0), conv=conv3x3(width, width))
 
 
 def group_norm(width: int) -> nn.GroupNorm:
