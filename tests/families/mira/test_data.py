@@ -69,8 +69,10 @@ def test_bad_views_and_objects_are_named_and_skipped(tmp_path, caplog):
         assert f"'a/{name}': {reason}" in caplog.text
     assert broken(tmp_path / "data") == {"few": "it has 1 usable view, and data.views=2 needs 2"}
     train, _ = open_objects(tiny(f"data.path={tmp_path / 'data'}", "data.views=5"))
-    np.testing.assert_allclose(train.read([0])[0]["cameras"][:, :16].reshape(-1, 4, 4), poses[7:], atol=1e-6)
-    assert TrainingViews(train).batch(np.arange(4), np.random.default_rng(0))["targets"].shape == (4, 5, 12, 12, 4)
+    np.testing.assert_allclose(train.records.read([0])[0]["cameras"][:, :16].reshape(-1, 4, 4), poses[7:], atol=1e-6)
+    assert TrainingViews(train.records, train.config).batch(np.arange(4), np.random.default_rng(0))[
+        "targets"
+    ].shape == (4, 5, 12, 12, 4)
 
 
 def test_inverted_cameras_are_called_so_and_the_advice_works(tmp_path):
@@ -98,7 +100,7 @@ def test_the_cameras_of_crops_and_patches_see_their_pixels(tmp_path, patch):
     train, _ = open_objects(
         tiny(f"data.path={tmp_path / 'a'}", "data.held_out=0", "data.min_crop_area=0.5", *sizes, *patch)
     )
-    batch = TrainingViews(train).batch(np.arange(4), np.random.default_rng(0))
+    batch = TrainingViews(train.records, train.config).batch(np.arange(4), np.random.default_rng(0))
     source = batch["source_camera"][:, [*range(16), 16, 12, 18, 12, 17, 19, 12, 12, 15]]
     for cameras, inside in (batch["cameras"], batch["targets"][..., 3] > 127), (source, batch["source"][..., 1] < 142):
         origins, directions = rays_of(cameras, inside.shape[-1])
@@ -109,8 +111,8 @@ def test_the_cameras_of_crops_and_patches_see_their_pixels(tmp_path, patch):
 
 def test_held_out_objects_are_others_and_are_scored_on_other_views():
     train, held_out = open_objects(tiny("data.builtin=shapes", "eval.views=5"))
-    seen = {record["pngs"].tobytes() for record in train.read(np.arange(len(train)))}
-    assert len(seen) + len(held_out) == 16 and not seen & {r["pngs"].tobytes() for r in held_out.read([0])}
+    seen = {record["pngs"].tobytes() for record in train.records.read(np.arange(len(train)))}
+    assert len(seen) + len(held_out) == 16 and not seen & {r["pngs"].tobytes() for r in held_out.records.read([0])}
     batch = held_out.batch(np.arange(len(held_out)))
     assert (batch["cameras"][..., :16] != batch["source_camera"][:, None, :16]).any(-1).all()
 
@@ -174,7 +176,7 @@ def test_views_are_stored_large_enough_for_the_render_and_the_encoder(tmp_path):
     write_object(tmp_path / "a")
     for setting in ("render.size=20", "encoder.source_size=20"):
         train, _ = open_objects(tiny(f"data.path={tmp_path / 'a'}", "data.held_out=0", setting))
-        assert views_of(train.read([0])[0]).shape == (4, 20, 20, 4)
+        assert views_of(train.records.read([0])[0]).shape == (4, 20, 20, 4)
 
 
 def png_of(pixels):

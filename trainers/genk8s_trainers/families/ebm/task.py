@@ -33,6 +33,8 @@ _PLAIN: dict[str, Any] = {"labels": [], "operation": "product", "sampler": "reve
 
 
 class EbmTask(IndexedTask[EbmConfig]):
+    import_settings = staticmethod(original_settings)
+
     def __init__(self, config: EbmConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
         self.metadata = DataMetadata.of(derived)
@@ -120,8 +122,6 @@ class EbmTask(IndexedTask[EbmConfig]):
             real = self._images.train
             labels = real.batch(indices % len(real), np.random.default_rng(0))["label"]
         return torch.cat([pixels for pixels, _ in sampler.pixels(indices.tolist(), labels)])
-
-    import_settings = staticmethod(original_settings)
 
     @classmethod
     def derive_imported(cls, config: EbmConfig, weights: Weights) -> dict[str, Tensor]:

@@ -37,9 +37,8 @@ log = logging.getLogger(__name__)
 
 
 class FlowSrTask(IndexedTask[FlowSrConfig]):
-    @classmethod
-    def preparer(cls, config: FlowSrConfig) -> TilePreparer:
-        return TilePreparer(config)
+    preparer = staticmethod(TilePreparer)
+    import_settings = staticmethod(original_settings)
 
     @functools.cached_property
     def _train(self) -> Crops:
@@ -205,8 +204,6 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
     def _batches(self, indices: range) -> list[Any]:
         size = self.config.sample.batch
         return np.split(np.array(indices), range(size, len(indices), size))
-
-    import_settings = staticmethod(original_settings)
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         with torch.device("meta"):

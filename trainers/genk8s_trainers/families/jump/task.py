@@ -38,6 +38,8 @@ _MOST_VALUES_AT_ONCE = 2**24
 
 
 class JumpTask(IndexedTask[JumpConfig]):
+    import_settings = staticmethod(original_settings)
+
     def __init__(self, config: JumpConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
         self.metadata = DataMetadata.of(derived)
@@ -155,8 +157,6 @@ class JumpTask(IndexedTask[JumpConfig]):
         curve = density(info["builtin"], SyntheticConfig(**info["synthetic"])) if info.get("builtin") else None
         panels = outputs.histograms(outputs.in_users_units(x.cpu().numpy(), metadata), drawn, metadata, curve)
         yield "histograms.png", histograms_png(panels, self.config.preview.xsqrt)
-
-    import_settings = staticmethod(original_settings)
 
     @classmethod
     def derive_imported(cls, config: JumpConfig, weights: Weights) -> dict[str, Tensor]:

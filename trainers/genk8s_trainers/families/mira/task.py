@@ -37,9 +37,8 @@ _EXPORTED = (
 
 
 class MiraTask(IndexedTask[MiraConfig]):
-    @classmethod
-    def preparer(cls, config: MiraConfig) -> ObjectPreparer:
-        return ObjectPreparer(config)
+    preparer = staticmethod(ObjectPreparer)
+    import_settings = staticmethod(original_settings)
 
     @functools.cached_property
     def _splits(self) -> tuple[Objects, Objects]:
@@ -128,8 +127,6 @@ class MiraTask(IndexedTask[MiraConfig]):
         for file, image in readable_files(files, has_more=len(files) < len(self._input_files)):
             log.info("Object %06d is %r", numbers[id(file)], file.name)
             yield numbers[id(file)], torch.from_numpy(squared(image, config.encoder.source_size)), camera
-
-    import_settings = staticmethod(original_settings)
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return trained_tensors(weights)

@@ -39,15 +39,14 @@ _BUILTIN_AT_ONCE = 256
 
 
 class RandarTask(IndexedTask[RandarConfig]):
+    preparer = staticmethod(CodePreparer)
+    import_settings = staticmethod(original_settings)
+
     def __init__(self, config: RandarConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
         self._about = DataMetadata.of(derived["about"])
         self._sizes = self._about.coding.sized(config.model)
         self._labels = chosen_labels(config.sample.classes, self._about.coding.classes)
-
-    @classmethod
-    def preparer(cls, config: RandarConfig) -> CodePreparer:
-        return CodePreparer(config)
 
     @classmethod
     def derive(cls, config: RandarConfig) -> dict[str, Tensor]:
@@ -121,8 +120,6 @@ class RandarTask(IndexedTask[RandarConfig]):
         assert isinstance(model, Transformer)
         config = self.config
         return ImageSampler(model, self.tokenizer, config.sample, self._about.coding.classes, config.train.precision)
-
-    import_settings = staticmethod(original_settings)
 
     @classmethod
     def derive_imported(cls, config: RandarConfig, weights: Weights) -> dict[str, Tensor]:
