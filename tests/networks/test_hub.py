@@ -104,7 +104,7 @@ def test_an_outage_is_not_the_users_mistake_nor_a_missing_file(hub, model, monke
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_refusal_is_the_users_to_mend(hub, status):
+def test_a_refusal_is_the_users_to_fix(hub, status):
     hub.fault = lambda name: status
     with pytest.raises(UserError, match=r"team/vit: the hub .*\nAdvice"):
         opened()

@@ -72,7 +72,7 @@ class Attention(nn.Module):
         self.proj_out = zeroed(nn.Conv1d(width, width, 1))
 
     def forward(self, features: Tensor, plain: bool) -> Tensor:
-        # As linear layers on [batch, position, channel]: fused kernels need the channels of a head adjacent.
+        # Apply the 1x1 convolutions as linear layers, because fused attention needs each head's channels contiguous.
         tokens = self.norm(features).flatten(2).transpose(1, 2)
         packed = F.linear(tokens, self.qkv.weight[:, :, 0], self.qkv.bias)
         query, key, value = packed.unflatten(2, (self.heads, 3, -1)).transpose(1, 2).unbind(3)
@@ -91,7 +91,7 @@ def downsample(width: int) -> nn.Module:
 
 
 class Block(nn.ModuleList):
-    """Layers in a row, each given what it needs."""
+    """A sequence of layers that passes the embedding to residual blocks, and `plain_attention` to attention."""
 
     def forward(self, features: Tensor, embedding: Tensor, plain_attention: bool) -> Tensor:
         for layer in self:
@@ -105,9 +105,11 @@ class Block(nn.ModuleList):
 
 
 class GuidedUNet(nn.Module):
-    """`image_size` only places the attention: an input may have any sides that are multiples of `stride`.
+    """The UNet. `image_size` only decides which levels have attention; an input's sides may be any multiples of
+    `stride`.
 
-    `label_layers` become attributes, whose parameters follow those of `time_embed`. The family calls them itself.
+    `label_layers` become attributes, registered after `time_embed` to keep the checkpoints' order. The family calls
+    them itself.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Files of a model on the Hugging Face hub. A node downloads each once, and a passing error is retried."""
+"""Fetch a model's files from the Hugging Face hub. A node downloads each once, and transient errors are retried."""
 
 import hashlib
 import logging
@@ -23,11 +23,11 @@ class HubError(Genk8sError):
 
 
 class HubRefusal(UserError):
-    """The message is only the reason, as the caller knows which setting names the model."""
+    """The hub refused the request. The message holds only the reason, and the caller adds which setting to correct."""
 
 
 class HubModel:
-    """Fetches file by file: in an outage `snapshot_download` hands back whatever part of a model is in the cache."""
+    """Fetches files one by one, because in an outage `snapshot_download` returns whatever part of a model is cached."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -36,7 +36,7 @@ class HubModel:
         if config is None:
             raise HubRefusal("the hub has no such model, or the model has no config.json.")
         self.folder = config.parent
-        # All the other files are those of the same commit.
+        # Pin the commit, so that all other files come from the same version as the config.
         self._revision = self.folder.name
 
     def first_of(self, *files: str) -> Path | None:
@@ -62,7 +62,7 @@ class HubModel:
             except errors.HFValidationError:
                 raise HubRefusal("that is neither a folder nor a valid name on the hub.") from None
             except Exception as error:
-                # The client's transports share no base class for their failures.
+                # The hub library's HTTP backends share no base class for their errors.
                 status = next(_statuses(error), None)
                 if status == 404:
                     return None
@@ -72,7 +72,7 @@ class HubModel:
                     ) from None
                 if constants.HF_HUB_OFFLINE:
                     raise HubRefusal(f"HF_HUB_OFFLINE is set, and its {file} is not in the cache.") from None
-                # Only the kind of failure is told, because the client's message may quote a signed URL.
+                # Report only the kind of failure, because the library's message may quote a signed URL.
                 cause = error.__cause__ or error
                 reason = f"it answered {status}" if status else getattr(cause, "strerror", None) or type(cause).__name__
             deadline = deadline or time.monotonic() + RETRY_SECONDS
@@ -87,7 +87,10 @@ class HubModel:
 
 
 def _statuses(error: BaseException | None) -> Iterator[int]:
-    """The client wraps most of the hub's answers in an error about its own cache."""
+    """Yield the HTTP statuses in an error's chain of causes.
+
+    The library wraps most of them in an error about its cache.
+    """
     while error is not None:
         if status := getattr(getattr(error, "response", None), "status_code", None):
             yield status

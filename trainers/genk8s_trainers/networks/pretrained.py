@@ -39,7 +39,7 @@ class Pretrained:
         return UserError(f"{self._location} is a {self.config.model_type} model. {self._advice}")
 
     def network(self, unused: tuple[str, ...] = (), only_safetensors: bool = True) -> Any:
-        """Frozen, in float32. It may lack the tensors whose names begin with `unused`."""
+        """Load the network, frozen and in float32. Only tensors whose names begin with `unused` may be missing."""
         with self._explained():
             self._fetch_weights(only_safetensors)
             network, loading = self._transformers.AutoModel.from_pretrained(

@@ -12,7 +12,7 @@ _BLOCK_DISTANCES = 2**24
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Between Gaussians with the sets' means and unbiased covariances (Heusel et al., 2017)."""
+    """Return the Fréchet distance of Gaussians with the sets' means and unbiased covariances (Heusel et al., 2017)."""
     (mean_a, factor_a), (mean_b, factor_b) = _gaussian(first), _gaussian(second)
     # The trace of the root of AᵀA·BᵀB is the sum of the singular values of ABᵀ. Unlike a matrix root, that stays real
     # and exact when there are fewer images than features.
@@ -29,9 +29,10 @@ def _gaussian(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def coverage(points: Tensor, by: Tensor) -> float:
-    """The share of `points` in a ball around one of `by` that reaches its third neighbour (Kynkäänniemi et al., 2019).
+    """Return the share of `points` that lie on the manifold of `by` (Kynkäänniemi et al., 2019).
 
-    Precision is the coverage of drawn images by real ones, and recall the reverse.
+    The manifold is the union of balls around each point of `by` that reach its third nearest neighbour. Precision is
+    the coverage of generated images by real ones, and recall the reverse.
     """
     points, by = points.double(), by.double()
     # Each point is its own nearest neighbour.
@@ -42,5 +43,5 @@ def coverage(points: Tensor, by: Tensor) -> float:
 
 
 def _distances(rows: Tensor, columns: Tensor) -> Iterator[Tensor]:
-    """In blocks of rows, as all distances between 50,000 images would take 20 GB."""
+    """Yield the distances in blocks of rows, as all distances between 50,000 images would take 20 GB."""
     return (torch.cdist(block, columns) for block in rows.split(max(1, _BLOCK_DISTANCES // len(columns))))

@@ -21,7 +21,7 @@ class Encoder(nn.Module):
         for tensor in network.state_dict().values():
             digest.update(tensor.contiguous().numpy().data)
         self.identity = digest.hexdigest()
-        """Changes with anything that changes the features."""
+        """A hash of the weights and the resolution, which together determine the features."""
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The class token of each of these uint8 [count, height, width, 3] images."""

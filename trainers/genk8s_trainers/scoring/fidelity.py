@@ -11,18 +11,21 @@ _SSIM_SIGMA = 1.5
 
 
 def psnr(images: Tensor, targets: Tensor, data_range: float, eps: float = 1e-8) -> Tensor:
-    """In decibels, for each image. `data_range` is white minus black; `eps` keeps a perfect image finite."""
+    """Return each image's PSNR in decibels. `data_range` is white minus black; `eps` keeps a perfect score finite."""
     errors = (images.float() - targets.float()).square().flatten(1).mean(1)
     return 10 * torch.log10(data_range**2 / (errors + eps))
 
 
 def ssim(images: Tensor, targets: Tensor, data_range: float) -> Tensor:
-    """Of each image (Wang et al., 2004), by channel, in Gaussian windows without padding. Black must be 0."""
+    """Return each image's SSIM (Wang et al., 2004), by channel, in Gaussian windows without padding.
+
+    Black must be 0.
+    """
     if min(images.shape[2:]) < SSIM_WINDOW:
         raise UserError(
             f"SSIM needs images of {SSIM_WINDOW} pixels a side or more, not {images.shape[3]}x{images.shape[2]}."
         )
-    # The variances are differences of close numbers, and neither autocast nor TF32 touches float64.
+    # Use float64, which autocast and TF32 leave alone, because the variances are differences of close numbers.
     x, y = images.double() / data_range, targets.double() / data_range
     mean_x, mean_y = _blur(x), _blur(y)
     product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()

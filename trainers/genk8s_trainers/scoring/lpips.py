@@ -30,7 +30,7 @@ class _Layer:
     padding: int = 1
 
 
-# Each trunk is five stages, and is tapped after each.
+# Each trunk has five stages, and LPIPS compares the features after each (a tap).
 _STAGES = {
     "alex": [
         [_Layer(0, 64, 11, 4, 2)],
@@ -54,10 +54,11 @@ _POOL_BEFORE_STAGE = {"alex": (0, 3, 3, 0, 0), "vgg": (0, 2, 2, 2, 2)}
 
 
 class Lpips(nn.Module):
-    """It has no parameters and an empty state dict, so a model that holds it trains and saves as if it did not.
+    """The LPIPS distance. Its weights are non-persistent buffers, so a model that holds it neither trains nor saves
+    them.
 
-    The files are read at the first call, so sampling from such a model does not need them. That call must not be a
-    compiled one, and the engine's never is.
+    The files are read at the first call, so sampling from such a model does not need them. That call must not be
+    compiled, and the engine's first call never is.
     """
 
     shift: Tensor
@@ -91,7 +92,7 @@ class Lpips(nn.Module):
                 f"are {images.shape[3]}x{images.shape[2]}. Use larger ones, or do without LPIPS."
             )
         self.load()
-        # Two passes, not one over both: targets need no gradient, so theirs keeps no activations.
+        # The targets get a pass of their own, which needs no gradient and so keeps no activations.
         pairs = zip(self._features(images), self._features(targets), strict=True)
         return torch.stack(
             [
@@ -131,7 +132,7 @@ class Lpips(nn.Module):
 
 
 def trunk_shapes(net: str) -> dict[str, tuple[int, ...]]:
-    """What is read of torchvision's file."""
+    """Return the names and shapes of the tensors that are read from torchvision's file."""
     shapes: dict[str, tuple[int, ...]] = {}
     width = 3
     for layer in (layer for stage in _STAGES[net] for layer in stage):

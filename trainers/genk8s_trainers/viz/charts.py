@@ -33,7 +33,7 @@ class Histogram:
 
 
 def histograms_png(panels: Sequence[Histogram], xsqrt: bool = False) -> bytes:
-    """Samples as a line over the data as an area, four panels to a row."""
+    """Draw the samples' histogram as a line over the data's filled one, with four panels to a row."""
     from matplotlib.figure import Figure
 
     columns, rows = min(len(panels), 4), -(-len(panels) // 4)

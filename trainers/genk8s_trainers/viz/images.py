@@ -29,7 +29,10 @@ _CAPTION_HEIGHT = 18
 def readable_files(
     files: Iterable[SourceFile], may_be_thin: bool = False, has_more: bool = False
 ) -> Iterator[tuple[SourceFile, Image.Image]]:
-    """Passes over broken files with a warning, unless all are. With `has_more`, these are only some of the files."""
+    """Decode images and skip broken ones with a warning. If all are broken, raise `UserError`.
+
+    `has_more` says that these are only some of the files, so it is no error if none can be read.
+    """
     faults, has_any = list[str](), has_more
     for file in files:
         try:
@@ -75,7 +78,7 @@ class Npz:
 
 
 def grid(images: Sequence[Pixels] | Pixels, labels: Sequence[str] = (), columns: int | None = None) -> Pixels:
-    """Images of one size, row by row, small ones enlarged. A row is captioned unless it repeats the labels above."""
+    """Lay out images of one size in rows, enlarging small ones. A row has captions unless they repeat the row above."""
     columns = min(len(images), columns or math.ceil(math.sqrt(len(images))))
     zoom = math.ceil(_SMALLEST_TILE / min(images[0].shape[:2]))
     height, width = (side * zoom for side in images[0].shape[:2])

@@ -28,11 +28,11 @@ class Tokenizer(nn.Module, ABC):
 
     @abstractmethod
     def decode(self, codes: Tensor, size: int | None = None) -> Tensor:
-        """The way back from `encode`, with the short side resized to `size` if that is given."""
+        """Turn codes back into uint8 pixels, with the short side resized to `size` if that is given."""
 
 
 def resized(images: Tensor, short_side: int | None) -> Tensor:
-    """Bicubic without antialiasing, as the published scores were made. `images` are [batch, 3, height, width]."""
+    """Resize [batch, 3, height, width] bicubically. Antialiasing is off, as it was for the published scores."""
     sides = images.shape[2:]
     if short_side is None or short_side == min(sides):
         return images

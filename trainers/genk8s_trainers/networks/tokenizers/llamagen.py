@@ -14,9 +14,9 @@ from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.base import Tokenizer, nearest, resized
 
 USAGE_BUFFER = "quantize.codebook_used"
-"""The original's files list the latest codes of its training here. Nothing is computed from it."""
+"""A buffer in the original's checkpoints that lists recently used codes. It does not affect the output."""
 DISCRIMINATOR = "discriminator."
-"""What the names of a `vq` run's opponent begin with."""
+"""The prefix of the discriminator's tensors in a `vq` run."""
 
 
 class _Residual(Residual):
@@ -119,7 +119,7 @@ class LlamaGenTokenizer(Tokenizer):
         return self._normalise(self.quantize.get_parameter("embedding.weight"))
 
     def to_latents(self, images: Tensor) -> Tensor:
-        """float32 [batch, row, column, codebook width]"""
+        """Encode images to float32 latents [batch, row, column, codebook width], before quantisation."""
         return self._normalise(self.quant_conv(self.encoder(images)).permute(0, 2, 3, 1).float())
 
     def from_latents(self, latents: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class LlamaGenTokenizer(Tokenizer):
 
 
 def tokenizer_tensors(weights: Weights) -> dict[str, Tensor]:
-    """Without what only training leaves in a file or a run."""
+    """Return the tokenizer's own tensors, without the usage buffer and the discriminator."""
     return {name: t for name, t in weights.tensors.items() if not name.startswith((USAGE_BUFFER, DISCRIMINATOR))}
 
 

@@ -19,7 +19,10 @@ _L2_NORM = "tokenizer_l2_norm"
 
 
 def frozen_tokenizer(weights: Weights, l2_norm: bool = True) -> Tokenizer:
-    """`l2_norm` is the one thing that LlamaGen's tensors do not tell. Our own runs and exports record it."""
+    """Build a frozen tokenizer from its weights.
+
+    LlamaGen's tensors do not reveal `l2_norm`. Our own runs and exports record it, and otherwise the argument is used.
+    """
     if carried := carried_tokenizer(weights.derived):
         return carried
     tensors = tokenizer_tensors(weights)
@@ -56,7 +59,10 @@ def carried_tokenizer(derived: Mapping[str, Tensor]) -> Tokenizer | None:
 
 
 def digest_of(tokenizer: Tokenizer) -> str:
-    """The same for two tokenizers only if their codes mean the same, whatever files they came from."""
+    """Hash a tokenizer's weights.
+
+    Two tokenizers with the same hash give the same codes, whatever files they came from.
+    """
     digest = xxhash.xxh3_128()
     for name, tensor in sorted(as_derived(tokenizer).items()):
         digest.update(name.encode() + tensor.numpy().tobytes())

@@ -18,7 +18,7 @@ class _Residual(Residual):
 
     def forward(self, features: Tensor) -> Tensor:
         branch = self.branch(features)
-        # Where the width changes, the shortcut starts from the branch, not the input. The weights were trained so.
+        # Where the width changes, the shortcut takes the branch, not the input. The published weights need this quirk.
         return branch.add(features if self.nin_shortcut is None else self.nin_shortcut(branch))
 
 

@@ -58,6 +58,6 @@ def _spread_out(points: Tensor, count: int, generator: torch.Generator) -> Tenso
     distances = torch.full_like(lengths, torch.inf)
     while len(centres) < count:
         distances = distances.minimum(lengths - 2 * (points @ centres[-1]) + centres[-1].square().sum())
-        # The small term serves images that have fewer distinct patches than the codebook has entries.
+        # The 1e-9 keeps the weights valid when the images have fewer distinct patches than the codebook has entries.
         centres.append(points[torch.multinomial(distances + 1e-9, 1, generator=generator)[0]])
     return torch.stack(centres)
