@@ -38,7 +38,7 @@ def save_folders(folder, names):
 
 
 @pytest.mark.parametrize(
-    ("save", "pictures", "labels"),
+    ("save", "images", "labels"),
     [
         (np.savez, IMAGES, CLASSES),
         (np.savez_compressed, np.asfortranarray(IMAGES), CLASSES[:, None].astype(">i2")),

@@ -83,7 +83,7 @@ def test_a_run_without_an_energy_composes_by_uhmc(tmp_path):
     assert sample(tmp_path, line) != sample(tmp_path, "tiny sample.labels=rows,checks sample.sampler=uhmc")
 
 
-def test_runs_compose_alike_at_the_desk_and_in_a_job_whose_pods_agree_on_the_steps(tmp_path):
+def test_runs_compose_alike_in_the_client_and_in_a_job_whose_pods_agree_on_the_steps(tmp_path):
     desk = sample(tmp_path / "desk", "ring --with bar")
     assert desk["points.csv"] != sample(tmp_path / "alone", "ring sample.sampler=hmc")["points.csv"]
 
@@ -161,7 +161,7 @@ def test_other_families_refuse_companions(tmp_path):
         ("demo", "data.path=pictures", "--preset shapes"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_at_the_desk(preset, line, words):
+def test_settings_that_cannot_work_are_refused_in_the_client(preset, line, words):
     with pytest.raises(UserError, match=words):
         FAMILY.resolve(preset, None, line.split())
 

@@ -129,7 +129,7 @@ def test_results_may_lie_among_the_images_and_are_not_upscaled_again(run, tmp_pa
     assert (tmp_path / out / "sub/c_x2.png").read_text() == "mine"
 
 
-def test_a_job_upscales_every_image_as_the_desk_does_though_a_whole_part_is_broken(run, tmp_path):
+def test_a_job_upscales_every_image_as_the_client_does_though_a_whole_part_is_broken(run, tmp_path):
     def job(source, name):
         model = StoredModel(str(run), None, [f"sample.input={source}", "sample.batch=16"])
         Sample(model, str(tmp_path / f"{name}.meeting"), None, str(out := tmp_path / name))()
@@ -159,7 +159,7 @@ def test_whole_images_are_held_out_and_small_ones_train(tmp_path):
     assert command("sample", tmp_path / "run", "--out", tmp_path / "out")["files"] == ["000000.png", "grid.png"]
 
 
-def test_a_flat_validation_folder_counts_beside_training_classes(tmp_path):
+def test_a_flat_validation_folder_counts_together_with_training_classes(tmp_path):
     for name in ("train/cats/a.png", "train/dogs/a.png", "val/b.png", "val/c.png"):
         image(tmp_path / "photos" / name, 12, 12)
     task = train_tiny(tmp_path / "run", f"data.path={tmp_path / 'photos'}", "train.steps=1").task

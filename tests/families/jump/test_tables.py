@@ -235,7 +235,7 @@ def test_a_last_row_of_sums_is_left_out_whatever_its_label(tmp_path):
     assert read_text(tmp_path, lines([*COUNTS, [900, 800, 700]]))[1] == [*COUNTS, [900, 800, 700]]
 
 
-def test_falling_years_beside_an_id_are_names(tmp_path):
+def test_falling_years_next_to_an_id_are_names(tmp_path):
     content = "id,2023,2022,2021\n" + lines([at, *row] for at, row in enumerate(COUNTS))
     assert read_text(tmp_path, content) == (["2023", "2022", "2021"], COUNTS)
     assert read_text(tmp_path, "Unit:,tonnes,,\n" + content) == (["2023", "2022", "2021"], COUNTS)

@@ -106,7 +106,7 @@ def test_a_image_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run, 
     assert trimesh.load(tmp_path / "plain/000000-mesh.glb", force="mesh").volume > 0.1
 
 
-def test_a_job_writes_the_desks_files_and_a_broken_image_keeps_its_number(run, tmp_path):
+def test_a_job_writes_the_same_files_as_the_client_and_a_broken_image_keeps_its_number(run, tmp_path):
     (source := tmp_path / "pictures").mkdir()
     Image.new("L", (5, 9), 90).save(source / "a.png")
     (source / "b.png").write_bytes(b"x")
@@ -200,6 +200,6 @@ def test_an_export_and_a_checkpoint_of_the_original_import_as_the_same_weights(r
         ("sample.camera=[0,0,2]", "off the z axis"),
     ],
 )
-def test_settings_that_cannot_work_fail_at_the_desk(override, message):
+def test_settings_that_cannot_work_fail_in_the_client(override, message):
     with pytest.raises(UserError, match=message):
         tiny(override)

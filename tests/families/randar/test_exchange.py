@@ -36,7 +36,7 @@ BOTH = ["--config", "a.yaml", "--weights", "a.safetensors"]
 
 @pytest.fixture(autouse=True)
 def tensors(tmp_path, monkeypatch):
-    """The original's own, in a.safetensors beside a.yaml."""
+    """The original's own, in a.safetensors with its config in a.yaml."""
     monkeypatch.chdir(tmp_path)
     Path("a.yaml").write_text(YAML)
     tensors = Vector("randar", "train_steps").weights()

@@ -127,7 +127,7 @@ def test_both_terms_compile_to_one_graph_that_outlasts_the_start(with_lpips):
         assert compiled(pixels)["discriminator_loss"] == 0 < eager["discriminator_loss"]
 
 
-def test_missing_lpips_files_are_named_at_the_desk_with_where_to_get_them(with_lpips, tmp_path):
+def test_missing_lpips_files_are_named_in_the_client_with_where_to_get_them(with_lpips, tmp_path):
     check_inputs(FAMILY.resolve("demo", None, with_lpips))
     config = FAMILY.resolve("demo", None, ["loss.lpips_weight=1"])
     with pytest.raises(UserError, match=r"needs lpips\.vgg\. Download https://\S+/vgg16-397923af\.pth"):

@@ -1,4 +1,4 @@
-"""From noise to samples: reverse steps down the levels, MCMC at each, or both."""
+"""Turn noise into samples, by reverse diffusion steps, by MCMC at each noise level, or by both."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def clean_guess(point: Point, level: Level, clip: bool) -> Tensor:
 
 
 def reverse_step(point: Point, level: Level, noise: Tensor, settings: EbmSampleConfig) -> Tensor:
-    """To the next cleaner level."""
+    """Take one DDPM or DDIM step to the next cleaner level."""
     clean = clean_guess(point, level, settings.clip)
     if settings.ddim_eta is not None:
         spread = settings.ddim_eta * math.sqrt(level.posterior_variance)
@@ -36,7 +36,7 @@ def reverse_step(point: Point, level: Level, noise: Tensor, settings: EbmSampleC
 def anneal(
     target: Target, x: Tensor, levels: Sequence[Level], sampler: str, settings: EbmSampleConfig
 ) -> tuple[Tensor, list[Acceptance]]:
-    """`x` is standard normal."""
+    """Turn the standard normal `x` into samples. Also return MCMC's acceptance rate at each level."""
     chains, uses_mcmc = Chains(target, sampler, settings), sampler != "reverse"
     corrected = round(settings.mcmc_share * len(levels)) * uses_mcmc
     for done, level in enumerate(reversed(levels)):
@@ -44,7 +44,7 @@ def anneal(
         if uses_mcmc and settings.mcmc_only:
             x = chains.run(point, level).x
             continue
-        # MCMC corrects the level that the last reverse step has reached, and its end serves the next step.
+        # MCMC corrects the result of the previous reverse step. Its last evaluation is reused for the next step.
         if 0 < done <= corrected:
             point = chains.run(point, level)
         x = reverse_step(point, level, torch.zeros_like(x) if level is levels[0] else torch.randn_like(x), settings)

@@ -1,4 +1,4 @@
-"""Several branches of several models as one distribution at each level of noise."""
+"""Compose several models, or several labels of one, into a single distribution at each noise level."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,18 +21,21 @@ class Term(NamedTuple):
 
 @dataclasses.dataclass
 class Point:
-    """A batch, and what one evaluation tells of it. The log-density is -energy / sigma, and the score -eps / sigma."""
+    """A batch with the model's outputs for it. The log-density is -energy / sigma, and the score -eps / sigma."""
 
     x: Tensor
     eps: Tensor
     energy: Tensor | None = None
     variance: Tensor | None = None
-    """With `learn_sigma`: from -1 for the posterior's variance to 1 for beta."""
+    """With `learn_sigma`, the learned variance: -1 stands for the posterior's variance, and 1 for beta."""
 
 
 class Composition:
     def __init__(self, terms: Sequence[Term], settings: EbmSampleConfig) -> None:
-        """Every operation is a weighted sum of branches, or a mixture of such sums."""
+        """Work out each branch's weight. A branch is one model under one condition.
+
+        A product or a negation is one weighted sum of the branches' energies. A mixture combines several such sums.
+        """
         self.models = list(dict.fromkeys(term.model for term in terms))
         self.has_energy = all(model.has_energy for model in self.models)
         self._sharpness, self._is_mixture = settings.mixture_sharpness, settings.operation == "mixture"
@@ -42,7 +45,7 @@ class Composition:
             weights, guided = np.zeros(len(rows)), set()
             for row in chosen:
                 if isinstance(rows[row].condition, Tensor):
-                    # E(none) + w sum_k (E(k) - E(none)): each label takes its own share of E(none) away.
+                    # Classifier-free guidance is E(none) + w sum_k (E(k) - E(none)), so each label subtracts w E(none).
                     unlabelled = len(terms) + self.models.index(rows[row].model)
                     weights[[row, unlabelled]] += settings.guidance, -settings.guidance
                     guided.add(unlabelled)
@@ -65,14 +68,14 @@ class Composition:
                 self._parts.append((model, [rows[number].condition for number in used], weights))
 
     def __call__(self, x: Tensor, level: Level) -> Point:
-        """One evaluation: a pass over each model's branches, and one backward pass for all that have an energy."""
+        """Evaluate `x`, with one forward pass for each model and one backward pass for all the energies."""
         x = x.detach().requires_grad_()
         eps, variance, energies = torch.zeros_like(x), None, []
         for model, conditions, weights in self._parts:
             with torch.set_grad_enabled(model.has_energy):
                 outputs = model.branches(x, level.t, conditions)
                 if model.has_energy:
-                    # An image's energy is in the thousands, and Metropolis needs differences below 1.
+                    # Sum in float64: energies are in the thousands, and Metropolis needs differences below 1.
                     energies.append(weights @ model.energy_terms(x, outputs).flatten(2).sum(2, dtype=torch.float64))
                     continue
             noises, learned = outputs.float().tensor_split([x.shape[1]], dim=2)

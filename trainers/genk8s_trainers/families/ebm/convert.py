@@ -1,4 +1,4 @@
-"""The flags of the original's training and sampling scripts, and the labels that its weights show, as our settings."""
+"""Translate the flags of the original's scripts, and the label layers in its weights, to our settings."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ _DEFAULTS = {
     "preview.guidance": 4,
 }
 _SAMPLERS = {"rev_diff": "reverse", **{name: name for name in ("ula", "mala", "uhmc", "hmc")}}
-_DEAD = (
+_UNUSED = (
     *("--resume-ckpt", "--uncond-p", "--adam-weight-decay", "--use-fp16", "--cudnn-benchmark", "--device"),
     *("--data-name", "--use-captions", "--test-prompt", "--buffer", "--buffer-size", "--upscale-factor"),
     "--image-to-upsample",
@@ -48,10 +48,10 @@ def original_settings(original: Original) -> dict[str, Any]:
     if classes and is_unlabelled:
         raise UserError("--num_classes and --uncond exclude each other. Leave one out.")
     if classes or is_unlabelled:
-        # A training command has one of the two, so here a flag that is absent has its default.
+        # Only a training command has one of these flags, so any flag that is absent had its default.
         settings = _DEFAULTS | {"model.form": "epsilon"} | settings | _labels_of_flag(classes)
     if has_energy:
-        # The flag has meant both energies, so weights need their own word on it.
+        # The original has used this flag for both energy forms. With weights, the user must say which it was.
         settings.pop("model.form", None)
         if weights is None:
             settings["model.form"] = "energy_dae"
@@ -69,14 +69,14 @@ def original_settings(original: Original) -> dict[str, Any]:
         settings["sample.sampler"] = _SAMPLERS[name]
     if original.take("--ckpt-path") and weights is None:
         raise UserError("Give the checkpoint of --ckpt_path as --weights, before the `--`.")
-    original.drop("the original never reads them either", *_DEAD)
+    original.drop("the original never reads them either", *_UNUSED)
     original.drop("--out holds the checkpoints and previews", "--checkpoints-dir", "-ckpt", "--outputs-dir")
     original.drop("the launcher connects the processes", "--dist-url")
     if weights and is_bare:
         original.require("model.form", "energy_dae, energy_l2 or epsilon")
         original.require("diffusion.noise_schedule", "linear or squaredcos_cap_v2")
         original.require("diffusion.steps", "the levels of noise, 1000 in the original's trainer")
-        settings = _shown_by(weights) | settings
+        settings = _inferred_settings(weights) | settings
     return settings
 
 
@@ -86,7 +86,7 @@ def _labels_of_flag(classes: object) -> dict[str, Any]:
     return {"model.num_classes": [whole_number(str(classes).split(",")[0].strip(), "--num_classes")]}
 
 
-def _shown_by(weights: Weights) -> dict[str, Any]:
+def _inferred_settings(weights: Weights) -> dict[str, Any]:
     if weights.shape("input_blocks.0.0.weight", 4)[1] == 6:
         raise UserError(_NO_UPSAMPLER)
     names = weights.tensors

@@ -69,12 +69,12 @@ class ImageData:
         elif model.label_encoder == "relation":
             sizes = [*map(max, sizes[:5], sizes[5:10]), sizes[10]]
         names = [] if self._info.get("numbered") else self._info["classes"]
-        metadata = about_labels(self._config, model.num_classes or sizes, names)
+        metadata = label_metadata(self._config, model.num_classes or sizes, names)
         self.check(metadata)
         return metadata
 
     def check(self, metadata: DataMetadata) -> None:
-        """Refuse labels that this model has no place for, or that mean other classes to it."""
+        """Refuse labels that are out of the model's range, or whose class names differ from the model's."""
         if metadata.encoder == "none":
             return
         self._check_kind(metadata.encoder)
@@ -104,7 +104,7 @@ class ImageData:
             )
 
 
-def about_labels(config: EbmConfig, sizes: list[int], names: Sequence[str] = ()) -> DataMetadata:
+def label_metadata(config: EbmConfig, sizes: list[int], names: Sequence[str] = ()) -> DataMetadata:
     """Classes without `names` take `data.class_names`, or else their numbers."""
     if (encoder := config.model.label_encoder) != "class":
         return DataMetadata(encoder, sizes)

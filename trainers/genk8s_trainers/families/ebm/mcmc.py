@@ -15,13 +15,13 @@ Target = Callable[[Tensor, Level], Point]
 ADJUSTED = ("mala", "hmc")
 
 _TUNING_GAIN = 0.3
-"""Enough to mend a step that is 100 times too small within 40 moves."""
+"""This gain corrects a step size that is 100 times too small within 40 moves."""
 
 
 class Acceptance(NamedTuple):
     t: int
     step_size: Tensor
-    """Of the level's last move."""
+    """The step size of the last move at this level."""
     rate: Tensor
 
 
@@ -35,10 +35,10 @@ class Chains:
         self._moves, self._step = settings.moves or moves, settings.step_size or step
         self._tuning: Tensor | None = None
         self._momentum: Tensor | None = None
-        """Divided by the root of the mass, so that it is standard normal at every level."""
+        """The momentum is stored divided by sqrt(mass), so that it is standard normal at every level."""
 
     def run(self, point: Point, level: Level) -> Point:
-        """`point` and the result are evaluated at this level, so neither end costs an evaluation of its own."""
+        """Run this level's moves. `point` and the result are both evaluated at it, so neither is evaluated twice."""
         settings, rates = self._settings, []
         scale = level.beta if settings.scale_by_beta else 1.0
         tuning = point.x.new_ones(()) if self._tuning is None else self._tuning
@@ -63,7 +63,7 @@ class Chains:
                 _where(is_taken, proposal.energy, point.energy),
             )
             if self._momentum is not None:
-                # Without the turn, a momentum that is partly kept would not preserve the target.
+                # A rejection must negate the momentum, or partial refreshment would not preserve the target.
                 self._momentum = _where(is_taken, self._momentum, -refreshed)
             rates.append(is_taken.float().mean())
             if settings.target_acceptance:
@@ -74,15 +74,15 @@ class Chains:
         return point
 
     def _langevin(self, point: Point, level: Level, step: Tensor) -> tuple[Point, Tensor]:
-        """The proposal, and the log of how much likelier the way back is."""
+        """Return the proposal x', and the Hastings correction log q(x | x') - log q(x' | x)."""
         noise, spread = torch.randn_like(point.x), (2 * step).sqrt()
         proposal = self._target(point.x - step / level.sigma * point.eps + spread * noise, level)
-        # The noise that would lead back, without x' - x, whose digits are lost at a small step.
+        # This is the noise that would lead back to x. It avoids x' - x, which loses precision at a small step.
         back = step / (level.sigma * spread) * (point.eps + proposal.eps) - noise
         return proposal, _half_square(noise) - _half_square(back)
 
     def _hamiltonian(self, point: Point, level: Level, step: Tensor) -> tuple[Point, Tensor, Tensor]:
-        """The proposal, the kinetic energy that it has lost, and the momentum that it began with."""
+        """Return the leapfrog proposal, the drop in kinetic energy, and the momentum at the start."""
         damping = self._settings.damping
         kept = torch.randn_like(point.x) if self._momentum is None else self._momentum
         momentum = refreshed = damping * kept + math.sqrt(1 - damping**2) * torch.randn_like(kept)

@@ -1,4 +1,4 @@
-"""What a run keeps of its labels beside the weights, so that it can sample anywhere."""
+"""What a run stores about its labels, so that it can sample without its data."""
 
 import dataclasses
 import math
@@ -10,16 +10,16 @@ from genk8s_trainers.utils.json_tensors import from_json_tensor, to_json_tensor
 
 FORMAT = 1
 FACTOR = "factor"
-"""Stands in for the encoder of a 2D run, whose labels are its densities."""
+"""The value of `encoder` for a 2D run, whose labels choose one of its densities."""
 
 
 @dataclasses.dataclass
 class DataMetadata:
     encoder: str
     sizes: list[int] = dataclasses.field(default_factory=list)
-    """As `model.num_classes`."""
+    """The same as `model.num_classes`."""
     names: list[str] = dataclasses.field(default_factory=list)
-    """Of the classes or densities."""
+    """The names of the classes or of the 2D densities."""
 
     @property
     def limits(self) -> list[int | None]:
@@ -37,7 +37,7 @@ class DataMetadata:
         return f"whole numbers with spaces between, below {' '.join(map(str, self.limits))}" if self.sizes else "none"
 
     def parse(self, text: str) -> list[float] | None:
-        """A label as a user writes it, or None if this run has no such label. A name comes before a number."""
+        """Parse a label that a user wrote, or return None if this run lacks it. A name wins over a number."""
         if text in self.names:
             return [self.names.index(text)]
         try:

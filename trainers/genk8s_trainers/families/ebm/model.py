@@ -16,7 +16,7 @@ from genk8s_trainers.networks.pixels import as_images
 Condition = Tensor | int | None
 """What selects a branch of a model: labels as [batch or 1, numbers], a 2D density's number, or no label."""
 Network = Callable[[Tensor, bool], Tensor]
-"""From a noisy batch, and whether it will be differentiated twice, to the output f."""
+"""Maps a noisy batch to the output f. The flag says whether f will be differentiated twice."""
 
 _BOUND_WEIGHT = 0.001
 
@@ -46,12 +46,15 @@ class Denoiser(nn.Module, ABC):
         """The output f under each condition, as [conditions, batch, ...]."""
 
     def energy_terms(self, x: Tensor, output: Tensor) -> Tensor:
-        """Their sum over a sample is its energy."""
+        """Return the energy of each value. Summed over a sample, they give its energy."""
         residual = x - output.float() if self.settings.form == "energy_dae" else output.float()
         return self.settings.energy_scale * residual.square()
 
     def predict(self, network: Network, x: Tensor) -> Tensor:
-        """The noise in `x`. The gradient is taken here, inside `forward`, where DDP expects all of the graph."""
+        """Predict the noise in `x`.
+
+        An energy's gradient is taken here, within `forward`, because DDP expects the whole graph to be built there.
+        """
         if not self.has_energy:
             return network(x, False).float()
         will_train = torch.is_grad_enabled()
@@ -122,7 +125,7 @@ class ImageDenoiser(Denoiser):
 
 
 class PlaneDenoiser(Denoiser):
-    """A network of its own for each density. They share a run, and nothing else."""
+    """One independent MLP for each 2D density. They train in the same run but share no weights."""
 
     network: nn.ModuleDict
 

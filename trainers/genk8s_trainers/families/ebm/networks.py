@@ -43,7 +43,7 @@ class LabelledUNet(GuidedUNet):
         self.encoder = metadata.encoder
 
     def embed(self, label: Tensor, is_kept: Tensor) -> Tensor | None:
-        """`label` is [batch, numbers]. Where it is not kept, the learned vector for "no label" stands in."""
+        """Embed `label` [batch, numbers]. Where `is_kept` is false, use the learned vector for "no label" instead."""
         if self.encoder == "none":
             return None
         if self.encoder == "position":
@@ -62,7 +62,7 @@ class LabelledUNet(GuidedUNet):
         return cast(Tensor, self.fc(torch.cat(vectors, 1)))
 
     def at_any_size(self, x: Tensor, t: Tensor, vector: Tensor | None, plain_attention: bool = False) -> Tensor:
-        """Pads to a multiple of the stride, and crops back."""
+        """Run the UNet on any image size, by padding to a multiple of the stride and cropping the result."""
         height, width = x.shape[2:]
         if height % self.stride or width % self.stride:
             x = F.pad(x, (0, -width % self.stride, 0, -height % self.stride))

@@ -1,4 +1,4 @@
-"""Drawing a composition in batches, and the files that show it."""
+"""Sample a composition in batches, and write the results as files."""
 
 import contextlib
 import dataclasses
@@ -37,7 +37,7 @@ class ImageSampler:
         changes = {"clip": config.sample.clip and not config.is_plane, **changes}
         self._settings = settings = dataclasses.replace(config.sample, **changes)  # type: ignore[arg-type]
         self._levels = levels_of(schedule, steps, settings.chosen_respacing(steps))
-        self._about, self._model = members[0]
+        self._metadata, self._model = members[0]
         self._precision = config.train.precision
         named = named_terms(members, settings.labels)
         self.names, self._terms = [name for name, _ in named], [term for _, term in named]
@@ -45,7 +45,7 @@ class ImageSampler:
             raise UserError(
                 f"A {settings.operation} needs two terms or more. Give them in sample.labels, or add --with."
             )
-        self._takes_classes_in_turn = len(members) == 1 and self._about.encoder == "class" and not settings.labels
+        self._takes_classes_in_turn = len(members) == 1 and self._metadata.encoder == "class" and not settings.labels
         self.sampler = settings.sampler
         if self.sampler == "auto":
             mcmc = "hmc" if all(member.model.has_energy for member in members) else "uhmc"
@@ -57,15 +57,18 @@ class ImageSampler:
         self._acceptance: list[tuple[int, int, float, float]] = []
 
     def pixels(self, indices: Sequence[int], labels: Tensor | None = None) -> Iterator[tuple[Tensor, list[str]]]:
-        """Batches as uint8 [count, height, width, 3], with captions. `labels`, one each, replace the composition."""
+        """Yield uint8 batches [count, height, width, 3] with their captions.
+
+        If `labels` are given, each image is drawn from its own label instead of from the composition.
+        """
         if labels is None and self._takes_classes_in_turn:
-            labels = torch.tensor(indices)[:, None] % len(self._about.names)
-        size, progress = self._settings.batch, LoggedProgress("Drew", "pictures")
+            labels = torch.tensor(indices)[:, None] % len(self._metadata.names)
+        size, progress = self._settings.batch, LoggedProgress("Drew", "images")
         for first in range(0, len(indices), size):
             count, terms, captions = min(size, len(indices) - first), self._terms, []
             if labels is not None:
                 own = labels[first : first + count].to(self._model.tables.device)
-                terms, captions = [Term(self._model, own)], [self._about.caption(label) for label in own.tolist()]
+                terms, captions = [Term(self._model, own)], [self._metadata.caption(label) for label in own.tolist()]
             x = self._draw(terms, count, self.sampler)
             progress(first + count, len(indices))
             yield as_pixels(x), captions
@@ -82,7 +85,7 @@ class ImageSampler:
             room = GRID_IMAGES - len(shown)
             shown += list(batch.numpy()[:room])
             labels += captions[:room]
-        classes = len(self._about.names)
+        classes = len(self._metadata.names)
         yield "grid.png", png(grid(shown, labels, classes * max(1, 8 // classes) if labels and classes <= 12 else None))
         yield from self._report()
 
@@ -115,7 +118,7 @@ class ImageSampler:
 
     @contextlib.contextmanager
     def _arithmetic(self, sampler: str) -> Iterator[None]:
-        """Whatever compares energies needs all of float32: in bfloat16 a difference is off by several units."""
+        """Use full float32 wherever energies are compared, as in bfloat16 their difference is off by several units."""
         is_full = sampler in ADJUSTED or self._settings.operation == "mixture"
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         before = matmul.allow_tf32, cudnn.allow_tf32

@@ -25,7 +25,7 @@ class Box:
         return rng.uniform(self.low, self.high, (count, 2))
 
     def density(self, points: Points) -> NDArray[np.float64]:
-        """Up to a factor."""
+        """Return the unnormalised density."""
         return np.asarray(((points >= self.low) & (points <= self.high)).all(1), np.float64)
 
 
@@ -52,7 +52,7 @@ DENSITIES: dict[str, Box | Ring] = {
 
 @dataclasses.dataclass
 class FreshPoints:
-    """No point comes twice, so the length only says what an epoch is."""
+    """Draws new points for every batch, so the length only defines how long an epoch is."""
 
     names: Sequence[str]
 
@@ -69,7 +69,10 @@ class FreshPoints:
 
 
 def true_points(names: Sequence[str], operation: str, count: int) -> Points:
-    """Always the same ones, and none if the composition is empty. A negation leaves out the last density's support."""
+    """Sample the true composition with a fixed seed, or return no points if it is empty.
+
+    A negation leaves out the last density's support.
+    """
     middles, rng = (np.arange(_CELLS) + 0.5) * 2 / _CELLS - 1, np.random.default_rng(0)
     cells = np.stack(np.meshgrid(middles, middles), 2).reshape(-1, 2)
     masses = np.stack([DENSITIES[name].density(cells) for name in names])
@@ -84,7 +87,7 @@ def true_points(names: Sequence[str], operation: str, count: int) -> Points:
 
 
 def hit_rate(points: Points, names: Sequence[str], operation: str) -> float:
-    """The share that lies within `NEAR` of one of 4,000 true points."""
+    """Return the share of `points` that lie within `NEAR` of one of 4,000 true points."""
     if not len(truth := torch.from_numpy(true_points(names, operation, 4000))):
         return 0.0
     gaps = torch.cat([torch.cdist(part, truth).amin(1) for part in torch.from_numpy(points).split(1000)])

@@ -81,7 +81,7 @@ class LabelledPreparer(PicturePreparer):
 
 
 def _pick(files: list[SourceFile]) -> list[SourceFile]:
-    """Where both kinds lie together, the smaller is taken for strays, such as a preview beside the .npz."""
+    """If there are both images and .npz files, take the kind with more bytes. The rest may be previews."""
     arrays = [file for file in files if file.suffix == ".npz"]
     images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
     usual = [file for file in arrays if file.name.lower() == _USUAL_FILE]
@@ -89,7 +89,7 @@ def _pick(files: list[SourceFile]) -> list[SourceFile]:
 
 
 def _read_labels(file: SourceFile) -> NDArray[Any] | None:
-    """[count, numbers]: int64 if all are whole, however they were stored, and otherwise float32."""
+    """Read the labels as [count, numbers]: int64 if all are whole numbers, and otherwise float32."""
     if (labels := _read_array(file, "arr_1")) is None:
         log.warning("%s has no arr_1, so no labels. To give some, use numpy.savez(file, images, labels).", file.name)
         return None
@@ -103,7 +103,10 @@ def _read_labels(file: SourceFile) -> NDArray[Any] | None:
 
 
 def _read_array(file: SourceFile, name: str) -> NDArray[Any] | None:
-    """Its size is checked before it is unpacked, and nothing is unpickled."""
+    """Read one array of an .npz, or return None if it is absent.
+
+    The size is checked first, and nothing is unpickled.
+    """
     damaged = UserError(f"{file.name} is not a whole .npz file. Copy or download it again.")
     try:
         member = next((each for each in archives.members(file) if each.name == f"{name}.npy"), None)

@@ -1,4 +1,4 @@
-"""The levels of noise, and the subsets of them that sampling visits. Plain floats, so the desk can check them."""
+"""The noise levels, and the subsets that sampling visits. This uses plain floats, so the client needs no torch."""
 
 import dataclasses
 import itertools
@@ -12,13 +12,13 @@ from genk8s_trainers.errors import UserError
 @dataclasses.dataclass(frozen=True)
 class Level:
     t: int
-    """What the network is told: the level's number in the training schedule."""
+    """The level's number in the training schedule, which the network takes as its timestep."""
     signal: float
     """The share of the data's variance that is left, alpha-bar."""
     signal_before: float
     """The same at the next cleaner level that is visited, or 1."""
     least_variance: float
-    """The posterior's variance, or at the last level, where that is 0, the one of the level above."""
+    """The posterior's variance. At the cleanest level that is 0, so the next level's is used to keep its log finite."""
 
     @property
     def beta(self) -> float:
@@ -34,13 +34,13 @@ class Level:
 
     @property
     def posterior_weights(self) -> tuple[float, float]:
-        """Of the clean sample and of the noisy one, in the posterior's mean."""
+        """The weights of the clean sample and of the noisy one in the posterior's mean (Ho et al., 2020, eq. 7)."""
         clean, noisy = self.beta * self.signal_before**0.5, (1 - self.signal_before) * (1 - self.beta) ** 0.5
         return clean / (1 - self.signal), noisy / (1 - self.signal)
 
 
 def levels_of(schedule: str, count: int, respacing: str = "") -> list[Level]:
-    """From the cleanest to the noisiest."""
+    """Return the levels that `respacing` keeps, from the cleanest to the noisiest."""
     signals = list(itertools.accumulate((1 - beta for beta in _betas(schedule, count)), operator.mul))
     kept = kept_levels(count, respacing)
     before = [1.0, *(signals[t] for t in kept[:-1])]
@@ -73,7 +73,7 @@ def kept_levels(count: int, respacing: str) -> list[int]:
             length = count // len(wanted) + (section < count % len(wanted))
             if number > length:
                 raise UserError(f"{named} takes {number} of a section's {length} levels. Lower it.")
-            # Added up, not multiplied, as the rounding errors decide ties.
+            # Accumulate the stride as the original does. Multiplying would round some ties the other way.
             places = itertools.accumulate(itertools.repeat((length - 1) / max(number - 1, 1)), initial=0.0)
             kept += [start + round(place) for place in itertools.islice(places, number)]
             start += length

@@ -1,4 +1,4 @@
-"""Rendered images that need no download. As in the original's data, a label tells only part of what one shows."""
+"""Generated images of coloured shapes. As in the original's data, a label describes only part of an image."""
 
 import functools
 
@@ -24,7 +24,7 @@ _COUNT, _CANVAS, _OBJECT = 4096, 96, 60
 
 @functools.cache
 def scenes(side: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """Images of one object each, and for each its colour and its shape as places in `NAMES`."""
+    """Return images of one object each, and each object's colour and shape as indices into `NAMES`."""
     rng, pixels = np.random.default_rng(0), np.empty((_COUNT, side, side, 3), np.uint8)
     traits = rng.integers((0, len(COLOURS)), (len(COLOURS), len(NAMES)), (_COUNT, 2))
     for index, (colour, shape) in enumerate(traits):
@@ -36,7 +36,7 @@ def scenes(side: int) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 def rendered_shapes(side: int) -> Images:
-    """Labelled by colour and by shape in turn, and never by both."""
+    """Label the images alternately by colour and by shape, so that only composition can ask for both."""
     pixels, traits = scenes(side)
     rows = np.arange(len(pixels))
     return Images(pixels, traits[rows, rows % 2], NAMES)

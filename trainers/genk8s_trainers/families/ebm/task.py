@@ -1,4 +1,4 @@
-"""The ebm family as the engine sees it."""
+"""The ebm family's `Task`, through which the engine trains, samples and scores it."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ from genk8s_trainers.engine.task import Batch, Companion, Dataset, File, Indexed
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm.config import PLANE_FACTORS, EbmConfig
 from genk8s_trainers.families.ebm.convert import original_settings
-from genk8s_trainers.families.ebm.datasets import ImageData, about_labels
+from genk8s_trainers.families.ebm.datasets import ImageData, label_metadata
 from genk8s_trainers.families.ebm.metadata import FACTOR, DataMetadata
 from genk8s_trainers.families.ebm.model import Denoiser, ImageDenoiser, PlaneDenoiser
 from genk8s_trainers.families.ebm.outputs import ImageSampler
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _PREFIX = "network."
 _PLAIN: dict[str, Any] = {"labels": [], "operation": "product", "sampler": "reverse", "target_acceptance": None}
-"""Sampling with nothing composed."""
+"""The sample settings of a preview, which composes nothing."""
 
 
 class EbmTask(IndexedTask[EbmConfig]):
@@ -118,7 +118,7 @@ class EbmTask(IndexedTask[EbmConfig]):
         sampler = self.sampler(model) if guidance is None else self.sampler(model, guidance=guidance)
         labels = None
         if self.metadata.encoder not in ("none", "class") and not self.config.sample.labels:
-            # Such labels cannot be taken in turn, so those of real images stand in.
+            # Positions and attributes cannot be cycled through like classes, so take the labels of real images.
             real = self._images.train
             labels = real.batch(indices % len(real), np.random.default_rng(0))["label"]
         return torch.cat([pixels for pixels, _ in sampler.pixels(indices.tolist(), labels)])
@@ -131,7 +131,7 @@ class EbmTask(IndexedTask[EbmConfig]):
             return cls.derive(config)
         if config.model.label_encoder != "none" and not config.model.num_classes:
             raise UserError("Weights with labels need model.num_classes. Add it, or set model.label_encoder=none.")
-        return about_labels(config, config.model.num_classes).as_derived()
+        return label_metadata(config, config.model.num_classes).as_derived()
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return {_PREFIX + name.removeprefix(_PREFIX): tensor for name, tensor in weights.tensors.items()}

@@ -20,7 +20,10 @@ class Member(NamedTuple):
 
 
 def named_terms(members: Sequence[Member], labels: Sequence[str]) -> list[tuple[str, Term]]:
-    """Run by run. A run without a label gives all its 2D densities, or its branch for no label."""
+    """Return the terms, grouped by run.
+
+    A run with no label given adds all its 2D densities, or its unconditional branch.
+    """
     chosen: list[list[list[float]]] = [[] for _ in members]
     for text in labels:
         number, label = _find(members, text)
@@ -39,7 +42,7 @@ def named_terms(members: Sequence[Member], labels: Sequence[str]) -> list[tuple[
 
 
 def _find(members: Sequence[Member], text: str) -> tuple[int, list[float]]:
-    """The first run that has this label, unless it begins with a run's number."""
+    """Find the first run that has this label. A prefix such as `2/` chooses the run."""
     candidates = dict(enumerate(member.metadata for member in members))
     if prefixed := re.fullmatch(r"([0-9]{1,3})/(.+)", text):
         if (number := int(prefixed[1]) - 1) not in candidates:

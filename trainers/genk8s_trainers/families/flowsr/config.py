@@ -12,7 +12,7 @@ from genk8s_trainers.networks.guided_unet_config import GuidedUNetConfig
 NO_DISTILLING = "Training a distilled student is not supported"
 NO_REALSR = "The Real-ESRGAN degradation (realsr) is not supported. Set ir.degradation to sr_interp, sr_avp or noise."
 SMALLEST_SCORED = 11
-"""The window of SSIM."""
+"""The smallest side that can be scored, which is the size of SSIM's window."""
 
 _PUBLISHERS = {
     "ffhq_10m.pt": " from github.com/DPS2022/diffusion-posterior-sampling",
@@ -191,7 +191,7 @@ class FlowSrConfig(Config):
             raise UserError(f"{NO_DISTILLING}. Its run can sample, score and export; to train, import a teacher.")
 
     def check_world_size(self, ranks: int) -> None:
-        # The one check that training makes at the desk, and that sampling does not.
+        # This hook runs before training is submitted but not before sampling, so a student is refused here.
         self.check_trainable()
         super().check_world_size(ranks)
 

@@ -1,4 +1,4 @@
-"""The original's YAML, flags and checkpoints, and guided diffusion's weights, in our terms."""
+"""Translate the original's YAML, flags and checkpoints, and guided diffusion's weights, to our settings and tensors."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,7 +53,7 @@ _RENAMED = {
     "sample.psnr_batch_size": "sample.batch",
     "sample.use_one_step": "fm_model.distilled",
 }
-_DEAD = (
+_UNUSED = (
     *(f"network.{key}" for key in ("num_heads", "skip_mode", "depth_per_layer", "patch_size", "window_size")),
     *("sample.eta", "ir.calc_FID"),
 )
@@ -63,7 +63,7 @@ _RELEASED = {
     (256, 566): {"model.num_res_blocks": 2, "model.attention_resolutions": [32, 16, 8]},
 }
 """The published networks, by their width and their count of tensors."""
-_UNTOLD = {
+_REQUIRED = {
     "ir.sigma_pertubation": "the noise level, such as 0.2",
     "ir.degradation": "sr_interp, sr_avp or noise",
     "fm_model.distilled": "true for a one-step student, false for a teacher",
@@ -85,7 +85,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     _translate_data(original, settings)
     _translate_training(original, settings)
     _translate_start(original, settings)
-    original.drop("the original never reads them either", *_DEAD)
+    original.drop("the original never reads them either", *_UNUSED)
     original.drop("--out is the run's name and place", "work_dir", "expr")
     original.drop("a secret is never stored; set WANDB_API_KEY", "wandb_key")
     original.drop("progress is always logged, and results are PNG", "train.progress", "sample.file_ext")
@@ -93,7 +93,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     if original.weights:
         settings |= {"init.path": None, "init.name": None}
         if not original.weights.settings:
-            settings = _told_by(original, original.weights) | settings
+            settings = _inferred_settings(original, original.weights) | settings
     return settings
 
 
@@ -158,9 +158,9 @@ def _translate_start(original: Original, settings: dict[str, Any]) -> None:
         settings["init.name"] = None
 
 
-def _told_by(original: Original, weights: Weights) -> dict[str, Any]:
-    """What a file of the original says of itself. The rest must be given."""
-    for key, meaning in _UNTOLD.items():
+def _inferred_settings(original: Original, weights: Weights) -> dict[str, Any]:
+    """Infer what settings can be read from the original's weights, and require the user to give the rest."""
+    for key, meaning in _REQUIRED.items():
         original.require(key, meaning)
     averages = _averages(weights)
     first = next((tensor for tensor in averages if tensor.ndim == 4), weights.tensors.get(FIRST_CONVOLUTION))
@@ -174,7 +174,10 @@ def _told_by(original: Original, weights: Weights) -> dict[str, Any]:
 
 
 def original_tensors(weights: Weights, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The averages of a checkpoint, or a state dict. `wanted` are the model's parameters, in their order."""
+    """Return a checkpoint's EMA weights, or the tensors of a plain state dict.
+
+    The original stores its EMA as a list without names, so `wanted` must be the model's parameters in their order.
+    """
     if averages := _averages(weights):
         if len(averages) != len(wanted):
             raise UserError(
@@ -188,7 +191,7 @@ def original_tensors(weights: Weights, wanted: Mapping[str, Tensor]) -> dict[str
     if first is not None and first.ndim == 4 and (first.shape[1], wanted[FIRST_CONVOLUTION].shape[1]) == (3, 6):
         if averages or weights.settings:
             raise UserError(f"{weights.source} was trained without the condition. Set fm_model.use_cond=false.")
-        # A warm start. With zeros for the condition, the network computes what it did before.
+        # Warm start from an unconditional model. Zero weights for the condition leave its output unchanged.
         tensors[FIRST_CONVOLUTION] = F.pad(first, (0, 0, 0, 0, 0, 3))
     return tensors
 

@@ -29,18 +29,18 @@ Tiles = Records | RecordList
 
 @dataclasses.dataclass
 class Crops(RecordDataset):
-    """A sample is a crop from anywhere in the image that its tile belongs to, so larger images give more."""
+    """Each tile gives one crop from anywhere in the tile's image, so larger images are sampled more often."""
 
     size: int
     is_random: bool
     has_labels: bool
     is_scored: bool = False
-    """Adds what `measure` needs: each image's number, and its sides without padding."""
+    """Whether a batch also holds what `measure` needs: each image's number, and its sides without padding."""
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         numbers = indices.tolist()
         records = dict(zip(numbers, self.records.read(numbers), strict=True))
-        # A scored crop must not depend on its batch.
+        # A scored crop is seeded by its own number, so that it does not depend on the rest of its batch.
         windows = [
             self._window(number, records[number], np.random.default_rng(number) if self.is_scored else rng)
             for number in numbers
@@ -79,7 +79,7 @@ class _Window:
     height: int
     width: int
     corners: dict[int, tuple[int, int]]
-    """Where in the window each tile that it touches begins."""
+    """For each tile that the window overlaps, the position of its top left corner relative to the window."""
 
     def cut(self, records: dict[int, Record]) -> Pixels:
         crop = np.empty((self.height, self.width, 3), np.uint8)

@@ -12,19 +12,19 @@ _UPSIDE_DOWN_SHARE = 0.12
 
 
 def mirrored(images: Tensor, across: Tensor, down: Tensor, down_draw: Tensor) -> Tensor:
-    """`across` and `down` are a fair bit for each image, and `down_draw` is uniform."""
+    """Flip images at random. `across` and `down` are a coin toss for each image, and `down_draw` is uniform."""
     images = torch.where(across.view(-1, 1, 1, 1), images.flip(3), images)
     return torch.where((down & (down_draw < _UPSIDE_DOWN_SHARE)).view(-1, 1, 1, 1), images.flip(2), images)
 
 
 def padded(images: Tensor, multiple: int) -> Tensor:
-    """With the last row and column repeated until the sides are multiples."""
+    """Repeat the last row and column until both sides are multiples of `multiple`."""
     rows, columns = (-side % multiple for side in images.shape[2:])
     return F.pad(images, (0, columns, 0, rows), "replicate") if rows or columns else images
 
 
 def resized(images: Tensor, size: list[int], mode: str) -> Tensor:
-    # Antialiasing also changes the cubic that enlarges, to Pillow's.
+    # With antialiasing, torch uses Pillow's bicubic kernel, so the flag matters when enlarging too.
     return F.interpolate(images, size, mode=mode, antialias=mode != "nearest")
 
 
@@ -38,7 +38,7 @@ def shrunk(images: Tensor, ir: RestorationConfig) -> Tensor:
 
 
 def enlarged(small: Tensor, ir: RestorationConfig, mode: str | None = None) -> Tensor:
-    """As the network is shown it, or by another `mode`."""
+    """Enlarge with the filter that makes the network's condition, or with `mode` if that is given."""
     if ir.scale == 1:
         return small
     own = "nearest" if ir.degradation == "sr_avp" else ir.mode
@@ -46,4 +46,5 @@ def enlarged(small: Tensor, ir: RestorationConfig, mode: str | None = None) -> T
 
 
 def perturbed(condition: Tensor, noise: Tensor, ir: RestorationConfig) -> Tensor:
+    """Return the start of the flow, sqrt(1 - sigma_p²) condition + sigma_p noise."""
     return math.sqrt(1 - ir.sigma_pertubation**2) * condition + ir.sigma_pertubation * noise

@@ -9,11 +9,14 @@ from genk8s_trainers.data.images import IMAGE_SUFFIXES
 
 log = logging.getLogger(__name__)
 
-SHEET = "grid.png"
+GRID_FILE = "grid.png"
 
 
 def input_files(location: str, scale: int) -> list[SourceFile]:
-    """Without the results that lie among them, or each call into the same folder would upscale the last one's."""
+    """List the images to upscale.
+
+    Earlier results are skipped, or writing into the input folder would upscale them again.
+    """
     results = set[str]()
 
     def pick(files: list[SourceFile]) -> list[SourceFile]:
@@ -21,18 +24,18 @@ def input_files(location: str, scale: int) -> list[SourceFile]:
         names = {file.name: posixpath.basename(file.name) for file in images}
         ours = {f"{start}_x{scale}.png" for name in names.values() for start in (name, posixpath.splitext(name)[0])}
         results.update(path for path, name in names.items() if name in ours)
-        sheets = {path for path, name in names.items() if name == SHEET}
-        sheets = {path for path in sheets if any(result.startswith(path.removesuffix(SHEET)) for result in results)}
+        sheets = {path for path, name in names.items() if name == GRID_FILE}
+        sheets = {path for path in sheets if any(result.startswith(path.removesuffix(GRID_FILE)) for result in results)}
         return [file for file in images if file.name not in results and file.name not in sheets]
 
     files = Source(location).files(IMAGE_SUFFIXES, pick)
     if results:
-        log.warning("Passing over earlier results, such as %r. To upscale those, give them alone.", min(results))
+        log.warning("Skipping earlier results, such as %r. To upscale those, give them alone.", min(results))
     return files
 
 
 def result_names(files: list[SourceFile], scale: int) -> dict[str, str]:
-    """`cats/a.jpg` gives `cats/a_x4.png`, or beside an `a.png` `cats/a.jpg_x4.png`."""
+    """Name each result. `cats/a.jpg` gives `cats/a_x4.png`, or `cats/a.jpg_x4.png` if there is also a `cats/a.png`."""
     stems = {file.name: posixpath.splitext(file.name)[0] for file in files}
     uses = collections.Counter(name.casefold() for name in [*stems, *stems.values()])
     return {

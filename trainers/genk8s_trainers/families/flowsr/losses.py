@@ -9,7 +9,7 @@ _USUAL_KAPPA = 0.03
 
 
 def times_of(draws: Tensor, flow: FlowConfig) -> Tensor:
-    """A time for each uniform draw."""
+    """Map each uniform draw to a training time, as `flow_t_schedule` says."""
     name = flow.flow_t_schedule
     if "." in name:
         return torch.full_like(draws, float(name))
@@ -33,7 +33,7 @@ def weights_of(times: Tensor, schedule: str, flow: FlowConfig) -> Tensor:
 
 
 def pixel_errors(differences: Tensor, kind: str) -> Tensor:
-    """[batch, values]"""
+    """Return the error of each value, as [batch, values]."""
     differences = differences.flatten(1)
     if kind == "l1":
         return differences.abs()

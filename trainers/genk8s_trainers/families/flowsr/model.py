@@ -16,7 +16,10 @@ _LPIPS_SIZE = [128, 128]
 
 
 class Flow(GuidedUNet):
-    """A subclass, so that its tensors have the names of the original's."""
+    """The velocity field.
+
+    It subclasses the UNet instead of holding one, so that its tensors keep the original's names.
+    """
 
     label_emb: nn.Embedding
 
@@ -69,7 +72,7 @@ class Flow(GuidedUNet):
         if self.lpips is None:
             errors = pixel_errors(differences, settings.type)
         else:
-            # Where this velocity would end: x_t + (1 - t) v.
+            # LPIPS compares images, so take the image that this velocity leads to: x_t + (1 - t) v.
             guess = clean + (1 - times).view(-1, 1, 1, 1) * differences
             errors = self.lpips(*(resized(images, _LPIPS_SIZE, "bilinear") for images in (guess, clean)))[:, None]
             if also := settings.type.partition("+")[2]:

@@ -1,4 +1,4 @@
-"""The side-by-side sheet: what went in, bicubic, the flow's result and, where there is one, the original."""
+"""The comparison grid: the input, bicubic upscaling, the flow's result and, if there is one, the original."""
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +19,7 @@ class ComparisonGrid:
         self.rows: list[dict[str, Pixels]] = []
 
     def add(self, small: Tensor, results: dict[str, Pixels]) -> None:
-        """One image, [3, height, width], and its results by caption. A large one shows its middle, unscaled."""
+        """Add a row for one image [3, height, width] and its results by caption. A large image is centre-cropped."""
         if len(self.rows) == MOST_ROWS:
             return
         scale = self._ir.scale

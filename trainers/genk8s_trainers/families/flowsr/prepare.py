@@ -20,7 +20,7 @@ TILE = 256
 
 
 def records_of(pixels: Pixels, label: int, is_whole: bool) -> Iterator[Record]:
-    """An image's tiles row by row, or all of it as one. `place` lets any tile find the others."""
+    """Yield an image's tiles row by row, or the whole image as one tile. `place` lets a tile locate the others."""
     height, width = pixels.shape[:2]
     side = max(height, width) if is_whole else TILE
     for number, (top, left) in enumerate(itertools.product(range(0, height, side), range(0, width, side))):
@@ -32,7 +32,10 @@ def records_of(pixels: Pixels, label: int, is_whole: bool) -> Iterator[Record]:
 
 
 def area_resized(pixels: Pixels, short_side: int) -> Pixels:
-    """Each new pixel is the exact mean of the area that it covers, which Pillow's box filter only comes near."""
+    """Resize so that each new pixel is the exact mean of the area it covers.
+
+    Pillow's box filter only approximates that.
+    """
     height, width = (side * short_side // min(pixels.shape[:2]) for side in pixels.shape[:2])
     if (height, width) == pixels.shape[:2]:
         return pixels
@@ -51,7 +54,7 @@ class TilePreparer(Preparer):
     kind = "image tiles"
 
     def __init__(self, config: FlowSrConfig, for_validation: bool = False) -> None:
-        """What is validated on is kept whole, so that a record is an image."""
+        """Validation images are not cut into tiles, so that each record is one image."""
         self._data, self._for_validation = config.data, for_validation
         self._has_classes = config.model.num_classes is not None
         self._classes: list[str] = []
@@ -76,7 +79,7 @@ class TilePreparer(Preparer):
         items, self._classes = labelled_items(files if self._has_classes else list(map(_without_class, files)))
         if self._for_validation:
             return [dataclasses.replace(item, split=TRAIN) for item in items]
-        # By image, and not by record: an image's tiles must stay together.
+        # Split by image rather than by record, because an image's tiles must stay together.
         share = 0 if self._data.val_path else self._data.held_out
         splits = [split_of(item, 0, share) for item in items]
         if share and len(items) > 1 and len(set(splits)) == 1:
@@ -105,6 +108,9 @@ class TilePreparer(Preparer):
 
 
 def _without_class(file: SourceFile) -> SourceFile:
-    """Only the top folder still counts, as it may name a split."""
+    """Flatten a file's path, so that its folders are not taken for classes.
+
+    The top folder stays, as it may name a split.
+    """
     top, slash, rest = file.name.partition("/")
     return dataclasses.replace(file, name=top + slash + rest.replace("/", "\\"))

@@ -21,7 +21,10 @@ _FILTER_REACH = 2
 
 
 def noise_at(seeds: Sequence[int], use: str, rows: slice, columns: slice) -> Tensor:
-    """A window on each seed's endless plane of noise, so that overlapping tiles and all devices see the same."""
+    """Return a window of the infinite noise image that each seed defines.
+
+    The noise is drawn on the CPU in fixed cells, so overlapping tiles and different devices get the same values.
+    """
     down, across = (range(part.start // _NOISE_CELL, -(-part.stop // _NOISE_CELL)) for part in (rows, columns))
     cells, generator = torch.empty(len(seeds), len(down), len(across), 3, _NOISE_CELL, _NOISE_CELL), torch.Generator()
     for cell, place in zip(cells.flatten(0, 2), itertools.product(seeds, down, across), strict=True):
@@ -32,7 +35,7 @@ def noise_at(seeds: Sequence[int], use: str, rows: slice, columns: slice) -> Ten
 
 @dataclasses.dataclass
 class Restoration:
-    """Of a batch of small images, each with its own seed."""
+    """The restoration of a batch of low-resolution images, each with its own seed."""
 
     model: Flow
     sample: FlowSrSampleConfig
@@ -40,7 +43,7 @@ class Restoration:
     seeds: Sequence[int]
     labels: Tensor | None = None
     calls: float = dataclasses.field(default=0, init=False)
-    """Afterwards, the network's calls for an image: the mean over images and tiles."""
+    """After restoring, the number of network evaluations (NFE), averaged over images and tiles."""
 
     @property
     def _size(self) -> tuple[int, int]:
@@ -54,7 +57,7 @@ class Restoration:
         return result
 
     def pixels(self) -> Tensor:
-        """uint8, on the CPU."""
+        """Return the result as uint8 pixels on the CPU."""
         result = torch.empty(len(self.small), *self._size, 3, dtype=torch.uint8)
         for rows, columns, values in self._pieces():
             if not values.isfinite().all():
@@ -82,7 +85,7 @@ class Restoration:
         return solve(field, perturbed(condition, draw(-1), model.config.ir), self.sample, model.config.fm_model, draw)
 
     def _condition(self, rows: slice, columns: slice) -> Tensor:
-        """That window of the enlarged images."""
+        """Return this window of the enlarged images. Only the part that the filter reads is enlarged."""
         ir = self.model.config.ir
         down, across = (
             slice(max(0, part.start // ir.scale - _FILTER_REACH), -(-part.stop // ir.scale) + _FILTER_REACH)

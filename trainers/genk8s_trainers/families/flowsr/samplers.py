@@ -1,4 +1,4 @@
-"""Following the flow from its start to the clean end, in fixed steps or adaptive ones."""
+"""ODE solvers that follow the flow from its start to the clean image, in fixed or adaptive steps."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ Field = Callable[[Tensor, Tensor, Tensor | slice], Tensor]
 
 MOST_ATTEMPTS = 1000
 _LOOK_AHEAD = {"heun": 1.0, "midpoint": 1 / 2, "ralston": 2 / 3}
-# Dormand and Prince (1980). The last stage is the step's end, so its slope begins the next step.
+# The tableau of Dormand and Prince (1980). The last stage lies at the step's end, so the next step reuses its slope.
 _NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0, 1.0)
 _STAGES = (
     (1 / 5,),
@@ -51,7 +51,10 @@ def _at(field: Field, x: Tensor, time: float) -> Tensor:
 def euler(
     field: Field, x: Tensor, first: float, last: float, steps: int, noise: float, draw: Callable[[int], Tensor]
 ) -> Tensor:
-    """Backwards if `last` is before `first`. As in the original, the steps add up to 1 whatever the span."""
+    """Take Euler steps, backwards if `last` is before `first`.
+
+    As in the original, their sizes sum to 1 whatever the span.
+    """
     for step in range(steps):
         time = first + (last - first) * step / steps
         velocity = _at(field, x, time)
@@ -73,7 +76,7 @@ def _second_order(field: Field, x: Tensor, times: list[float], look_ahead: float
 
 
 def rk45(field: Field, start: Tensor, first: float, last: float, tolerance: float) -> Tensor:
-    """SciPy's rules, with a time and a step for each image, so that none depends on its neighbours in the batch."""
+    """SciPy's RK45, but with a separate time and step size for each image, so that no result depends on its batch."""
 
     def slope_at(x: Tensor, times: Tensor, places: Tensor) -> Tensor:
         return field(x.view(-1, *start.shape[1:]).float(), times[:, 0].float(), places).flatten(1).double()
@@ -94,7 +97,7 @@ def rk45(field: Field, start: Tensor, first: float, last: float, tolerance: floa
             ahead = x + step * _combined(stage, slopes)
             slopes.append(slope_at(ahead, time + node * step, places))
         error = _rms(step * _combined(_ERROR, slopes) / (tolerance * (1 + x.abs().maximum(ahead.abs()))))
-        # An image that is not finite ends at once, and the caller sees it.
+        # An image with values that are not finite stops here and is returned as NaN, which the caller reports.
         is_broken = ~error.isfinite()
         is_good = (error < 1) | is_broken
         x, slope, time = ahead.where(is_good, x), slopes[-1].where(is_good, slope), then.where(is_good, time)

@@ -1,4 +1,4 @@
-"""The flow as the engine sees it."""
+"""The flowsr family's `Task`, through which the engine trains, samples and scores it."""
 
 import collections
 import dataclasses
@@ -22,7 +22,7 @@ from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
 from genk8s_trainers.families.flowsr.convert import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.datasets import Crops, training_crops, validation_crops
 from genk8s_trainers.families.flowsr.degrading import enlarged, shrunk
-from genk8s_trainers.families.flowsr.files import SHEET, input_files, result_names
+from genk8s_trainers.families.flowsr.files import GRID_FILE, input_files, result_names
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.outputs import LARGEST_SIDE, MOST_ROWS, ComparisonGrid
 from genk8s_trainers.families.flowsr.prepare import TilePreparer
@@ -49,8 +49,8 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         data = self.config.data
         if data.path is None and data.builtin is None and data.val_path is None:
             raise UserError(
-                "This run has no images of its own. Add --input PICTURES to upscale yours, "
-                "or data.val_path=PICTURES to degrade and restore sharp ones."
+                "This run has no images of its own. Add --input IMAGES to upscale yours, "
+                "or data.val_path=IMAGES to degrade and restore sharp ones."
             )
         return validation_crops(self.config)
 
@@ -61,10 +61,10 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
     def load_data(self) -> Dataset:
         self.config.check_trainable()
         if self.config.eval.every_steps:
-            # Wrong weights fail now, and not at the first validation.
+            # Load LPIPS now, so that wrong weights fail at the start rather than at the first validation.
             _ = self._lpips
         crops = self._train
-        # The same for a wrong data.val_path.
+        # Likewise, open the validation images now, in case data.val_path is wrong.
         _ = self._held_out
         return crops
 
@@ -86,7 +86,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         if ours.calls > 1:
             one_step = dataclasses.replace(ours.sample, use_ode_sampler="one_step")
             results["_n1"] = dataclasses.replace(ours, sample=one_step).images()
-        # Padding is cropped away again, but for what the measures' windows need.
+        # Score each image without its padding, but keep the minimum size that SSIM and LPIPS need.
         sides = batch["sides"].clamp(min=SMALLEST_SIDE["alex"] if self._lpips else SMALLEST_SCORED)
         each = collections.defaultdict(list)
         for number, (height, width) in enumerate(sides.tolist()):
@@ -101,7 +101,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         return scores | ({"lpips": self._lpips.to(clean.device)(images, clean)} if self._lpips else {})
 
     def _restoration(self, model: nn.Module, batch: Batch) -> Restoration:
-        """Of clean images once they are degraded. Each has its own noise, whatever batch it is in."""
+        """Degrade clean images, ready to restore them. Each image's noise depends on its number, not on its batch."""
         assert isinstance(model, Flow)
         seeds = [seed_of(self.config.sample.seed, number) for number in batch["numbers"].tolist()]
         small = shrunk(as_images(batch["pixels"]), self.config.ir)
@@ -116,10 +116,10 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         if self.config.is_unconditional:
             files = self._of_noise(model, range(count))
         else:
-            # No more than the sheet shows, as the other ranks wait.
+            # Restore only what the grid shows, because training waits for the preview.
             crops = dataclasses.replace(self._shown, size=min(self._shown.size, LARGEST_SIDE))
             files = self._of_crops(model, crops, range(min(count, MOST_ROWS, len(crops))))
-        return (file for file in files if file[0] == SHEET)
+        return (file for file in files if file[0] == GRID_FILE)
 
     def usual_count(self) -> int:
         if self.config.sample.input is not None:
@@ -161,16 +161,16 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         for file, image in readable_files(files, may_be_thin=True, has_more=len(files) < len(self._input_files)):
             log.info("Upscaling %r from %dx%d", file.name, *image.size)
             small = as_images(torch.from_numpy(np.array(image))[None])
-            # One seed for all, so that a result depends on neither the file's name nor the other files.
+            # All files use the same seed, so that a result depends on neither the file's name nor the other files.
             result = Restoration(model, config.sample, small, [config.sample.seed], labels).pixels()[0].numpy()
             sheet.add(small[0], {"flowsr": result})
             yield names[file.name], png(result)
         if sheet.rows and indices.start == 0:
-            yield SHEET, sheet.png()
+            yield GRID_FILE, sheet.png()
 
     @property
     def _shown(self) -> Crops:
-        """The held-out images if there are any."""
+        """The crops that previews and samples show: held-out ones if there are any, and otherwise training ones."""
         return self._held_out or dataclasses.replace(self._held_out, records=self._train.records, is_random=True)
 
     def _of_crops(self, model: Flow, crops: Crops, indices: range) -> Iterator[File]:
@@ -184,7 +184,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
                 result = result[:height, :width]
                 sheet.add(small[:, :rows, :across], {"flowsr": result, "original": clean[:height, :width]})
                 yield f"{number:06}.png", png(result)
-        yield SHEET, sheet.png()
+        yield GRID_FILE, sheet.png()
 
     def _of_noise(self, model: Flow, indices: range) -> Iterator[File]:
         config, shown = self.config, list[Pixels]()
@@ -193,13 +193,13 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
             seeds = [seed_of(config.sample.seed, number) for number in numbers.tolist()]
             classes = numbers % (config.model.num_classes or 1)
             labels = torch.tensor(classes if config.sample.label is None else [config.sample.label] * len(numbers))
-            # Tiles would each draw an image of their own.
+            # Turn tiling off, because without a condition each tile would draw an unrelated image.
             whole = dataclasses.replace(config.sample, min_size=side * config.ir.scale)
             blank = torch.zeros(len(seeds), 3, side, side)
             images = Restoration(model, whole, blank, seeds, labels.to(model.device)).pixels().numpy()
             shown += list(images[: GRID_IMAGES - len(shown)])
             yield from ((f"{number:06}.png", png(pixels)) for number, pixels in zip(numbers, images, strict=True))
-        yield SHEET, png(grid(shown))
+        yield GRID_FILE, png(grid(shown))
 
     def _batches(self, indices: range) -> list[Any]:
         size = self.config.sample.batch
@@ -210,7 +210,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
             return original_tensors(weights, dict(Flow(self.config).named_parameters()))
 
     def export(self, weights: Weights) -> Weights:
-        """With how the run samples and is scored, which an import would otherwise take from the main preset."""
+        """Also export the sampling and scoring settings, which an import would otherwise take from the main preset."""
         config = self.config
         settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in ("input", "ema")}
         settings |= {"data.image_size": config.data.image_size, "data.val_img_size": config.data.val_img_size}

@@ -31,7 +31,7 @@ class Span:
 
 
 def tiles(height: int, width: int, side: int, overlap: int) -> Iterator[tuple[Span, Span]]:
-    """The rows and columns of each. What they keep covers every pixel once."""
+    """Return each tile's row and column spans. Their kept parts cover every pixel exactly once."""
     rows, columns = (Span(slice(0, length), slice(0, length)) for length in (height, width))
     is_small = _area(rows, columns, overlap) <= side**2
     return iter([(rows, columns)]) if is_small else _quarters(rows, columns, side, overlap)

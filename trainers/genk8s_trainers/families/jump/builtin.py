@@ -1,4 +1,4 @@
-"""Data that need no files: the original's distributions, value for value, and scikit-learn's digits."""
+"""Built-in data: the original's synthetic distributions, with the very same values, and scikit-learn's digits."""
 
 from collections.abc import Callable
 from typing import Any

@@ -114,7 +114,7 @@ class JumpConfig(Config):
         return {} if self.data.chosen_builtin else {"data.path": self.data.path}
 
     def stated_signal(self, data_set: str | None) -> float | None:
-        """The signal's size where it is not measured on the data."""
+        """Return the signal level if the settings fix it, or None if it must be measured on the data."""
         diffusion = self.diffusion
         if diffusion.signal_stat or diffusion.psnr or not diffusion.is_jump:
             return diffusion.signal_stat or 1.0

@@ -1,4 +1,4 @@
-"""The original's JSON, the flags of its training script, and its checkpoints, as ours."""
+"""Translate the original's JSON config, training flags and checkpoints to our settings and tensors."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _SETS = {
     "celeba": ("celeba", 202_599),
     "dsprites": ("dsprites", 737_280),
 }
-# The original's key: its flag, and that flag's default.
+# For each key of the original's config, the flag that also sets it and that flag's default.
 _FLAGS: dict[str, tuple[str, Any]] = {
     "dataset": ("--dataset", "poisson"),
     "diffusion.type": ("--diffusion-type", "ordinal_jump"),
@@ -110,7 +110,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     given = _given(original)
     settings: dict[str, Any] = {}
     if original.has_config:
-        # Nothing of the main preset may show through what the file leaves out.
+        # Start from the defaults, so that keys which the file leaves out do not take the main preset's values.
         defaults, sections = JumpConfig(), ("diffusion", "model")
         settings = {f"{part}.{key}": value for part in sections for key, value in vars(getattr(defaults, part)).items()}
         settings |= {"train.seed": 1234, "data.workers": 0}
@@ -141,7 +141,10 @@ def original_settings(original: Original) -> dict[str, Any]:
 
 
 def _given(original: Original) -> dict[str, Any]:
-    """By the original's key. As there, the file beats a flag, and a flag's default fills in what the file lacks."""
+    """Collect the values by the original's keys.
+
+    As in the original, the file wins over a flag, and a flag over its default.
+    """
     given = original.rename({name: name for name in (*_RENAMED, *_FLAGS, *_OTHERS)})
     for key, (flag, default) in _FLAGS.items():
         value = original.take(flag)

@@ -1,4 +1,4 @@
-"""The settings of the data: how a user's files are read, how values reach the network, and the made-up sets."""
+"""The data settings: how a user's files are read, how values are scaled, and the synthetic distributions."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ SEPARATORS = {"tab": "\t", "semicolon": ";", "bar": "|", "comma": ",", "space": 
 MARKS = {"dot": ".", "comma": ","}
 
 PUBLISHED_IMAGES = {"mnist": (1, 32, 32), "cifar10": (3, 32, 32), "celeba": (3, 64, 64), "dsprites": (1, 64, 64)}
-# The original's constants for the scales `0-1` and `norm`. Its weights were trained under them.
+# The original's signal levels for `data.out_type` `0-1` and `norm`. Its published weights were trained with them.
 _PUBLISHED_STATS = {"mnist": (0.1307, 0.9136), "cifar10": (0.4734, 0.4235), "celeba": (0.4424, 0.4682)}
 
 
@@ -103,7 +103,7 @@ class JumpDataConfig(DataConfig):
         return self.builtin if self.path is None else None
 
     def published_stat(self, name: str | None) -> float | None:
-        """What the original takes for the mean of one of its sets of images."""
+        """Return the constant that the original uses as the mean of this image data set, if it has one."""
         if name not in PUBLISHED_IMAGES:
             return None
         return 1.0 if self.out_type == "raw" else _PUBLISHED_STATS.get(name, (1.0, 1.0))[self.out_type == "norm"]

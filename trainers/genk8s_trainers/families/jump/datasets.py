@@ -54,7 +54,7 @@ class Rows:
         if config.data.binary or self.info.get("builtin") in ("beta", "cat"):
             metadata.ceiling = 1.0
         if config.data.rescale and not config.diffusion.bits:
-            # The geometric mean of the values that are not 0, which neither sparsity nor a heavy tail moves far.
+            # Scale by the geometric mean of the non-zero values, which is robust to sparsity and to heavy tails.
             logs = np.bincount(columns, np.log(np.abs(values)), width)
             metadata.scales = np.exp(logs / np.bincount(columns, minlength=width).clip(min=1)).tolist()
         return metadata
@@ -82,7 +82,7 @@ class ImageSet(RecordDataset):
         self._flips = info["layout"] in ("cifar10", "celeba") if config.data.hflip is None else config.data.hflip
 
     def pixels(self, indices: Indices) -> NDArray[np.uint8]:
-        """[count, channels, height, width]"""
+        """Read these images as [count, channels, height, width]."""
         records = self.records.read(indices)
         if "bits" in self.records.fields:
             return np.unpackbits(np.stack([record["bits"] for record in records]), axis=-1) * np.uint8(255)
@@ -97,7 +97,7 @@ class ImageSet(RecordDataset):
         return {"x": torch.from_numpy(x) * (high - low) / 255 + low}
 
     def mean(self) -> float:
-        """The size of a value, over a part of the set."""
+        """Estimate the mean absolute value from evenly spaced images."""
         spread = np.linspace(0, len(self) - 1, min(len(self), _IMAGES_FOR_MEAN)).astype(np.int64)
         parts = np.array_split(spread, -(-len(spread) // 32))
         return float(np.mean([self.batch(part, np.random.default_rng(0))["x"].abs().mean() for part in parts]))
@@ -115,7 +115,7 @@ class RealImages:
 
 
 class Data:
-    """Whatever the config points to."""
+    """The data that the config names: built-in or prepared, and rows or images."""
 
     def __init__(self, config: JumpConfig) -> None:
         self._config = config
@@ -145,7 +145,7 @@ class Data:
         data = self._config.data
         rows = _stored_rows(self._prepared) if self._prepared else _builtin_rows(self._config)
         if data.tf_idf:
-            # Over both splits, as the original has none.
+            # Document frequencies count both splits, because the original holds nothing out.
             weighted = tf_idf(sparse.vstack([rows.train, rows.held_out], format="csr"))
             rows.train, rows.held_out = weighted[: rows.train.shape[0]], weighted[rows.train.shape[0] :]
         if data.binary:
@@ -187,7 +187,7 @@ def _builtin_rows(config: JumpConfig) -> Rows:
         train, held_out = table.values[np.flatnonzero(~is_held)], table.values[np.flatnonzero(is_held)]
         decisive: object = config.data.held_out
     else:
-        # A distribution gives as many unseen values as are wanted, so training keeps all of the original's.
+        # Held-out values are drawn with another seed, so that training keeps exactly the original's values.
         unseen = dataclasses.replace(settings, seed=settings.seed + _HELD_OUT_SEED)
         train, held_out, decisive = table.values, builtin_table(name, unseen).values, dataclasses.asdict(settings)
     info = {"form": TABLE, "names": table.names, "builtin": name, "synthetic": dataclasses.asdict(settings)}
@@ -205,5 +205,5 @@ def _smoothed(x: Floats, config: JumpConfig, rng: np.random.Generator) -> Floats
         low, high = smooth.clip_range
         folded = high - np.abs((noisy - low) % (2 * (high - low)) - (high - low))
         noisy = folded if smooth.boundary == "reflect" else noisy.clip(low, high)
-    # A rate below 0 means nothing.
+    # Jumps use the values as Poisson rates, which cannot be negative.
     return (noisy.clip(min=0) if config.diffusion.is_jump else noisy).astype(np.float32)

@@ -1,4 +1,4 @@
-"""When a run begins: measure the data, and solve the schedule for them."""
+"""Measure the data and solve the schedule for them. This happens once, when a run begins."""
 
 import logging
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _FORMS = {"20news": DOCUMENTS, "nips": DOCUMENTS, "ml_1m": RATINGS, "ml_10m": RATINGS, "ml_20m": RATINGS}
 
 
-def about_data(config: JumpConfig, with_held_out: bool = False) -> DataMetadata:
+def metadata_of_data(config: JumpConfig, with_held_out: bool = False) -> DataMetadata:
     data = Data(config)
     metadata = data.metadata()
     if data.has_images:
@@ -34,15 +34,18 @@ def about_data(config: JumpConfig, with_held_out: bool = False) -> DataMetadata:
     return _solved(metadata, config, config.stated_signal(None) or mean)
 
 
-def about_imported(config: JumpConfig, weights: Weights) -> DataMetadata:
-    """The original's checkpoint holds neither its data's mean nor its schedule, so both are found again."""
+def metadata_of_import(config: JumpConfig, weights: Weights) -> DataMetadata:
+    """Derive the metadata for imported weights.
+
+    The original's checkpoint holds neither its data's mean nor its schedule.
+    """
     name, is_unet = config.data.name, "_model.in_conv.weight" in weights.tensors
     has_data = config.data.path is not None or config.data.builtin is not None
     if name in PUBLISHED_IMAGES and not is_unet:
         raise UserError(f"{weights.source} is not a network for {name}. Give the --config or --preset that trained it.")
     if has_data:
         # The original holds nothing out.
-        return about_data(config, with_held_out=True)
+        return metadata_of_data(config, with_held_out=True)
     stat = config.stated_signal(name)
     if stat is None or (is_unet and name not in PUBLISHED_IMAGES):
         raise UserError(

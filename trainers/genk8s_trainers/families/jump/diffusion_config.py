@@ -67,7 +67,7 @@ class DiffusionConfig:
 
     @property
     def bits(self) -> int:
-        """0 for a process on the values themselves."""
+        """The number of bits for each value, or 0 if the process works on the values themselves."""
         return self.num_bits if self.type.startswith("bit") else 0
 
     @property

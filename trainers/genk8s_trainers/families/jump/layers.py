@@ -1,4 +1,4 @@
-"""What both networks share: the path of the time, and the first weights."""
+"""What the MLP and the UNet share: the time embedding and the weight initialisation."""
 
 import math
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""What a run keeps of its data beside the weights, so that it can sample anywhere."""
+"""What a run stores about its data, so that it can sample without them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -17,13 +17,13 @@ class DataMetadata:
     form: str
     shape: list[int]
     names: list[str] = dataclasses.field(default_factory=list)
-    """Of the columns, words or films. Empty if they have only numbers."""
+    """The names of the columns, words or films. It is empty if they are only numbered."""
     whole: list[bool] = dataclasses.field(default_factory=list)
     """Which columns hold only whole numbers; one entry may stand for all."""
     scales: list[float] = dataclasses.field(default_factory=list)
     """What each column is divided by for the network, with `data.rescale`."""
     gaps: list[float] = dataclasses.field(default_factory=list)
-    """In a table, how far each column's other values stay from 0."""
+    """For a table, each column's smallest non-zero magnitude. Samples below half of it are set to 0."""
     floor: float | None = 0.0
     ceiling: float | None = None
     solved: Solved | None = None

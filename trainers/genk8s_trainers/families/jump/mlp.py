@@ -29,7 +29,7 @@ class Block(nn.Module):
 
 class Mlp(nn.Module):
     def __init__(self, settings: ModelConfig, inputs: int, outputs: int, timesteps: int | None = None) -> None:
-        """With `timesteps`, the time's path, most of the arithmetic, runs once for each step and not for each row."""
+        """If `timesteps` is given, the costly time embedding is computed once for each step instead of for each row."""
         super().__init__()
         self.width, self.timesteps = settings.base_dim, timesteps
         time_width = settings.temb_dim or 4 * self.width
@@ -46,7 +46,7 @@ class Mlp(nn.Module):
         """`t` has a time for each row, or one for all."""
         rows = None
         if self.timesteps and len(t) > self.timesteps:
-            # All steps, and not just the distinct ones, whose number a GPU would have to tell the host.
+            # Embed all steps. Finding just the distinct ones would make the CPU wait for the GPU.
             t, rows = torch.arange(self.timesteps, device=t.device), t
         time = F.leaky_relu(self.embed(time_features(t, self.width)), _SLOPE)
         h = self.in_fc(x)

@@ -1,4 +1,4 @@
-"""A network inside a process: the loss of a batch, and samples."""
+"""The model, which joins a network and a noising process to give the loss and samples."""
 
 import math
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class Model(nn.Module):
         inputs = outputs * (2 if diffusion.p_self_cond else 1)
         self.state_shape = (outputs, *shape[1:])
         steps = None if diffusion.continuous else diffusion.timesteps
-        # Under this name, so that the weights have the original's.
+        # The attribute has this name so that the tensors' names match the original's.
         self._model = Mlp(settings, inputs, outputs, steps) if len(shape) == 1 else Unet(settings, inputs, outputs)
         predicts_noise = diffusion.is_jump and diffusion.pred_type != "x_0"
         is_activated = diffusion.is_jump and not predicts_noise and settings.transform != "normalize"
@@ -63,7 +63,10 @@ class Model(nn.Module):
         return self._after(self._activation(self._model(self._before(y), t).float()))
 
     def draw(self, count: int, use_pred: bool = False, progress_every: int = 0) -> list[Tensor]:
-        """The predictions at every `progress_every` steps, if that is set, and last the samples."""
+        """Return a list that ends with the samples.
+
+        With `progress_every`, intermediate predictions come before them.
+        """
         stages = []
         for done, (prediction, state) in enumerate(self.process.chain(self.network, (count, *self.state_shape))):
             left = self.settings.timesteps - done
@@ -76,7 +79,7 @@ class Model(nn.Module):
         return [self.decode(stage) for stage in stages]
 
     def encode(self, x: Tensor) -> Tensor:
-        """Data as the process sees them."""
+        """Map data to the space in which the process works: split into bits if it uses them, and normalised."""
         if self.settings.bits:
             bits = (x.long()[:, :, None] >> self._places(x) & 1).flatten(1, 2).float()
             x = bits if self.settings.is_jump else 2 * bits - 1

@@ -19,21 +19,26 @@ _ROWS_AT_ONCE = 1024
 
 
 def in_users_units(x: NDArray[np.float32], metadata: DataMetadata) -> Matrix:
-    """What the network's values stand for, within the data's bounds and whole where they were."""
+    """Convert samples to the data's units, clip them to the data's bounds, and round the integer columns."""
     values = x * np.array(metadata.scales or 1, np.float32)
     values = values.clip(-np.inf if metadata.floor is None else metadata.floor, metadata.ceiling)
-    # A prediction is never quite 0, so stray jumps would spoil the zeros that rounding does not restore.
+    # A predicted rate is never exactly 0, so a few stray jumps occur. Set values below half the smallest real one to 0.
     values[np.abs(values) < np.array(metadata.gaps or 0) / 2] = 0
     return sparse.csr_array(np.where(metadata.whole or False, values.round(), values))
 
 
 def as_text(name: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    """Guard against CSV injection: a spreadsheet runs a cell that starts like a formula, unless an apostrophe comes
+    first.
+    """
     return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) or name.startswith(("\t", "\r")) else name
 
 
 def as_csv(rows: Matrix, metadata: DataMetadata, numbers: Sequence[int]) -> bytes:
-    """A table as it came. Documents and ratings, which are mostly 0, get a line for each other value."""
+    """Write a table with its own columns.
+
+    Documents and ratings are mostly 0, so they get one line per non-zero value.
+    """
     file = io.StringIO()
     writer = csv.writer(file)
     names = [as_text(metadata.name(column)) for column in range(rows.shape[1])]

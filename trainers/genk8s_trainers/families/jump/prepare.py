@@ -49,7 +49,7 @@ class JumpPreparer(Preparer):
 
     def recipe(self) -> Mapping[str, Any]:
         settings = dataclasses.asdict(self._settings)
-        # These two count only when set, so that data which were prepared without them keep their identity.
+        # `sheet` and `encoding` enter the recipe only when they are set, so that data prepared without them stay valid.
         if settings["table"]["sheet"] is None:
             del settings["table"]["sheet"]
         keys = ["table", "text", "image_size"] + ["encoding"] * (settings["encoding"] != UTF8)
@@ -64,7 +64,10 @@ class JumpPreparer(Preparer):
             check_settings(vars(section), section, {"sheet": None, **stored.get(name, {})}, location, f"data.{name}")
 
     def items(self, source: Source) -> Sequence[Item]:
-        """A table's blocks are named before it is read, so that finding it already prepared takes no parsing."""
+        """List the items.
+
+        A table is a fixed number of blocks, so that checking for a prepared copy needs no parsing.
+        """
         blocks = [Item(f"block {number}", label=number) for number in range(_BLOCKS)]
         if source.location.startswith(BUILTIN_PREFIX):
             self._builtin = source.location.removeprefix(BUILTIN_PREFIX)
@@ -111,7 +114,7 @@ class JumpPreparer(Preparer):
         return ({"columns": columns[span], "values": values[span]} for span in spans)
 
     def _whole(self) -> Any:
-        """What the blocks are cut from. It is read once, by the first thread that asks."""
+        """Return the whole table or sprite array that the blocks are cut from. The first thread that asks reads it."""
         with self._lock:
             if self._read is None:
                 try:

@@ -47,13 +47,16 @@ class Process(nn.Module, ABC):
         """From the noisiest step to the cleanest: the prediction, and the state after it on the data's scale."""
 
     def _steps(self) -> Iterator[tuple[int, Tensor]]:
-        """Each step of the sampler, with the time at which training saw its state."""
+        """Yield each step of the sampler, from the noisiest, with the time that the network was given for it in
+        training.
+        """
         count, device = self.settings.timesteps, self.alphas.device
         indices = torch.arange(count, device=device)
         times = (indices + 1).double() / count if self.settings.continuous else indices
         return ((index, times[index : index + 1]) for index in reversed(range(count)))
 
-    def _with_own_guess(self, network: Network, y: Tensor, t: Tensor, to_data: Callable[[Tensor], Tensor]) -> Tensor:
+    def _self_conditioned(self, network: Network, y: Tensor, t: Tensor, to_data: Callable[[Tensor], Tensor]) -> Tensor:
+        """Self-conditioning: append the network's own prediction to a share of the inputs, and zeros to the rest."""
         if not self.settings.p_self_cond:
             return y
         with torch.no_grad():
@@ -72,10 +75,14 @@ class Process(nn.Module, ABC):
 
 class Jumps(Process):
     shares_counts = True
-    """A scalar's prediction depends on its count alone, so the sampler asks once for each distinct count."""
+    """For scalar data the prediction depends only on the count, so the sampler runs the network once per distinct
+    count.
+    """
 
     def alpha_and_delta(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """The share of signal, and the size of the jump that a step from there makes."""
+        """Return the share of signal alpha at `t`, and lambda (alpha_before - alpha), which scales the next jump's
+        rate.
+        """
         if t.is_floating_point():
             earlier = (t - 1 / self.settings.timesteps).clamp(min=0)
             before, alpha = self.schedule.curve(earlier, torch), self.schedule.curve(t, torch)
@@ -87,7 +94,7 @@ class Jumps(Process):
         alpha, delta = self.alpha_and_delta(t)
         rate, delta = _per_sample(self.schedule.solved.lbd * alpha, x), _per_sample(delta, x)
         z = torch.poisson(rate * x)
-        y = self._with_own_guess(network, self._input(z, rate), t, lambda output: self._to_data(output, z, rate))
+        y = self._self_conditioned(network, self._input(z, rate), t, lambda output: self._to_data(output, z, rate))
         prediction = self._to_data(network(y, t), z, rate)
         match self.settings.loss:
             case "kl":
@@ -114,7 +121,8 @@ class Jumps(Process):
             output = network(self._joined(self._input(counts, rates[index]), guess), t)
             prediction = self._clipped(self._to_data(output, counts, rates[index]))
             prediction = prediction if places is None else prediction.flatten()[places]
-            # torch.poisson stops at a rate that is no number; this carries it into the sample, for the caller to see.
+            # torch.poisson fails on a NaN rate. Replace it, and let `0 * prediction` carry the NaN on for the caller to
+            # report.
             z = z + torch.poisson((deltas[index] * prediction).nan_to_num(0).clamp(max=_GREATEST_RATE)) + 0 * prediction
             yield prediction, z / lbd
 
@@ -139,12 +147,12 @@ class Gaussian(Process):
         alpha, sigma = _per_sample(kept.sqrt(), x), _per_sample((1 - kept).sqrt(), x)
         noise = torch.randn_like(x)
         z = alpha * x + sigma * noise
-        output = network(self._with_own_guess(network, z, t, lambda out: self._to_data(out, z, alpha, sigma)), t)
+        output = network(self._self_conditioned(network, z, t, lambda out: self._to_data(out, z, alpha, sigma)), t)
         target = x if self.settings.pred_type == "x_0" else noise
         return _GAUSSIAN_LOSSES[self.settings.loss](output, target, reduction="none").flatten(1).mean(1)
 
     def tables(self) -> dict[str, Tensor]:
-        """For each step, the forward process and the posterior of the step before."""
+        """Return each step's coefficients of the forward process and of the posterior q(z_before | z, x)."""
         before, alpha = self.alphas[:-1], self.alphas[1:]
         beta, variance = (1 - (alpha / before) ** 2).clamp(min=0), 1 - alpha**2
         return {

@@ -1,4 +1,7 @@
-"""How much signal each step keeps. In plain floats, so that the desk can refuse a schedule without NumPy or torch."""
+"""How much signal each step keeps.
+
+This uses plain floats, so the client can check a schedule without NumPy or torch.
+"""
 
 import contextlib
 import dataclasses
@@ -13,7 +16,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump.diffusion_config import DiffusionConfig
 
 HIGHEST_END = 1.0
-"""The sampler starts from no signal, so training must get near that: this is the last log-SNR that is accepted."""
+"""The highest final log-SNR that is accepted. Sampling starts from no signal, so training must get close to that."""
 
 _ROUNDING = 1e-9
 _LOGSNR = ("logsnr_linear", "logsnr_cosine", "logsnr_cosine2")
@@ -21,7 +24,7 @@ _ALPHA_SHAPES = ("linear", "quad", "cosine", "cosine2", "sigmoid")
 _BETA = tuple(
     f"beta_{shape}" for shape in (*_ALPHA_SHAPES, "linear2", "const", "warmup10", "warmup50", "jsd", "invcdf_uniform")
 )
-# By whether the process jumps, and whether time is continuous.
+# The valid schedules, keyed by (whether the process jumps, whether time is continuous).
 NAMES = {
     (True, False): (*_BETA, *(f"alpha_{shape}" for shape in _ALPHA_SHAPES), "alpha_cosine_improved", *_LOGSNR),
     (False, False): (*_BETA, "alpha_cosine_improved", *_LOGSNR),
@@ -32,7 +35,10 @@ NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Solved:
-    """What a schedule takes from the data. Weights mean nothing without it."""
+    """The schedule's parameters that depend on the data.
+
+    Weights are valid only with the values they were trained with.
+    """
 
     signal_stat: float
     lbd: float
@@ -40,7 +46,7 @@ class Solved:
 
 
 def quantity_of(settings: DiffusionConfig) -> str:
-    """Whose `_start` and `_end` keys the schedule reads."""
+    """Return `beta`, `alpha` or `logsnr`: the prefix of the `_start` and `_end` settings that the schedule reads."""
     quantity = settings.decay_schedule.partition("_")[0]
     return "logsnr" if quantity == "alpha" and not settings.is_jump else quantity
 
@@ -57,7 +63,10 @@ def solve(settings: DiffusionConfig, signal_stat: float) -> Solved:
 
 
 def _beta_end(settings: DiffusionConfig, log_alpha: float) -> float:
-    """Where a linear beta must end for this last alpha, by the integral form of its product."""
+    """Find by bisection the last beta of a linear schedule that ends at this alpha.
+
+    The sum of log(1 - beta) over the steps is approximated by its integral.
+    """
     steps, a = settings.timesteps, 1 - settings.beta_start
 
     def reached(end: float) -> float:
@@ -165,7 +174,7 @@ def checked_schedule(settings: DiffusionConfig, signal_stat: float) -> Schedule:
 
 
 def check_for_some_data(settings: DiffusionConfig) -> None:
-    """Before the data's mean is known, refuse a schedule that works for none."""
+    """Refuse a schedule that fails for every plausible mean. This runs before the data's real mean is known."""
     for exponent in sorted(range(-9, 10), key=abs):
         with contextlib.suppress(UserError):
             checked_schedule(settings, 10.0**exponent)

@@ -23,7 +23,7 @@ def sums(rows: Matrix, axis: int) -> Values:
 
 
 def compared(name: str, real: Values, drawn: Values, split: str = "train") -> dict[str, float]:
-    """Under the original's names."""
+    """Return the W1 distance and both means, under the original's metric names."""
     return {
         f"emd_{name}{_suffix(split)}": float(wasserstein_distance(real, drawn)),
         f"avg_{name}_{split}": float(real.mean()),
@@ -37,7 +37,7 @@ def statistics(form: str, real: Matrix, drawn: Matrix, split: str = "train") -> 
         chosen = np.linspace(0, width - 1, min(width, _MOST_COLUMNS)).astype(int)
         distances = map(wasserstein_distance, _columns(real, chosen), _columns(drawn, chosen))
         scores[f"w1{_suffix(split)}"] = float(np.mean(list(distances)))
-    # Scaled as if as many had been drawn as there are real ones.
+    # Scale the samples' column totals to the number of real rows, so that the two can be compared.
     real_totals, drawn_totals = sums(real, 0), sums(drawn, 0) * count / drawn.shape[0]
     if total := np.abs(real_totals).sum():
         scores[f"mean_gap{_suffix(split)}"] = float(np.abs(drawn_totals - real_totals).sum() / total)

@@ -1,4 +1,4 @@
-"""The jump family as the engine sees it."""
+"""The jump family's `Task`, through which the engine trains, samples and scores it."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.convert import averaged_tensors, original_settings
 from genk8s_trainers.families.jump.data_config import SyntheticConfig
 from genk8s_trainers.families.jump.datasets import Data, RealImages, RowSet, pixel_range
-from genk8s_trainers.families.jump.deriving import about_data, about_imported
+from genk8s_trainers.families.jump.deriving import metadata_of_data, metadata_of_import
 from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, DataMetadata
 from genk8s_trainers.families.jump.model import Model
 from genk8s_trainers.families.jump.prepare import JumpPreparer
@@ -52,7 +52,7 @@ class JumpTask(IndexedTask[JumpConfig]):
 
     @classmethod
     def derive(cls, config: JumpConfig) -> dict[str, Tensor]:
-        return about_data(config).as_derived()
+        return metadata_of_data(config).as_derived()
 
     @functools.cached_property
     def _data(self) -> Data:
@@ -129,7 +129,7 @@ class JumpTask(IndexedTask[JumpConfig]):
         return [sparse.vstack(stage, format="csr") for stage in zip(*batches, strict=True)]
 
     def _pixels(self, x: Tensor) -> Tensor:
-        """uint8 [count, height, width, channels]"""
+        """Convert samples to uint8 [count, height, width, channels]."""
         low, high = pixel_range(self.config)
         return ((x - low) * (255 / (high - low))).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
 
@@ -160,13 +160,15 @@ class JumpTask(IndexedTask[JumpConfig]):
 
     @classmethod
     def derive_imported(cls, config: JumpConfig, weights: Weights) -> dict[str, Tensor]:
-        return dict(weights.derived) if "about" in weights.derived else about_imported(config, weights).as_derived()
+        return dict(weights.derived) if "about" in weights.derived else metadata_of_import(config, weights).as_derived()
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return (self.config.sample.ema and averaged_tensors(weights)) or weights.tensors
 
     def export(self, weights: Weights) -> Weights:
-        """With the solved schedule spelled out, as the original needs it, and all else that sampling does."""
+        """Also export the solved schedule, which the original needs as explicit numbers, and all settings that sampling
+        reads.
+        """
         config, solved = dataclasses.asdict(self.config), self.schedule.solved
         settings = flatten(
             {section: config[section] for section in ("diffusion", "model", "sample", "preview", "eval")}

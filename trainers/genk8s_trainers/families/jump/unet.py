@@ -36,12 +36,12 @@ class Res(nn.Module):
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         h = self.conv1(self.resample(F.silu(self.norm1(x))))
-        told = self.fc(time)[..., None, None]
+        shift = self.fc(time)[..., None, None]
         if self.scale_shift:
-            scale, shift = told.chunk(2, 1)
+            scale, shift = shift.chunk(2, 1)
             h = (1 + scale) * self.norm2(h) + shift
         else:
-            h = self.norm2(h + told)
+            h = self.norm2(h + shift)
         return cast(Tensor, self.conv2(self.dropout(F.silu(h))) + self.skip(self.resample(x)))
 
 

@@ -1,4 +1,4 @@
-"""Whether an object's cameras agree with its silhouettes."""
+"""Check that an object's cameras agree with its silhouettes, to catch poses in the wrong convention."""
 
 import numpy as np
 import torch
@@ -7,16 +7,17 @@ import torch.nn.functional as F
 from genk8s_trainers.families.mira.cameras import Array, limits_of, project, rays_of
 
 _SIZE, _RAYS, _DEPTHS = 48, 48, 96
-_WITNESSES = 3
+_OTHER_VIEWS = 3
 
 
 def agreement(silhouettes: Array, cameras: Array, extent: float) -> float:
-    """The share of the silhouettes' rays that pass a point of the cube where the next few views also see the object.
+    """Return the share of silhouette rays that pass through a point that the next few views also see as object.
 
-    It is 1 for true cameras, whatever the shape. `silhouettes` are uint8 [views, size, size].
+    This is a visual-hull test, so it gives 1 for correct cameras whatever the shape. `silhouettes` are uint8 [views,
+    size, size].
     """
     masks = F.adaptive_max_pool2d(torch.tensor(silhouettes)[:, None].float(), _SIZE) > 0
-    # Wider by the gap between two depths, so that a thin part is not stepped over.
+    # Dilate the masks by the gap between two depth samples, so that a ray cannot step over a thin part.
     wide = F.max_pool2d(masks.float(), 5, 1, 2).flatten(1) > 0
     lenses = torch.tensor(cameras)
     chosen = torch.stack([_spread(mask.flatten()) for mask in masks])[..., None].expand(-1, -1, 3)
@@ -25,9 +26,9 @@ def agreement(silhouettes: Array, cameras: Array, extent: float) -> float:
     depths = near[..., None].lerp(far[..., None], torch.linspace(0, 1, _DEPTHS))
     points = (origins[:, :, None] + depths[..., None] * directions[:, :, None]).flatten(1, 2)
     is_possible = (far > near).repeat_interleave(_DEPTHS, 1)
-    for shift in range(1, min(_WITNESSES, len(cameras) - 1) + 1):
+    for shift in range(1, min(_OTHER_VIEWS, len(cameras) - 1) + 1):
         across, down, ahead = project(lenses.roll(shift, 0), points)
-        # Outside an image its nearest edge decides, so a silhouette that is cut off may go on there.
+        # A point outside an image takes the nearest edge pixel, because a cropped silhouette may continue there.
         columns, rows = ((share.nan_to_num() * _SIZE).clamp(0, _SIZE - 1).long() for share in (across, down))
         is_possible &= (ahead > 0) & wide.roll(shift, 0).gather(1, rows * _SIZE + columns)
     return float(is_possible.view(-1, _DEPTHS).any(1).float().mean())

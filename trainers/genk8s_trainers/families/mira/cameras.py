@@ -15,14 +15,14 @@ from torch import Tensor
 
 Array = NDArray[Any]
 Window = Sequence[float]
-"""Left, top, width and height, as shares of the image's side."""
+"""A window of an image: its left, top, width and height, as fractions of the image's side."""
 
 _TURNTABLE_DISTANCE, _TURNTABLE_HEIGHT = 2.0, 0.8
 _FX, _SKEW, _CX, _FY, _CY = 16, 17, 18, 20, 21
 
 
 def looking_at_origin(positions: ArrayLike) -> Array:
-    """Upright poses [..., 4, 4] at these points."""
+    """Return upright poses [..., 4, 4] that stand at these points and look at the origin."""
     origins = np.asarray(positions, np.float64)
     back = origins / np.linalg.norm(origins, axis=-1, keepdims=True)
     right = np.cross([0, 0, 1], back)
@@ -40,7 +40,7 @@ def turntable_poses(frames: int) -> Array:
 
 
 def random_poses(count: int, distance: Sequence[float], rng: np.random.Generator) -> Array:
-    """From all around, between the heights at which the original's cameras stand."""
+    """Draw poses all around the object, within the range of heights that the original's cameras have."""
     radii, angles = rng.uniform(distance[0], distance[1], count), rng.uniform(0, 2 * np.pi, count)
     heights = rng.uniform(-0.75, np.minimum(1.6, 0.95 * radii))
     across = np.sqrt(radii**2 - heights**2)
@@ -48,7 +48,7 @@ def random_poses(count: int, distance: Sequence[float], rng: np.random.Generator
 
 
 def cameras_of(poses: Array, focal_length: float, principal_point: float) -> Array:
-    """[count, 25] from poses [count, 4, 4]."""
+    """Add the intrinsics to poses [count, 4, 4], which gives cameras [count, 25]."""
     intrinsics = [focal_length, 0, principal_point, 0, focal_length, principal_point, 0, 0, 1]
     return np.hstack([poses.reshape(-1, 16), np.tile(intrinsics, (len(poses), 1))]).astype(np.float32)
 
@@ -65,12 +65,15 @@ def cropped(camera: Array, window: Window) -> Array:
 
 
 def as_source(cameras: Array) -> Array:
-    """The 20 numbers by which the transformer knows the camera of its input."""
+    """Return the 20 numbers that describe the input's camera to the transformer: the pose and four intrinsics."""
     return cameras[..., [*range(16), _FX, _FY, _CX, _CY]]
 
 
 def rays_of(cameras: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Origins and unit directions [..., size², 3], row by row. Neither autocast nor TF32 touches these operations."""
+    """Return the origins and unit directions [..., size², 3] of each pixel's ray, row by row.
+
+    It uses no matrix product, so neither autocast nor TF32 lowers its precision.
+    """
     poses = cameras[..., None, :16].unflatten(-1, (4, 4))
     fx, skew, cx, fy, cy = (cameras[..., index, None] for index in (_FX, _SKEW, _CX, _FY, _CY))
     centres = (torch.arange(size, device=cameras.device) + 0.5) / size
@@ -89,7 +92,7 @@ def limits_of(origins: Tensor, directions: Tensor, extent: float) -> tuple[Tenso
 
 
 def project(cameras: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of points [..., count, 3]: across and down the image as shares of its side, and how far in front."""
+    """Project points [..., count, 3] to x and y, as fractions of the image's side, and to their depth."""
     poses = cameras[..., :16].unflatten(-1, (4, 4))
     fx, skew, cx, fy, cy = (cameras[..., index, None] for index in (_FX, _SKEW, _CX, _FY, _CY))
     right, up, back = ((points - poses[..., None, :3, 3]) @ poses[..., :3, :3]).unbind(-1)

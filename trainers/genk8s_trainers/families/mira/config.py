@@ -156,5 +156,5 @@ class MiraConfig(Config):
             self.lpips.use_bucket(bucket)
 
     def scores_lpips(self) -> bool:
-        """Whether its weights are given, and the views are large enough for it."""
+        """Whether LPIPS can be scored: its weights are given, and the views are large enough for it."""
         return bool(self.lpips.location(self.loss.lpips_net)) and self.render.size >= SMALLEST_SIDE[self.loss.lpips_net]

@@ -1,4 +1,4 @@
-"""The original's JSON and checkpoints, as our settings and tensors."""
+"""Translate the original's JSON config and checkpoints to our settings and tensors."""
 
 from typing import Any
 

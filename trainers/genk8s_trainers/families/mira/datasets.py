@@ -26,7 +26,7 @@ _WIDEST_CROP = 4 / 3
 
 @dataclasses.dataclass
 class Objects(RecordDataset):
-    """One sample for each object, always the same: its first view is the input, and whole other views the targets."""
+    """One fixed sample for each object: its first view is the input, and other views, uncropped, are the targets."""
 
     config: MiraConfig
 
@@ -76,7 +76,7 @@ class TrainingViews(RecordDataset):
         }
 
     def _patch(self, view: Pixels, camera: Array, rng: np.random.Generator) -> tuple[Pixels, Array]:
-        """Every n-th pixel of a square, with the camera whose rays pass through the middles of just those."""
+        """Take every n-th pixel of a random square, and the camera whose rays pass through those pixels' centres."""
         loss, size = self.config.loss, len(view)
         if loss.patch_size is None:
             return view, camera
@@ -103,7 +103,7 @@ def open_objects(config: MiraConfig) -> tuple[Objects, Objects]:
 
 
 def _balls(config: MiraConfig) -> Iterator[Record]:
-    """Each of one flat colour, around the origin."""
+    """Render balls that are centred on the origin, each in one flat colour."""
     rng, size = np.random.default_rng(0), config.data.image_size
     for _ in range(config.data.builtin_count):
         radius, colour = rng.uniform(0.3, 0.5), rng.integers(200, size=3)
@@ -117,7 +117,7 @@ def _random_window(least_area: float, rng: np.random.Generator) -> Window:
     if least_area == 1:
         return WHOLE
     area = rng.uniform(least_area, 1)
-    # No wider than still fits.
+    # Limit the aspect ratio, so that a crop of this area still fits inside the image.
     aspect = math.exp(rng.uniform(-1, 1) * math.log(min(_WIDEST_CROP, 1 / area)))
     width, height = min(1, math.sqrt(area * aspect)), min(1, math.sqrt(area / aspect))
     return rng.uniform(0, 1 - width), rng.uniform(0, 1 - height), width, height

@@ -1,4 +1,4 @@
-"""The frozen networks that look at images. Each takes [count, 3, size, size] in [0, 1]."""
+"""The frozen image encoders. Each takes [count, 3, size, size] in [0, 1]."""
 
 import inspect
 from typing import Any, Self
@@ -28,7 +28,7 @@ class _Frozen(nn.Module):
             self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
     def train(self, mode: bool = True) -> Self:
-        """Its dropout stays off."""
+        """Stay in eval mode, so that dropout is off even while the rest of the model trains."""
         return super().train(False)
 
     def normalised(self, images: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class VitEncoder(_Frozen):
         super().__init__(getattr(network, "vision_model", network), source.normalisation() or _IMAGENET)
         self.token_dim: int = config.hidden_size
         self.patches_a_side: int = size // config.patch_size
-        # DINOv2 always resizes its positions; the others must be told to.
+        # DINOv2 always interpolates its position embeddings to the image's size. Other ViTs must be told to.
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {name: True for name in ("interpolate_pos_encoding",) if name in accepted}
 
@@ -62,7 +62,7 @@ class VitEncoder(_Frozen):
 
 
 class PixelEncoder(nn.Module):
-    """Needs no weights: a token is a patch's pixels and its place."""
+    """An encoder without weights. Each token holds a patch's pixels and sinusoids of its position."""
 
     token_dim = 3 * _PIXEL_PATCH**2 + 4 * _PLACE_WAVES
 
@@ -90,7 +90,7 @@ class VitWithPixels(nn.Module):
         tokens, pixels = self.vit(images), self.pixels(images)
         # The class token and registers come first, and have no pixels.
         pixels = F.pad(pixels, (0, 0, tokens.shape[1] - pixels.shape[1], 0))
-        # At their own scale, the ViT's many channels would drown the few of the pixels.
+        # Scale the ViT's features down, or its many channels would outweigh the few pixel channels.
         return torch.cat([_VIT_SCALE * F.layer_norm(tokens, tokens.shape[-1:]), pixels], -1)
 
 
@@ -113,7 +113,7 @@ class Clip(_Frozen):
         self.size: int = source.config.vision_config.image_size
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
-        """The cosine of each pair's embeddings."""
+        """Return the cosine similarity of each pair's embeddings."""
         return F.cosine_similarity(self._embed(images), self._embed(targets))
 
     def _embed(self, images: Tensor) -> Tensor:

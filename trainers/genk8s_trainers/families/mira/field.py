@@ -6,7 +6,11 @@ from torch import Tensor, nn
 
 
 class Field(nn.Module):
-    """Sampling is linear, so the first layer is applied to the planes' few texels and not to the many points."""
+    """The MLP that turns triplane features into density and colour.
+
+    Bilinear sampling commutes with a linear layer. So the first layer is applied once to the planes' texels, which are
+    far fewer than the sampled points.
+    """
 
     def __init__(self, channels: int, width: int, density_gain: float) -> None:
         super().__init__()
@@ -19,7 +23,7 @@ class Field(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def prepare(self, planes: Tensor) -> Tensor:
-        """What `forward` takes, from planes [objects, 3, channels, side, side]."""
+        """Apply the first layer's weight to planes [objects, 3, channels, side, side]. `forward` takes the result."""
         weight = self.net.get_parameter("0.weight").unflatten(1, (3, -1))
         return torch.einsum("wpc,npcyx->pnwyx", weight, planes).float().contiguous()
 
@@ -27,7 +31,7 @@ class Field(nn.Module):
         """The raw density [objects, count] and the colour at points [objects, count, 3] of the cube from -1 to 1."""
         first, second, third = map(sample_plane, prepared, plane_coordinates(points))
         hidden = (first + second).add_(third).add_(self.net.get_parameter("0.bias")[:, None])
-        # The channels stay first, as sampling gives them: turning them costs more than a layer.
+        # Keep the channels first, as `grid_sample` returns them. A transpose would cost more than a layer.
         for index in (2, 4, 6):
             weight, bias = (self.net.get_parameter(f"{index}.{part}") for part in ("weight", "bias"))
             hidden = torch.baddbmm(bias[:, None], weight.expand(len(hidden), -1, -1), hidden.relu_())
@@ -35,7 +39,7 @@ class Field(nn.Module):
 
     def outputs(self, last_layer: Tensor) -> tuple[Tensor, Tensor]:
         raw = last_layer.float()
-        # A little wider than the sigmoid, so that black and white can be reached.
+        # Stretch the sigmoid slightly beyond [0, 1], so that pure black and white can be reached.
         return self.density_gain * raw[..., 0], 1.002 * raw[..., 1:].sigmoid() - 0.001
 
 
@@ -45,7 +49,7 @@ def plane_coordinates(points: Tensor) -> list[Tensor]:
 
 
 def sample_plane(plane: Tensor, coordinates: Tensor) -> Tensor:
-    """[objects, channels, count]."""
+    """Sample a plane bilinearly, which gives [objects, channels, count]."""
     return F.grid_sample(plane, coordinates[:, None], align_corners=False).squeeze(2)
 
 

@@ -25,7 +25,7 @@ _NEARLY_WHITE = 245
 
 
 def view_files(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """All images and cameras, if any image has a camera."""
+    """Return all images and camera files, or nothing if no image has a camera."""
     cameras = [file for file in files if file.suffix == CAMERA_SUFFIX]
     images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
     return cameras + images if set(map(_stem, cameras)) & set(map(_stem, images)) else []
@@ -35,7 +35,7 @@ def object_items(files: Iterable[SourceFile]) -> list[Item]:
     folders = collections.defaultdict(list)
     for file in files:
         folders[posixpath.dirname(file.name)].append(file)
-    # A folder with neither a view nor a numbered file holds strays, such as a cover image.
+    # A folder with neither a view nor a numbered file is not an object. It may hold a cover image, for example.
     return [
         Item(name or ".", tuple(found))
         for name, found in folders.items()
@@ -65,7 +65,7 @@ def read_object(item: Item, settings: MiraDataConfig, extent: float) -> Record:
 
 
 def fewest_views(settings: MiraDataConfig) -> int:
-    """Scoring needs one beside the input."""
+    """At least two are needed, because scoring compares with a view other than the input."""
     return max(2, settings.views)
 
 
@@ -74,7 +74,7 @@ def _stem(file: SourceFile) -> str:
 
 
 def _read_matrix(file: SourceFile) -> Array:
-    """A rigid motion, 4x4."""
+    """Read a camera file as a 4x4 matrix, and check that it is a rigid transform."""
     not_a_matrix = BrokenItem("its camera is not a 3x4 or 4x4 matrix of numbers")
     if file.size > _LARGEST_CAMERA_BYTES:
         raise not_a_matrix
@@ -82,7 +82,7 @@ def _read_matrix(file: SourceFile) -> Array:
     try:
         found = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     except Exception:
-        # NumPy raises nearly every type on a damaged header.
+        # NumPy raises many different exception types for a damaged header.
         raise not_a_matrix from None
     if found.shape not in ((3, 4), (4, 4)) or found.dtype.kind not in "fiu":
         raise not_a_matrix
@@ -109,6 +109,7 @@ def _read_view(file: SourceFile, size: int) -> Pixels:
 
 
 def _checked_cameras(stored: Array, silhouettes: Array, settings: MiraDataConfig, extent: float) -> Array:
+    """Return the cameras if they fit the silhouettes. If only their inverses fit, the error says so."""
     readings = {
         name: cameras_of(poses, settings.focal_length, settings.principal_point)
         for name, poses in (("world_to_camera", np.linalg.inv(stored)), ("camera_to_world", stored))

@@ -1,4 +1,4 @@
-"""First weights from which a short run learns quickly. The original's begin as noise that differs in every texel."""
+"""An initialisation that suits short runs. The original's planes start as independent noise in every texel."""
 
 import math
 
@@ -14,7 +14,7 @@ _FREQUENCY = 2.0
 
 @torch.no_grad()
 def begin_smooth(decoder: TriplaneDecoder, field: Field) -> None:
-    """Neighbouring texels begin alike, so what one learns holds for the next."""
+    """Make the planes start smooth, so that what one texel learns also helps its neighbours."""
     width, steps = decoder.pos_embed.shape[-1], torch.linspace(-1, 1, decoder.side)
     places, waves = torch.cartesian_prod(steps, steps).flip(1), _FREQUENCY * torch.randn(3, width)
     angles = [places @ waves[axes] + 2 * math.pi * torch.rand(width) for axes in _PLANE_AXES]

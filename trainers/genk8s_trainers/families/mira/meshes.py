@@ -1,4 +1,4 @@
-"""Views of a mesh, by casting rays with Embree. It needs no screen, and shares only the cameras with our renderer."""
+"""Render a mesh by casting rays with Embree. This needs no display, and shares only the cameras with our renderer."""
 
 import codecs
 import dataclasses
@@ -30,7 +30,7 @@ _LARGEST_TEXTURE = 1024
 _TEXTURE_OPTIONS = re.compile(r"\A(?:-[a-z]+(?:\s+(?:[-+]?[\d.]+|on|off))+\s+)+")
 _MOST_FOLDERS = 8
 _COMPRESSED = re.compile(rb'"extensionsRequired"\s*:\s*\[[^\]]{0,1000}_(?:draco_mesh|meshopt)_compression')
-# Fixed in the world, so that a point has one colour from every side, as the field assumes.
+# The light is fixed in the world, so that a point has the same colour from every side, as the field assumes.
 _LIGHT, _AMBIENT = np.array([0.3, -0.4, 0.866], np.float32), 0.45
 
 
@@ -39,7 +39,7 @@ class Part:
     vertices: Array
     faces: Array
     colours: Array
-    """At each face's corners: [faces, 3, 3] in 0 to 255. They tint the texture, if there is one."""
+    """The colours at each face's corners, [faces, 3, 3] in 0 to 255. They tint the texture, if there is one."""
     texture: Pixels | None = None
     uv: Array | None = None
 
@@ -55,7 +55,7 @@ class Part:
 
 
 class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
-    """Gives a mesh its materials and textures from the listed source, so that it can name no other file."""
+    """Look a mesh's materials and textures up among the source's files, so that a mesh cannot read any other path."""
 
     def __init__(self, files: Mapping[str, SourceFile], folder: str) -> None:
         self._files, self._folder = files, folder
@@ -70,7 +70,7 @@ class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
             if file.suffix == ".mtl":
                 self._material_folder = posixpath.dirname(file.name)
                 return file.read().removeprefix(codecs.BOM_UTF8)
-            # trimesh would pass over a damaged texture in silence, or fail on it later.
+            # Decode it here, because trimesh would silently skip a damaged texture, or fail on it later.
             decode_texture(content := file.read())
         except BrokenItem as error:
             log.warning("Drawing a mesh without %r: %s", file.name, error)
@@ -78,7 +78,7 @@ class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
         return content
 
     def _places(self, key: str) -> Iterator[str]:
-        """Exporters often write the path that a texture had on their machine, so its shorter ends are tried too."""
+        """List the paths to try. Exporters often write a path from their own machine, so its suffixes are tried too."""
         name = _TEXTURE_OPTIONS.sub("", key.strip()).replace("\\", "/")
         for spelling in (name, urllib.parse.unquote(name)):
             steps = spelling.split("/")[-_MOST_FOLDERS:]
@@ -97,7 +97,7 @@ class _Neighbours(trimesh.resolvers.Resolver):  # type: ignore[misc]
 
 
 def read_mesh(file: SourceFile, neighbours: Mapping[str, SourceFile], up: str) -> list[Part]:
-    """With z up. `neighbours` are the source's files by their names in lower case."""
+    """Read a mesh and turn it so that z is up. `neighbours` are the source's files by their names in lower case."""
     content, kind = file.read().removeprefix(codecs.BOM_UTF8), file.suffix[1:]
     if kind == "obj":
         content = content.replace(b"\t", b" ")
@@ -110,7 +110,7 @@ def read_mesh(file: SourceFile, neighbours: Mapping[str, SourceFile], up: str) -
     except (BrokenItem, MemoryError):
         raise
     except Exception as error:
-        # Its readers raise nearly every type on damaged files.
+        # trimesh's readers raise many different exception types for damaged files.
         raise BrokenItem(f"it is not a whole {kind.upper()} file ({str(error)[:100]})") from None
     if not parts:
         raise BrokenItem("it has no faces")
@@ -120,7 +120,7 @@ def read_mesh(file: SourceFile, neighbours: Mapping[str, SourceFile], up: str) -
 
 
 def _parts_of(scene: Any) -> list[Part]:
-    """Not by `scene.dump`, whose copies lose the vertex colours of a mesh with a material."""
+    """Flatten a scene. `scene.dump` is avoided, because it loses the vertex colours of a mesh with a material."""
     parts = {
         name: _part_of(mesh)
         for name, mesh in scene.geometry.items()
@@ -144,7 +144,7 @@ def _part_of(mesh: Any) -> Part:
         colours = visual.face_colors[:, None, :3]
     elif visual.kind == "texture":
         painted = visual.vertex_attributes.get("color", mesh.vertex_attributes.get("color"))
-        if not _is_stand_in(visual.material):
+        if not _is_placeholder(visual.material):
             colours, texture = _material_of(visual.material)
         elif painted is not None:
             colours = np.full(3, 255)
@@ -154,8 +154,8 @@ def _part_of(mesh: Any) -> Part:
     return Part(vertices, faces, np.broadcast_to(colours.astype(np.float32), (len(faces), 3, 3)), texture, uv)
 
 
-def _is_stand_in(material: Any) -> bool:
-    """trimesh makes up a dark image for a mesh that has texture coordinates and no material."""
+def _is_placeholder(material: Any) -> bool:
+    """Detect the dark placeholder image that trimesh gives a mesh with texture coordinates but no material."""
     image = getattr(material, "image", None)
     return image is not None and image.format is None
 
@@ -204,10 +204,11 @@ def _view(scene: Any, parts: Sequence[Part], normals: Sequence[Array], camera: A
         rays = np.flatnonzero((hits["geomID"] == number) & (hits["primID"] >= 0))
         faces, u, v = (hits[name][rays] for name in ("primID", "u", "v"))
         normal = normals[number][faces]
-        # Users' faces are wound either way, so the side that is seen counts as the outside.
+        # The winding order of a user's faces is unreliable, so the side that the camera sees counts as the outside.
         facing = (normal @ _LIGHT) * -np.sign(np.einsum("nc,nc->n", normal, headings[rays]))
         brightness = _AMBIENT + (1 - _AMBIENT) * (1 + facing) / 2
         colours = parts[number].colours_at(faces, np.stack([1 - u - v, u, v], 1)) * brightness[:, None]
         pixels[cast[rays], :3] = colours.round().clip(0, 255)
         pixels[cast[rays], 3] = 255
+    # CMYK stands for four independent channels. In RGBA, Pillow would weight the colours by alpha.
     return np.asarray(Image.frombytes("CMYK", (side, side), pixels.tobytes()).reduce(_SUBPIXELS))

@@ -28,7 +28,7 @@ class Reconstructor(nn.Module):
         return self.transformer.decoder.pos_embed.device
 
     def planes(self, source: Tensor, source_camera: Tensor) -> Tensor:
-        """From uint8 images [objects, size, size, 3] and their cameras [objects, 20]."""
+        """Predict the planes from uint8 images [objects, size, size, 3] and their cameras [objects, 20]."""
         with torch.no_grad():
             tokens = self.encoder(as_images(source))
         planes: Tensor = self.transformer(tokens, source_camera)
@@ -52,11 +52,11 @@ class Reconstructor(nn.Module):
 
 
 def as_images(pixels: Tensor) -> Tensor:
-    """From uint8 with the channels last, to [0, 1] with the channels before the rows."""
+    """Convert uint8 [..., height, width, channels] to floats [..., channels, height, width] in [0, 1]."""
     return pixels.movedim(-1, -3) / 255
 
 
 def perceptual_distance(lpips: Lpips, images: Tensor, targets: Tensor) -> Tensor:
-    """Of images in [0, 1]."""
+    """Return the LPIPS distance of each pair of images in [0, 1]."""
     distances: Tensor = lpips(2 * images - 1, 2 * targets - 1)
     return distances

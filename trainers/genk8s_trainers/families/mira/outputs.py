@@ -1,4 +1,4 @@
-"""What a user sees of a reconstruction: sheets of views, turntables and meshes."""
+"""The files that show a reconstruction: grids of views, turntable videos and meshes."""
 
 import logging
 from collections.abc import Iterator
@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 
 _VIDEOS = {"mp4": mp4, "gif": gif}
 _PREVIEW_VIEWS, _PREVIEW_FRAMES, _PREVIEW_TURNTABLES = 2, 12, 4
-_FRAMES_AT_ONCE, _FRAMES_ON_SHEET = 8, 4
+_FRAMES_AT_ONCE, _FRAMES_IN_GRID = 8, 4
 
 
 def preview_files(model: Reconstructor, batch: Batch, config: MiraConfig) -> Iterator[File]:
-    """`batch` has whole views other than the input."""
+    """Show true and predicted views, and turntables. The targets in `batch` must be uncropped."""
     size, tiles, turntables = config.render.size, [], list[Pixels]()
     shown = min(_PREVIEW_VIEWS, batch["cameras"].shape[1])
     for number in range(len(batch["source"])):
@@ -48,8 +48,8 @@ def object_files(name: str, model: Reconstructor, source: Tensor, camera: Tensor
     settings, size = config.sample, config.sample.size or config.render.size
     planes = model.planes(source[None].to(model.device), camera[None].to(model.device))
     videos = [kind for kind in _VIDEOS if kind in settings.formats]
-    frames = _turntable(model, planes, config, settings.frames if videos else _FRAMES_ON_SHEET, size)
-    tiles = [_enlarged(source, size), *frames[np.arange(_FRAMES_ON_SHEET) * len(frames) // _FRAMES_ON_SHEET]]
+    frames = _turntable(model, planes, config, settings.frames if videos else _FRAMES_IN_GRID, size)
+    tiles = [_enlarged(source, size), *frames[np.arange(_FRAMES_IN_GRID) * len(frames) // _FRAMES_IN_GRID]]
     yield f"{name}-views.png", png(grid(tiles, ["input", "front", "right", "back", "left"], len(tiles)))
     for kind in videos:
         yield f"{name}-turntable.{kind}", _VIDEOS[kind](frames)
@@ -76,7 +76,7 @@ def _turntable(model: Reconstructor, planes: Tensor, config: MiraConfig, frames:
 
 
 def _depths(views: Views, cameras: Tensor, extent: float) -> Pixels:
-    """Near is dark, and what is empty is white."""
+    """Draw depth maps in which near surfaces are dark and empty space is white."""
     distances = cameras[0, :, :16].view(-1, 4, 4)[:, :3, 3].norm(dim=1).view(-1, 1, 1, 1)
     shades = (0.6 + 0.6 * (views.depth[0] - distances) / extent).clamp(0, 0.9)
     return _pixels((1 + views.opacity[0] * (shades - 1)).expand(-1, 3, -1, -1))

@@ -1,4 +1,4 @@
-"""From a user's object folders or meshes, or from made-up meshes, to one record for each object."""
+"""Turn a user's object folders or meshes, or generated meshes, into one record for each object."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -41,7 +41,7 @@ class ObjectPreparer(Preparer):
 
     def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
         check_settings(_READING, self._settings, stored, location)
-        # Even a default must match, as sampling takes the lens from the settings.
+        # These must match even if they are defaults, because sampling takes the intrinsics from the settings.
         for key in _LENS:
             if stored[key] != getattr(self._settings, key):
                 raise UserError(
@@ -73,7 +73,7 @@ class ObjectPreparer(Preparer):
 
 
 class ShapePreparer(ObjectPreparer):
-    """Its items are made up, so it reads no source."""
+    """Prepares the built-in shapes. They are generated, so it reads no source."""
 
     def recipe(self) -> Mapping[str, Any]:
         return {**super().recipe(), "builtin": "shapes"}
@@ -101,6 +101,6 @@ def _generator_of(item: Item) -> np.random.Generator:
 
 
 def _views_or_meshes(files: list[SourceFile]) -> list[SourceFile]:
-    """Where there are views, a mesh beside them is what they were rendered from."""
+    """Prefer views to meshes: if a source has both, the views were probably rendered from the meshes."""
     meshes = [file for file in files if file.suffix in MESH_SUFFIXES]
     return view_files(files) or (meshes and meshes + [file for file in files if file.suffix in _MATERIAL_SUFFIXES])

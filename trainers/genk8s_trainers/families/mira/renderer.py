@@ -31,9 +31,12 @@ class Renderer(nn.Module):
         self.extent, self.samples, self.chunk_points = model.extent, config.samples_per_ray // 2, config.chunk_points
 
     def forward(self, planes: Tensor, cameras: Tensor, size: int, noise: tuple[Tensor, Tensor] | None = None) -> Views:
-        """`cameras` are [objects, views, 25]. `noise` places the coarse and fine samples: [objects, rays, samples]."""
+        """Render `cameras` [objects, views, 25].
+
+        `noise` places the coarse and fine samples: [objects, rays, samples].
+        """
         prepared = self.decoder.prepare(planes)
-        # An object's views lie side by side as one list of rays, so its planes are never copied.
+        # All views of an object form one list of rays, so that its planes need not be copied for each view.
         origins, directions = (part.flatten(1, 2) for part in rays_of(cameras, size))
         inputs = (origins, directions, *(noise or self._noise(origins)))
         rays = max(1, self.chunk_points // (2 * self.samples * len(planes)))
@@ -54,14 +57,14 @@ class Renderer(nn.Module):
         return torch.cat(colours, 1), density_of(torch.cat(raw, 1))
 
     def density_grid(self, planes: Tensor, size: int) -> Tensor:
-        """[objects, x, y, z] from corner to corner of the cube."""
+        """Return the densities [objects, x, y, z] on a grid that spans the cube from corner to corner."""
         steps = torch.linspace(-self.extent, self.extent, size, device=planes.device)
         slabs = (torch.cartesian_prod(xs, steps, steps) for xs in steps.split(max(1, self.chunk_points // size**2)))
         densities = [self.query(planes, slab.expand(len(planes), -1, -1))[1] for slab in slabs]
         return torch.cat(densities, 1).view(-1, size, size, size)
 
     def _noise(self, origins: Tensor) -> tuple[Tensor, Tensor]:
-        """Random in training, and otherwise even, so that images repeat and videos do not flicker."""
+        """Place samples randomly in training. Otherwise space them evenly, so that videos do not flicker."""
         shape, device = (*origins.shape[:2], self.samples), origins.device
         if self.training:
             return torch.rand(shape, device=device), torch.rand(shape, device=device)
@@ -69,7 +72,7 @@ class Renderer(nn.Module):
         return torch.full_like(even, 0.5).expand(shape), even.expand(shape)
 
     def _trace(self, prepared: Tensor, origins: Tensor, directions: Tensor, jitter: Tensor, draws: Tensor) -> Tensor:
-        """Colour, opacity and depth: [objects, rays, 5]."""
+        """Return each ray's colour, opacity and depth, as [objects, rays, 5]."""
 
         def field_at(depths: Tensor) -> Tensor:
             points = (origins[:, :, None] + depths[..., None] * directions[:, :, None]) / self.extent
@@ -97,14 +100,14 @@ def coarse_depths(near: Tensor, far: Tensor, jitter: Tensor) -> Tensor:
 
 
 def march(depths: Tensor, raw_densities: Tensor) -> Tensor:
-    """How much each interval between two samples adds to its ray's colour."""
+    """Return each interval's weight in its ray's colour: T_i (1 - exp(-sigma_i delta_i)), as in NeRF."""
     thickness = density_of(_middles(raw_densities)) * depths.diff()
-    # The product of what the intervals before let through, as a sum: the gradient of cumprod waits for the device.
+    # The transmittance T_i is the exponential of a cumsum, because cumprod's gradient synchronises with the GPU.
     return -torch.expm1(-thickness) * torch.exp(-F.pad(thickness[..., :-1], (1, 0)).cumsum(-1))
 
 
 def fine_depths(depths: Tensor, weights: Tensor, draws: Tensor) -> Tensor:
-    """One depth for each uniform draw, most of them where the coarse weights are high."""
+    """Importance sampling: map each uniform draw to a depth through the inverse CDF of the coarse weights."""
     shares = _middles(torch.maximum(weights[..., 1:], weights[..., :-1])) + (0.01 + 1e-5)
     cumulative = F.pad((shares / shares.sum(-1, keepdim=True)).cumsum(-1), (1, 0))
     above = torch.searchsorted(cumulative, draws.contiguous(), right=True)

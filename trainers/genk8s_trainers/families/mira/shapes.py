@@ -1,4 +1,4 @@
-"""The demo's made-up meshes: one part or two on top of each other, each with its own form, size and colour."""
+"""The demo's generated meshes: one or two stacked parts, each with its own form, size and colour."""
 
 import colorsys
 import functools
@@ -14,7 +14,7 @@ _SECTIONS = 24
 
 @functools.cache
 def _forms() -> list[tuple[Array, Array]]:
-    """The vertices and faces of each, filling the box from (-0.5, -0.5, 0) to (0.5, 0.5, 1)."""
+    """Return each form's vertices and faces, scaled to fill the box from (-0.5, -0.5, 0) to (0.5, 0.5, 1)."""
     make = trimesh.creation
     meshes = [
         make.box(),

@@ -14,7 +14,7 @@ from genk8s_trainers.families.mira.renderer import Renderer
 
 
 def closed(densities: Array) -> Array:
-    """Empty on the cube's faces, so that matter which touches one still has a surface there."""
+    """Zero the grid's outermost layer, so that the mesh is closed even where the object touches the cube."""
     return np.pad(densities[1:-1, 1:-1, 1:-1], 1)
 
 

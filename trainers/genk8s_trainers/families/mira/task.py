@@ -1,4 +1,4 @@
-"""MIRA as the engine sees it."""
+"""MIRA's `Task`, through which the engine trains, samples and scores it."""
 
 import functools
 import logging
@@ -84,7 +84,7 @@ class MiraTask(IndexedTask[MiraConfig]):
         return {name: values.mean() for name, values in scores.items()}
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        """Not of `batch`: it holds crops and patches of training objects, which say little about new views."""
+        """Preview whole views. `batch` is ignored, as its crops of training objects say little about new views."""
         assert isinstance(model, Reconstructor)
         whole = self._shown.batch(np.arange(min(self.config.preview.count, len(self._shown))))
         return preview_files(model, on_device(whole, model.device), self.config)
@@ -111,7 +111,7 @@ class MiraTask(IndexedTask[MiraConfig]):
             yield from object_files(f"{number:06}", model, source, camera, self.config)
 
     def _held_out(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Numbered images with their cameras. They end early if there are fewer than asked for."""
+        """Yield each object's number, input image and camera. It stops early if there are too few objects."""
         if self.config.data.path is None and not self.config.data.builtin:
             raise UserError("This run has no data to take an image from. Give one with --input image.png.")
         for number in range(len(self._shown))[indices.start : indices.stop]:
@@ -119,7 +119,7 @@ class MiraTask(IndexedTask[MiraConfig]):
             yield number, batch["source"][0], batch["source_camera"][0]
 
     def _given(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """A broken file keeps its number, so that a part need not decode the images before its own."""
+        """Yield the user's images. A broken file keeps its number, so that a part need not decode earlier files."""
         config, files = self.config, self._input_files[indices.start : indices.stop]
         numbers = {id(file): number for number, file in enumerate(files, indices.start)}
         pose = looking_at_origin([config.sample.camera])
@@ -132,7 +132,7 @@ class MiraTask(IndexedTask[MiraConfig]):
         return trained_tensors(weights)
 
     def export(self, weights: Weights) -> Weights:
-        """With the lens, and how the run renders and samples, which an import would take from the main preset."""
+        """Also export the camera, render and sample settings, which an import would otherwise take from a preset."""
         config = self.config
         settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in ("input", "ema")}
         settings |= {key: operator.attrgetter(key)(config) for key in _EXPORTED}

@@ -11,6 +11,8 @@ _NORM_EPS = 1e-6
 
 
 class ModulatedNorm(nn.Module):
+    """Adaptive layer norm (adaLN), whose scale and shift are computed from the camera's embedding."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.decoder_hidden_dim, _NORM_EPS)
@@ -43,7 +45,7 @@ class Layer(nn.Module):
         )
 
     def forward(self, x: Tensor, tokens: Tensor, camera: Tensor) -> Tensor:
-        # Without its weights, attention runs fused and keeps no matrix of all pairs of tokens.
+        # With need_weights=False, attention uses the fused kernel and never stores the full attention matrix.
         x = x + self.cross_attn(self.modulated_norm_1(x, camera), tokens, tokens, need_weights=False)[0]
         normed = self.modulated_norm_2(x, camera)
         x = x + self.self_attn(normed, normed, normed, need_weights=False)[0]
@@ -76,6 +78,6 @@ class TriplaneTransformer(nn.Module):
         self.decoder = TriplaneDecoder(config, token_dim)
 
     def forward(self, tokens: Tensor, source_camera: Tensor) -> Tensor:
-        """Planes [objects, 3, channels, side, side]."""
+        """Return the planes, as [objects, 3, channels, side, side]."""
         planes: Tensor = self.decoder(tokens, self.camera_embeddings(source_camera))
         return planes

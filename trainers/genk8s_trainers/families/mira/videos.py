@@ -24,7 +24,7 @@ def mp4(frames: Pixels) -> bytes:
     with needing_extra("mira"):
         import av
 
-    # H.264 as browsers play it needs even sides.
+    # Browsers play H.264 in yuv420p, which needs an even width and height.
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], "edge")
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:

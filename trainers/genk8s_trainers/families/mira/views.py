@@ -34,14 +34,14 @@ def resized(view: Pixels, size: int, window: Window = WHOLE) -> Pixels:
         return view
     left, top, width, height = (share * len(view) for share in window)
     box = left, top, min(left + width, len(view)), min(top + height, len(view))
-    # As four plain channels: in RGBA, Pillow would weight the colours by the silhouette a second time.
+    # CMYK stands for four independent channels. In RGBA, Pillow would weight the colours by the silhouette again.
     channels = Image.frombytes("CMYK", (len(view), len(view)), view.tobytes())
     return np.asarray(channels.resize((size, size), Image.Resampling.BILINEAR, box))
 
 
 def squared(image: Image.Image, size: int, background: str = "white") -> Pixels:
-    """The whole image in the middle of a square."""
-    # Pillow refuses a side that rounds to no pixel.
+    """Fit the whole image into the middle of a square, and pad the rest."""
+    # Pad a very thin image first, because Pillow refuses to resize a side to 0 pixels.
     least = -(-max(image.size) // size)
     if min(image.size) < least:
         image = ImageOps.pad(image, (max(image.width, least), max(image.height, least)), color=background)

@@ -9,7 +9,7 @@ from genk8s_trainers.families.randar.rotary import rotate
 
 
 class Cache:
-    """Every layer's rotated keys and values. It belongs to one generation, never to the model."""
+    """The KV cache: every layer's rotated keys and values. Each generation has its own, so the model keeps no state."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -24,7 +24,7 @@ class Cache:
         self.mask = entries <= entries[start:, None] if start else None
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store a pass's [batch, head, token, width], and return views of all that it may see."""
+        """Store a pass's keys and values [batch, head, token, width], and return all that it may attend to."""
         if layer not in self._layers:
             shape = (*keys.shape[:2], self._capacity, keys.shape[3])
             self._layers[layer] = keys.new_empty(shape), values.new_empty(shape)

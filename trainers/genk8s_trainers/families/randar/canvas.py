@@ -18,7 +18,7 @@ from genk8s_trainers.inputs import fetch
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
 
 MAX_GRIDS = 64
-"""The largest canvas, in areas of the grid that the model was trained on."""
+"""The largest canvas, as a multiple of the area of the grid that the model was trained on."""
 
 
 class Canvas(NamedTuple):
@@ -27,7 +27,7 @@ class Canvas(NamedTuple):
 
 
 def read_canvas(settings: RandarSampleConfig, tokenizer: Tokenizer, side: int) -> Canvas:
-    """The image's short side becomes the model's. A cell is unknown if any of its pixels is."""
+    """Encode the input, resized so that its short side is the model's. A cell is unknown if any of its pixels is."""
     assert settings.input
     image = _read(settings.input)
     cell = min(image.size) / side
@@ -43,7 +43,7 @@ def read_canvas(settings: RandarSampleConfig, tokenizer: Tokenizer, side: int) -
 
 
 def _to_draw(settings: RandarSampleConfig, size: tuple[int, int]) -> Tensor:
-    """bool [height, width]"""
+    """Return which pixels are to be drawn anew, as bool [height, width]."""
     width, height = size
     marked = torch.zeros(height, width, dtype=torch.bool)
     if settings.mask:

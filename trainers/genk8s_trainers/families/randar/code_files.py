@@ -25,7 +25,7 @@ _FILES_TRIED = 100
 class CodeFiles:
     def __init__(self, files: Sequence[SourceFile], vocab_size: int, cells: int | None) -> None:
         self._vocab_size = vocab_size
-        self.items = _beside_their_labels(files) or _in_label_folders(files)
+        self.items = _with_label_files(files) or _in_label_folders(files)
         for item in self.items:
             if not 0 <= item.label < MAX_CLASSES:
                 raise UserError(
@@ -59,7 +59,7 @@ class CodeFiles:
 
 
 def tokenizer_named_by(location: str) -> str | None:
-    """Only the name of the original's folder, such as imagenet-llamagen-adm-256_codes, records its tokenizer."""
+    """Guess the tokenizer from a folder name like imagenet-llamagen-adm-256_codes. Nothing else records it."""
     named = re.search(r"-(llamagen|maskgit)-", posixpath.basename(location.rstrip("/")).lower())
     return named[1] if named else None
 
@@ -76,11 +76,11 @@ def _in_label_folders(files: Sequence[SourceFile]) -> list[Item]:
             "give the folder above those."
         )
     if len(items) < len(files):
-        log.warning("Passing over %d .npy files that are in no numbered folder.", len(files) - len(items))
+        log.warning("Skipping %d .npy files that are in no numbered folder.", len(files) - len(items))
     return items
 
 
-def _beside_their_labels(files: Sequence[SourceFile]) -> list[Item]:
+def _with_label_files(files: Sequence[SourceFile]) -> list[Item]:
     labels = {file.name.replace("_labels/", "_codes/"): file for file in files if "_labels/" in file.name}
     items = []
     for file in files if labels else ():
@@ -91,13 +91,13 @@ def _beside_their_labels(files: Sequence[SourceFile]) -> list[Item]:
                 if (label := _integers(labels[file.name])).size != 1:
                     raise BrokenItem("it is not one number")
             except BrokenItem as error:
-                raise UserError(f"Cannot read the label of {file.name}: {error}. Mend it, or remove both.") from None
+                raise UserError(f"Cannot read the label of {file.name}: {error}. Fix it, or remove both.") from None
             items.append(Item(file.name, (file,), label.item()))
     return items
 
 
 def _views(file: SourceFile) -> NDArray[Any]:
-    """[view, cell]"""
+    """Read one image's codes, as [view, cell]."""
     codes = _integers(file)
     if not codes.size or not 1 <= codes.ndim <= 3 or math.isqrt(codes.shape[-1]) ** 2 != codes.shape[-1]:
         raise BrokenItem(f"its shape {list(codes.shape)} is not views by a square number of codes")
@@ -113,7 +113,7 @@ def _integers(file: SourceFile) -> NDArray[Any]:
     try:
         array = np.lib.format.read_array(content, allow_pickle=False)
     except Exception:
-        # NumPy raises many types on a damaged header, and MemoryError on a made-up shape.
+        # NumPy raises many exception types for a damaged header, and MemoryError for a header with a huge shape.
         raise BrokenItem("it is not a whole .npy file of numbers") from None
     if array.dtype.kind not in "iu":
         raise BrokenItem(f"it holds {array.dtype}, not whole numbers")

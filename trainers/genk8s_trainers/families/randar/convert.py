@@ -1,4 +1,4 @@
-"""The original's YAML, the flags of its training script, and the sizes of its weights, as our settings."""
+"""Translate the original's YAML, training flags and tensor shapes to our settings."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ _RENAMED = {
     "--image-size": "data.image_size",
     "--wandb-entity": "track.wandb_entity",
 }
-_DEAD = (
+_UNUSED = (
     *(f"ar_model.params.{key}" for key in ("zero_class_qk", "num_inference_steps", "max_batch_size", "max_seq_len")),
     *("dataset", "dataset.*", "exp_name", "ema", "ema_decay", "num_workers", "log_every", "ckpt_every"),
     *("visualize_every", "keep_last_k", "resume_from", "results_dir", "gpt_ckpt", "vq_ckpt", "wandb_*", "fid_*"),
@@ -59,7 +59,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     if "optim.spike_ratio" in settings:
         # The original tests a sum of norms after clipping, which no spike can raise.
         original.notes.append("optimizer.skip_grad_norm is taken as a multiple of recent norms, so it sees spikes.")
-    original.drop("the original never reads them either", *_DEAD)
+    original.drop("the original never reads them either", *_UNUSED)
     original.drop("they follow from the weights", "ar_model.target", "tokenizer.params.*")
     original.drop("train.micro_batch decides the accumulation", "accelerator.gradient_accumulation_steps")
     original.drop("--out is the run's name, place and backup", "--exp-name", "--results-dir", "--disk-location")

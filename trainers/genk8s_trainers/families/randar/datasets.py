@@ -24,7 +24,7 @@ class InMemory:
 
 
 class StoredCodes(RecordDataset):
-    """Each visit to an image takes one of its views."""
+    """Each time an image is read, one of its stored views (crops or mirror images) is chosen at random."""
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         records = self.records.read(indices)
@@ -36,7 +36,7 @@ class StoredCodes(RecordDataset):
 
 @dataclasses.dataclass
 class Decoded:
-    """Stands in for the real images where only their codes are at hand."""
+    """Decoded codes, which replace the real images in scoring when the data hold no images."""
 
     codes: StoredCodes
     tokenizer: Tokenizer

@@ -65,7 +65,8 @@ def decode(
     for step, size in enumerate(step_sizes(slots - uncounted, settings.steps, done - uncounted)):
         first = done - contents.shape[1]
         tokens, rotation = model.embed(None if step else branch_labels, slot_rotation[:, first : done + size], contents)
-        # Of the last step's entries only the first P's is still valid: the others lacked the codes before them.
+        # Of the last step's cache entries, only its first position token is still valid. The others were computed
+        # without the codes before them, so they are overwritten.
         if step:
             tokens, rotation = tokens[:, 1:], rotation[:, 1:]
         cache.seek(2 * first + 2 if step else 0, tokens.shape[1], device)

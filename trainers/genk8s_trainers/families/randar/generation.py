@@ -22,7 +22,7 @@ def generate(
     order: Tensor | None = None,
     uniform: Tensor | None = None,
 ) -> Tensor:
-    """[batch, side, side] codes. The order and the draws are random unless given."""
+    """Generate codes [batch, side, side]. The order and the draws are random unless they are given."""
     if order is None:
         order = model.draw_order(len(labels))
     slot_codes = decode(model, settings, labels, model.rotations[order], known=order[:, :0], uniform=uniform)
@@ -37,7 +37,7 @@ def extrapolate(
     uniform: Tensor | None = None,
     hidden: Tensor | None = None,
 ) -> Tensor:
-    """[batch, 2 side, 2 side] codes: an ordinary image on the even rows and columns, then the cells between."""
+    """Generate codes [batch, 2 side, 2 side]: first an ordinary image on the even rows and columns, then the rest."""
     side, cells, device = 2 * model.side, model.side**2, labels.device
     if order is None:
         even = torch.arange(side) % 2 == 0

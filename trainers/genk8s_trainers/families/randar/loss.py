@@ -9,7 +9,7 @@ LOGITS_AT_ONCE = 2**25
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are at hand, so nothing is computed twice."""
+    """Computes each chunk's gradients in the forward pass, so that its logits are neither kept nor computed again."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
@@ -23,7 +23,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chosen = log_probs.gather(1, wanted)
             total = total - chosen.sum()
             if differentiate:
-                # Not yet divided by the count, which would underflow in fp16.
+                # The division by the count waits until `backward`, because here it would underflow in fp16.
                 errors = log_probs.exp_().scatter_(1, wanted, chosen.expm1())
                 features_grad[start : start + rows] = errors @ weight
                 weight_grad += errors.T @ chunk

@@ -14,7 +14,7 @@ from genk8s_trainers.networks.tokenizers.load import as_derived, digest_of, froz
 from genk8s_trainers.utils.json_tensors import from_json_tensor, to_json_tensor
 
 CARRIED_BYTES = 64 * 2**20
-"""A tokenizer up to this size goes into each checkpoint, so the run needs no other file. A larger one is named."""
+"""A tokenizer up to this size is stored in each checkpoint. For a larger one, only its location is stored."""
 
 _FORMAT = 1
 _ASK = "Add tokenizer.path=PATH, with a `vq` run or a file of weights."
@@ -28,11 +28,11 @@ class Coding:
     tokenizer: str | None = None
     """The kind that made the codes, if that is known."""
     digest: str | None = None
-    """Of the very tokenizer. The original's codes do not record it."""
+    """The hash of the exact tokenizer weights. Codes that the original extracted have none."""
 
     @property
     def is_numbered(self) -> bool:
-        """Imported weights and ready-made codes know their classes by number alone."""
+        """Whether the classes have only numbers, as with imported weights and codes that the original extracted."""
         return self.digest is None and self.classes == [str(label) for label in range(len(self.classes))]
 
     def check_same_labels(self, data: "Coding", location: str) -> None:
@@ -47,7 +47,7 @@ class Coding:
                 )
 
     def sized(self, model: ModelConfig) -> ModelConfig:
-        """The model, with the sizes that it leaves to the data filled in. It may have more classes than they."""
+        """Fill in the model's sizes that are null from the data. Only the number of classes may exceed the data's."""
         sizes = {"vocab_size": self.vocab_size, "block_size": self.cells, "num_classes": len(self.classes)}
         for key, size in sizes.items():
             given = getattr(model, key) or size
@@ -74,7 +74,7 @@ class Found(NamedTuple):
     tokenizer: Tokenizer
     origin: TokenizerOrigin | None = None
     image_size: int | None = None
-    """What it was trained on, if its weights say."""
+    """The image size that the tokenizer was trained on, if its weights record it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,14 +108,18 @@ class DataMetadata:
 
 
 def configured_tokenizer(settings: TokenizerConfig) -> Found:
-    """The one at `tokenizer.path`, or else the published one of `tokenizer.name`."""
+    """Load the tokenizer at `tokenizer.path`, or else the published one that `tokenizer.name` names."""
     if (origin := _configured(settings, settings.name)) is None:
         raise UserError(f"Preparing images for this preset needs the {settings.name} tokenizer. {_ASK}")
     return _load(origin, settings.name)
 
 
 def find_tokenizer(settings: TokenizerConfig, metadata: DataMetadata, carried: Tokenizer | None) -> Found:
-    """The tokenizer for these codes: a newly given one, the one that came with them, or the one that they refer to."""
+    """Find the tokenizer for these codes.
+
+    A changed `tokenizer.path` comes first, then the tokenizer that is stored with the codes, and then the location that
+    they record.
+    """
     name = settings.name or metadata.coding.tokenizer
     origins = [metadata.origin, _configured(settings, name)]
     if settings.path and settings.path != metadata.given_path:

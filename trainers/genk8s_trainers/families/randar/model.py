@@ -69,14 +69,18 @@ class Transformer(nn.Module):
         return shuffled(batch, cells, device)
 
     def predict(self, slot_codes: Tensor, labels: Tensor, order: Tensor) -> Tensor:
-        """What `output` turns into each slot's logits, given the true codes before it."""
+        """Return the features from which `output` computes each slot's logits, given the true codes before it."""
         tokens, rotation = self.embed(labels, self.rotations[order], self.tok_dropout(self.tok_embeddings(slot_codes)))
         # Nothing is predicted from the last code.
         features: Tensor = self.norm(self.transform(tokens[:, :-1], rotation[:, :-1])[:, 1::2])
         return features
 
     def embed(self, labels: Tensor | None, slot_rotation: Tensor, contents: Tensor) -> tuple[Tensor, Tensor]:
-        """A sequence and its rotations: the class if given, a (P, X) pair for each content, then the other slots' P."""
+        """Build the input sequence and its rotations.
+
+        It holds the class token if `labels` are given, a (P, X) pair for each known code, and then P for the other
+        slots.
+        """
         known = contents.shape[1]
         instruction = self.pos_instruct_embeddings.view(1, 1, -1, self.head_dim)
         instructions = rotate(instruction, slot_rotation).flatten(2)

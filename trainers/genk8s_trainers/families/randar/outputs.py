@@ -55,7 +55,7 @@ class ImageSampler:
         return self.tokenizer.decode(codes, self.settings.size)
 
     def samples(self, indices: range) -> Iterator[File]:
-        """Sample number i is of the i-th of the classes, which take turns."""
+        """Yield the samples and their grid. The classes are cycled through, so a sample's number decides its class."""
         settings, turns = self.settings, chosen_labels(self.settings.classes, self.classes)
         if (settings.input or settings.extrapolate) and self.model.config.position_order != "random":
             raise UserError("This model knows only the raster order, so it cannot complete or enlarge images.")
@@ -93,5 +93,5 @@ class ImageSampler:
             yield f"{name}.png", png(grid(np.concatenate(sheet), captions, columns))
 
     def _autocast(self) -> torch.autocast:
-        """For the transformer, and with it the cache. The tokenizer stays in float32, and so does a CPU."""
+        """Autocast for the transformer and its cache, on a GPU only. The tokenizer always runs in float32."""
         return autocast(self._device, self.precision, enabled=self._device.type == "cuda")

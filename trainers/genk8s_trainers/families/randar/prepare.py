@@ -56,15 +56,17 @@ class CodePreparer(Preparer):
         files, self._location = source.files(IMAGE_SUFFIXES | {".npy"}), source.location
         codes = [file for file in files if file.suffix == ".npy"]
         if 0 < len(codes) < len(files):
-            log.info("Of %d .npy files and %d images, the fewer are passed over.", len(codes), len(files) - len(codes))
+            log.info(
+                "Of %d .npy files and %d images, the less common kind is skipped.", len(codes), len(files) - len(codes)
+            )
         if 2 * len(codes) > len(files):
             check_kind(self._config.tokenizer, tokenizer_named_by(source.location), source.location)
             self._files = CodeFiles(codes, self._vocab_size, self._config.model.block_size)
             self._items, self._classes = self._files.items, self._files.classes
         else:
-            # Listed again, as the other files may have hidden a folder that all images share.
+            # List the images alone, because the .npy files may have hidden a top folder that all images share.
             self._items, self._classes = labelled_items(source.files(IMAGE_SUFFIXES) if codes else files)
-        # Settings that the result would not fit are refused before the work.
+        # Refuse model sizes that would not fit these codes now, before any image is encoded.
         self._coding.sized(self._config.model)
         return self._items
 
@@ -140,7 +142,7 @@ class CodePreparer(Preparer):
 
     @property
     def _vocab_size(self) -> int:
-        """Of codes that were extracted before."""
+        """The vocabulary size of codes that were extracted elsewhere, whose files do not record it."""
         config = self._config
         if config.model.vocab_size:
             return config.model.vocab_size
@@ -175,8 +177,8 @@ def cells_of(image_size: int, stride: int) -> int:
     return (image_size // stride) ** 2
 
 
-def about_data(data: PreparedData) -> tuple[DataMetadata, Tokenizer | None]:
-    """What `CodePreparer` noted, and the codebook if it fitted one."""
+def metadata_of_data(data: PreparedData) -> tuple[DataMetadata, Tokenizer | None]:
+    """Return the metadata that `CodePreparer` stored, and its k-means tokenizer if it fitted one."""
     origin, codebook = data.recipe.get("origin"), data.info.get("codebook")
     tokenizer = carried_tokenizer(safetensors.torch.load(base64.b64decode(codebook))) if codebook else None
     return DataMetadata(Coding(**data.info["coding"]), origin and TokenizerOrigin(**origin)), tokenizer

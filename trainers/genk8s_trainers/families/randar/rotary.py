@@ -22,7 +22,7 @@ def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     pairs = heads.float().unflatten(-1, (-1, 2))
     rotation = rotation.unsqueeze(2)
     if torch.compiler.is_compiling():
-        # The compiler fuses this form but not complex numbers, which are the faster way without it.
+        # torch.compile can fuse this form but not complex numbers. In eager mode, complex numbers are faster.
         (x, y), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
         turned = torch.stack([x * cos - y * sin, y * cos + x * sin], dim=-1)
     else:

@@ -1,4 +1,4 @@
-"""RandAR as the engine sees it."""
+"""RandAR's `Task`, through which the engine trains, samples and scores it."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ from genk8s_trainers.families.randar.metadata import (
 )
 from genk8s_trainers.families.randar.model import Transformer
 from genk8s_trainers.families.randar.outputs import ImageSampler, chosen_labels
-from genk8s_trainers.families.randar.prepare import CodePreparer, about_data, cells_of
+from genk8s_trainers.families.randar.prepare import CodePreparer, cells_of, metadata_of_data
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
 from genk8s_trainers.networks.tokenizers.load import carried_tokenizer, digest_of
@@ -44,35 +44,35 @@ class RandarTask(IndexedTask[RandarConfig]):
 
     def __init__(self, config: RandarConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
-        self._about = DataMetadata.of(derived["about"])
-        self._sizes = self._about.coding.sized(config.model)
-        self._labels = chosen_labels(config.sample.classes, self._about.coding.classes)
+        self._metadata = DataMetadata.of(derived["about"])
+        self._sizes = self._metadata.coding.sized(config.model)
+        self._labels = chosen_labels(config.sample.classes, self._metadata.coding.classes)
 
     @classmethod
     def derive(cls, config: RandarConfig) -> dict[str, Tensor]:
         if name := _builtin(config):
             return _derive_builtin(config, name)
-        metadata, codebook = about_data(open_data(config, cls.preparer(config)))
+        metadata, codebook = metadata_of_data(open_data(config, cls.preparer(config)))
         check_kind(config.tokenizer, metadata.coding.tokenizer, str(config.data.path))
         return _with_tokenizer(config, metadata, codebook)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        """Loaded at its first use, which in training is a preview on one rank."""
-        return find_tokenizer(self.config.tokenizer, self._about, carried_tokenizer(self.derived)).tokenizer
+        """The tokenizer is loaded lazily, because in training usually only the process that draws previews needs it."""
+        return find_tokenizer(self.config.tokenizer, self._metadata, carried_tokenizer(self.derived)).tokenizer
 
     @functools.cached_property
     def _data(self) -> PreparedData:
         data = open_data(self.config, self.preparer(self.config))
-        coding = about_data(data)[0].coding
+        coding = metadata_of_data(data)[0].coding
         coding.sized(self._sizes)
-        self._about.check_same_codes(coding, str(self.config.data.path))
-        self._about.coding.check_same_labels(coding, str(self.config.data.path))
+        self._metadata.check_same_codes(coding, str(self.config.data.path))
+        self._metadata.coding.check_same_labels(coding, str(self.config.data.path))
         return data
 
     def load_data(self) -> Dataset:
         if self.config.eval.every_steps and self.config.eval.count:
-            # Scoring needs it, and should not find it missing hours from now.
+            # Scoring needs the tokenizer. Load it now, so that a missing one fails at the start and not hours later.
             _ = self.tokenizer
         if name := _builtin(self.config):
             images = builtin_images(name)
@@ -82,7 +82,7 @@ class RandarTask(IndexedTask[RandarConfig]):
                 self.tokenizer.vocab_size, codes.shape[1], images.class_names, digest=digest_of(self.tokenizer)
             )
             coding.sized(self._sizes)
-            self._about.coding.check_same_labels(coding, f"the built-in {name}")
+            self._metadata.coding.check_same_labels(coding, f"the built-in {name}")
             return InMemory(codes=codes, labels=torch.from_numpy(images.labels))
         return StoredCodes(self._data.train)
 
@@ -96,7 +96,7 @@ class RandarTask(IndexedTask[RandarConfig]):
             return self._data.held_out
         log.warning("The data hold no held-out images, so samples are compared with their decoded codes instead.")
         return Decoded(
-            StoredCodes(self._data.held_out or self._data.train), self.tokenizer, isqrt(self._about.coding.cells)
+            StoredCodes(self._data.held_out or self._data.train), self.tokenizer, isqrt(self._metadata.coding.cells)
         )
 
     def build_model(self) -> nn.Module:
@@ -119,7 +119,7 @@ class RandarTask(IndexedTask[RandarConfig]):
     def _sampler(self, model: nn.Module) -> ImageSampler:
         assert isinstance(model, Transformer)
         config = self.config
-        return ImageSampler(model, self.tokenizer, config.sample, self._about.coding.classes, config.train.precision)
+        return ImageSampler(model, self.tokenizer, config.sample, self._metadata.coding.classes, config.train.precision)
 
     @classmethod
     def derive_imported(cls, config: RandarConfig, weights: Weights) -> dict[str, Tensor]:
@@ -158,7 +158,7 @@ def _derive_builtin(config: RandarConfig, name: str) -> dict[str, Tensor]:
 def _with_tokenizer(
     config: RandarConfig, metadata: DataMetadata, codebook: Tokenizer | None = None
 ) -> dict[str, Tensor]:
-    """Training needs no tokenizer, so only one that the user has named must be there."""
+    """Return the derived state. Training needs no tokenizer, so a missing one is an error only if the user named it."""
     try:
         tokenizer, origin, _ = find_tokenizer(config.tokenizer, metadata, codebook)
     except UserError as error:

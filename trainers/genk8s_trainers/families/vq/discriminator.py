@@ -18,21 +18,25 @@ class Discriminator(nn.Module):
         self.main = nn.Sequential(nn.Conv2d(3, widths[0], 4, 2, 1), nn.LeakyReLU(0.2))
         for level, (inputs, width) in enumerate(itertools.pairwise(widths), 1):
             self.main.append(nn.Conv2d(inputs, width, 4, 2 if level < config.layers else 1, 1, bias=False))
-            # It only ever trains, and running statistics would differ between processes.
+            # Keep no running statistics: it never runs in eval mode, and they would differ between processes.
             self.main.extend([nn.BatchNorm2d(width, track_running_stats=False), nn.LeakyReLU(0.2)])
-        # The hinge's two halves would cancel in the gradient of a bias here, until a margin is reached.
+        # This layer has no bias. Its gradients from real and fake images would cancel until a margin is reached.
         self.main.append(nn.Conv2d(widths[-1], 1, 4, 1, 1, bias=False))
         for layer in self.main:
             if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
                 nn.init.normal_(layer.weight, float(isinstance(layer, nn.BatchNorm2d)), 0.02)
-        # A tensor, so that the start neither compiles anything anew nor leaves a parameter without a gradient.
+        # The loss weight is a tensor that is 0 until `adversarial.start`. Skipping the loss instead would cause a
+        # recompilation, and leave parameters without a gradient.
         self.register_buffer("weight", torch.zeros(()), persistent=False)
 
     def begin_step(self, step: int) -> None:
         self.weight.fill_(self.config.weight if step >= self.config.start else 0)
 
     def forward(self, images: Tensor, reconstruction: Tensor) -> dict[str, Tensor]:
-        """Two terms that may be summed, as each one's gradient reaches only its own side."""
+        """Return the generator's and the discriminator's losses.
+
+        They can be summed, as each updates only its own network.
+        """
         fixed = {name: parameter.detach() for name, parameter in self.main.named_parameters()}
         fooled = torch.func.functional_call(self.main, fixed, (reconstruction,)).float()
         real, fake = self.main(images).float(), self.main(reconstruction.detach()).float()

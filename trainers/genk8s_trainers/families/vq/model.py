@@ -31,7 +31,7 @@ class Autoencoder(LlamaGenTokenizer):
         latents, codebook = self.to_latents(images), self.codebook()
         codes = nearest(latents, codebook)
         chosen = F.embedding(codes, codebook)
-        # The decoder sees the codes' vectors, and its gradient goes to the encoder as if nothing had been rounded.
+        # Straight-through estimator: the decoder sees the quantised vectors, and the gradient skips the quantisation.
         reconstruction = self.from_latents(latents + (chosen - latents).detach())
         terms = {
             "reconstruction_loss": F.mse_loss(reconstruction.float(), images),
@@ -42,7 +42,7 @@ class Autoencoder(LlamaGenTokenizer):
             terms["entropy_loss"] = self.entropy_weight * _entropy_term(latents.flatten(0, 2), codebook)
         if self.lpips is not None:
             terms["lpips_loss"] = self.lpips_weight * self.lpips(reconstruction, images).mean()
-        # A held-out loss against an opponent that changes would say nothing.
+        # Held-out losses leave these terms out. The discriminator keeps changing, so they are not comparable over time.
         if self.discriminator is not None and self.training:
             terms |= self.discriminator(images, reconstruction)
         usage = codebook.new_zeros(self.vocab_size).index_fill_(0, codes.flatten(), 1).mean()
@@ -52,7 +52,7 @@ class Autoencoder(LlamaGenTokenizer):
 def _entropy_term(latents: Tensor, codebook: Tensor) -> Tensor:
     """Low when each cell is sure of its code, and the cells together use all codes."""
     with torch.autocast(latents.device.type, enabled=False):
-        # A cell's own length is the same for every code, so the softmax does not need it.
+        # This is -|z - e|² without the term |z|², which is the same for every code and cancels in the softmax.
         closeness = 2 * latents @ codebook.T - codebook.square().sum(1)
     log_probs = (closeness / _ENTROPY_TEMPERATURE).log_softmax(1)
     probs = log_probs.exp()

@@ -1,4 +1,4 @@
-"""The tokenizer as the engine sees it."""
+"""The vq family's `Task`, through which the engine trains, samples and scores the tokenizer."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ _USAGE_BUFFER_LENGTH = 65536
 
 @dataclasses.dataclass
 class Crops(RecordDataset):
-    """Random ones for training, and otherwise the middle of each image."""
+    """Square crops of the images: random ones for training, and otherwise centre crops."""
 
     settings: VqDataConfig
     is_random: bool = False
@@ -87,7 +87,7 @@ class VqTask(IndexedTask[VqConfig]):
 
     @functools.cached_property
     def _compared(self) -> Crops:
-        """Up to `eval.count` of those, to be scored against their own reconstructions."""
+        """Up to `eval.count` of the shown images, to be scored against their own reconstructions."""
         subset = np.sort(_mixed(len(self._shown))[: self.config.eval.count])
         return dataclasses.replace(self._shown, subset=subset)
 
@@ -95,7 +95,7 @@ class VqTask(IndexedTask[VqConfig]):
         return self._compared
 
     def drawn_count(self) -> int:
-        # Each has only one reconstruction. Repeats would be each other's nearest neighbours, and make recall 0.
+        # An image has only one reconstruction. Repeats would be each other's nearest neighbours, and make recall 0.
         return len(self._compared)
 
     def build_model(self) -> nn.Module:
@@ -112,7 +112,7 @@ class VqTask(IndexedTask[VqConfig]):
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         errors = (_reconstruct(model, batch["pixels"]).float() - batch["pixels"]).square().mean((1, 2, 3))
-        # A perfect image counts as one with the error of rounding, so that the mean stays finite.
+        # Clamp the error at the variance of rounding, 1/12, so that a perfect image has a finite PSNR.
         psnr = 10 * (255**2 / errors.clamp(min=1 / 12)).log10().mean()
         return {name: value for name, value in model(**batch).items() if name != "batch_usage"} | {"psnr": psnr}
 
@@ -182,7 +182,7 @@ def _stack(images: Iterable[Pixels]) -> Tensor:
 
 
 def _mixed(length: int) -> NDArray[np.int64]:
-    """Always the same order, that does not follow the classes as the data do."""
+    """Return a fixed shuffled order, because the data are sorted by class and a prefix would miss most classes."""
     return np.random.default_rng(0).permutation(length)
 
 

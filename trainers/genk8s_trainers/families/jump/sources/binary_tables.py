@@ -30,7 +30,7 @@ def read_array(source: str, content: bytes, settings: TableConfig) -> Table:
     except Exception as error:
         if "Object arrays" in str(error):
             raise UserError(f"{source} holds Python objects, which could run code. Save it as numbers.") from None
-        # The readers raise nearly every type on damaged files.
+        # NumPy and SciPy raise many different exception types for damaged files.
         raise damaged(source, ".npy or .npz") from None
     names = list(values.dtype.names or ())
     if values.ndim == 1 and not names:

@@ -1,4 +1,4 @@
-"""What a cell of a text table says, in the spellings of spreadsheets."""
+"""Parse the cells of a text table, in the number formats that spreadsheets write."""
 
 import math
 import re
@@ -39,7 +39,7 @@ def is_quantity(cell: str) -> bool:
 
 
 def number(cell: str, mark: str) -> float:
-    """NaN if the cell holds none."""
+    """Parse a cell with this decimal mark, or return NaN if it holds no number."""
     if len(cell) < _LONGEST and _NUMBERS[mark].fullmatch(cell):
         return float(cell.translate(_PLAIN[mark]))
     return _BOOLEANS.get(cell.lower(), math.nan)

@@ -52,7 +52,7 @@ def read_documents(layout: str, files: Sequence[SourceFile], settings: JumpDataC
 
 
 def read_words(files: Sequence[SourceFile]) -> Table:
-    """Counts as the original keeps them: a sparse .npz beside a pickled dictionary from word to column."""
+    """Read word counts in the original's format: a sparse .npz, and a pickled dictionary from word to column."""
     counts, vocabulary = sorted(files, key=lambda file: file.suffix)
     table = read_array(counts.name, content_of(counts), TableConfig())
     words = {
@@ -65,7 +65,7 @@ def read_words(files: Sequence[SourceFile]) -> Table:
 
 
 def read_ratings(file: SourceFile, encoding: str) -> Table:
-    """Row and column are the user's and the film's id less 1. Ids that are not used stay as empty ones."""
+    """Read MovieLens ratings. A row is a user's id minus 1, and a column a film's. Unused ids stay as zeros."""
     content = decode_text(content_of(file), file.name, encoding, "data.encoding").replace("::", ",").encode()
     headers = int(not content.lstrip()[:1].isdigit())
     try:

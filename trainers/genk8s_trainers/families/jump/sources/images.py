@@ -36,7 +36,7 @@ def read_images(layout: str, file: SourceFile, side: int) -> Iterator[Pixels]:
 
 
 def read_sprites(file: SourceFile) -> NDArray[np.uint8]:
-    """As bits, [count, 1, 64, 8]: as bytes they take 3 GB. The file's other arrays, one a pickle, are not touched."""
+    """Read dSprites as packed bits [count, 1, 64, 8], as bytes would take 3 GB. Nothing is unpickled."""
     try:
         with zipfile.ZipFile(io.BytesIO(content_of(file))) as archive, archive.open("imgs.npy") as array:
             np.lib.format.read_magic(array)

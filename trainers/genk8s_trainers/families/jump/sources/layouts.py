@@ -1,4 +1,4 @@
-"""Telling from the names of a user's files what they are."""
+"""Detect the layout of a user's data from the names of the files."""
 
 import contextlib
 import posixpath
@@ -22,23 +22,23 @@ _PUBLISHED = {
     "nips": re.compile(r"(^|/)papers\.csv$"),
     "movielens": re.compile(r"(^|/)ratings\.(dat|csv)$"),
 }
-# A table of the user's may have these names too.
+# A user's own table may have one of these names too, so the header is checked as well.
 _HEADERS = {"papers.csv": b"paper_text", "ratings.csv": b"movieid"}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|citation|list_\w+|identity_celeba)(\..*)?")
 _OUTNUMBERS = 8
-"""So many images or texts for each table make the tables a by-product, such as a list of labels."""
+"""With more than this many images or texts for each table, the tables are taken for side files, such as label lists."""
 
 
 def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataConfig) -> tuple[str, list[SourceFile]]:
-    """What the files are, and those that hold the data; none if nothing fits."""
+    """Return the layout and the files that hold the data. The list is empty if no layout fits."""
     files = [file for file in files if len(files) == 1 or not _NOTES.fullmatch(_base(file))]
     tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES]
     texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES]
     images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
-    # A workbook beside other data is usually their description, or the file that they were exported from.
+    # A workbook next to other data is usually their description, or the file that they were exported from.
     is_alone = len(texts) + len(images) <= 1 or settings.layout == "table" or settings.text.column
     if not tables and is_alone and not any(archives.stem(file.name) for file in files):
-        # Excel keeps a lock file, named with ~$, beside a workbook that is open.
+        # While a workbook is open, Excel keeps a lock file whose name starts with ~$.
         tables = [file for file in files if suffix_of(file) in WORKBOOK_SUFFIXES and not _base(file).startswith("~$")]
     # Spreadsheets save tab-separated tables as .txt.
     lone = [file for file in files if len(files) == 1 and suffix_of(file) in (".txt", ".dat", ".data")]

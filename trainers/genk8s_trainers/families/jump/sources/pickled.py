@@ -39,5 +39,5 @@ def pickled_dict(source: str, content: bytes) -> dict[Any, Any]:
     except UserError:
         raise
     except Exception:
-        # The unpickler raises nearly every type on damaged files.
+        # The unpickler raises many different exception types for damaged files.
         raise damaged(source, "pickle") from None

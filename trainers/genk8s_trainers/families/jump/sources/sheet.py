@@ -82,7 +82,7 @@ def _read_workbook(source: str, content: bytes, settings: JumpDataConfig) -> She
     def as_text(value: object) -> str:
         if not isinstance(value, float):
             return str(value).strip()
-        # With a fourth decimal, 1.125 cannot be taken for thousands.
+        # Write 1.125 as 1.1250, so that its dot cannot be taken for a thousands separator later.
         text = repr(value).removesuffix(".0")
         text += "0" * ("." in text and len(marks_of(text)) > 1)
         return text.replace(".", MARKS[settings.table.decimal or "dot"])
@@ -145,7 +145,7 @@ def _split(source: str, text: str, separator: str, width: int, first: int) -> tu
     keys = list(map(str, range(width)))
     try:
         table = pyarrow.csv.read_csv(
-            # pyarrow lets an open quote run to the end of the file. Then the empty row that is added here is lost.
+            # pyarrow silently lets an open quote run to the end of the file. The empty row added here reveals that.
             pa.BufferReader(f"{text}\n{separator * (width - 1)}\n".encode()),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=_LONGEST_ROW, column_names=keys),
             pyarrow.csv.ParseOptions(
@@ -195,7 +195,7 @@ def _usual_width(rows: Rows) -> int:
 
 
 def _fit(rows: Rows, separator: str) -> tuple[bool, int, int]:
-    """Higher for a separator that cuts most rows into equally many cells, and more of their text into numbers."""
+    """Score a separator. It is better if it gives most rows the same width, and makes more of their text numbers."""
     width = _usual_width(rows)
     even = [cells for cells in rows.values() if len(cells) == width]
     is_prose = separator == " " and not all(marks_of(cell) for cells in even[-1:] for cell in cells)
@@ -234,7 +234,7 @@ def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[lis
         return ["", *rows[at]] if is_shifted else padded[at][:width]
 
     def fullness(at: int) -> tuple[bool, int, bool]:
-        """A title has fewer cells than the header, or an empty row below it. `sep=;` is a hint for Excel."""
+        """Rank a row as the header. A title has fewer cells or an empty row below it, and `sep=;` is Excel's hint."""
         cells = rows[at]
         return not cells[0].startswith("sep="), sum(map(bool, cells)) * (not any(cells[width:])), at + 1 in rows
 
@@ -251,7 +251,10 @@ def _find_header(source: str, rows: Rows, settings: JumpDataConfig) -> tuple[lis
 
 
 def _is_header(source: str, number: int, cells: list[str], numeric: list[int]) -> bool:
-    """Judge a first row that is mostly numbers. Only a label with a run of years is surely a header."""
+    """Decide whether a mostly numeric first row is a header, or ask the user if that is unclear.
+
+    Only a label followed by consecutive years is certain to be a header.
+    """
     whole = [int(cells[column]) for column in numeric if re.fullmatch("[0-9]{1,9}", cells[column])]
     are_most, steps = len(whole) >= len(numeric) - 1, set(np.diff(whole).tolist())
     are_years = are_most and len(set(whole)) == len(whole) > 1 and all(year in _YEARS for year in whole)

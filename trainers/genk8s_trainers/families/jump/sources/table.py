@@ -83,7 +83,10 @@ def checked(
     place: Callable[[int, int], str],
     describe: Callable[[int, int], str] = lambda row, column: "the value is missing",
 ) -> Matrix:
-    """The values as sparse float64. `place` words a row and a column for the user, and `describe` a NaN there."""
+    """Check that all values are in range, and return them as sparse float64.
+
+    For an error message, `place` describes a row and a column, and `describe` says why the value there is NaN.
+    """
     matrix = sparse.csr_array(values.astype(np.float64))
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
@@ -100,7 +103,7 @@ def checked(
 
 
 def chosen_columns(source: str, names: Sequence[str], is_numeric: Sequence[bool], settings: TableConfig) -> list[int]:
-    """Those that hold numbers or are asked for, without the ones that the user leaves out."""
+    """Choose the columns that hold numbers or are in `data.table.keep`, except those in `data.table.ignore`."""
     names = [name or f"column_{column + 1}" for column, name in enumerate(names)]
     for name in {*settings.ignore, *settings.keep} - set(names):
         raise unknown("column", name, names, f"Correct data.table.ignore or data.table.keep; {source} lacks it.")
@@ -118,7 +121,7 @@ def chosen_columns(source: str, names: Sequence[str], is_numeric: Sequence[bool]
 
 
 def is_total(values: Matrix, is_labelled: bool = False) -> bool:
-    """Whether the last row holds the sums of the others in half of the columns. Ids and ratios do not add up."""
+    """Whether the last row is a total. Half of the columns must add up, since ids and ratios never do."""
     fewest_rows, fewest_values = (2, 2) if is_labelled else (_FEWEST_SUMMED_ROWS, _FEWEST_SUMMED_VALUES)
     if values.shape[0] <= fewest_rows:
         return False
@@ -154,7 +157,7 @@ def check_no_dates(source: str, table: Table, settings: TableConfig) -> None:
 
 
 def without_ids(source: str, table: Table, settings: TableConfig, lengths: Sequence[int]) -> Table:
-    """`lengths` are those of the files that were joined. Ids may start again in each."""
+    """Drop the id columns. `lengths` are the row counts of the joined files, as ids may start again in each."""
     width, ids = table.values.shape[1], []
     if width == 1:
         return table
@@ -185,7 +188,7 @@ def without_ids(source: str, table: Table, settings: TableConfig, lengths: Seque
 
 
 def _counts_up(values: NDArray[np.float64]) -> bool:
-    """By 1, in long runs from the same start, as in tables that were put one below the other."""
+    """Whether the values count up by 1, in long runs from the same start, as ids do in tables that were stacked."""
     starts = values[np.flatnonzero(np.diff(values) != 1) + 1]
     return len(values) >= _FEWEST_RUNNING * (len(starts) + 1) and bool((starts == values[0]).all())
 

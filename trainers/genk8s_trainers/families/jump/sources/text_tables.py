@@ -43,7 +43,7 @@ def read_table(source: str, content: bytes, settings: JumpDataConfig) -> Table:
 
     mark = MARKS.get(settings.table.decimal or "") or _decimal_mark(columns, sheet.is_dot_likely, place)
     values = without_total(source, _sparse(columns, mark))
-    # Subtotals and the total of a short table may be chance, so a label only makes them worth a question.
+    # A row may equal the sum above it by chance. So one that is labelled as a total is reported, not dropped.
     labels = (column for column, holds in zip(sheet.columns, is_numeric, strict=True) if not holds)
     for text in (column.take(rows[: values.shape[0]]) for column in labels):
         for row in np.flatnonzero(pc.match_substring_regex(text, _TOTAL))[:_TOTALS_TO_CHECK]:
@@ -56,7 +56,10 @@ def read_table(source: str, content: bytes, settings: JumpDataConfig) -> Table:
 
 
 def _holds_numbers(column: Any) -> bool:
-    """Cells such as `$5` or `5 kg` count, so that they are refused by name and not left out as text."""
+    """Whether most cells are numbers.
+
+    `$5` and `5 kg` count, so that they cause an error instead of a dropped column.
+    """
     if not is_text(column):
         return True
     cells = column.filter(pc.not_equal(column, ""))[:_CELLS_TO_JUDGE].to_pylist()
@@ -72,7 +75,7 @@ def _rows_equal(sheet: Sheet, cells: list[str]) -> NDArray[np.bool_]:
 
 
 def _decimal_mark(columns: list[Any], is_dot_likely: bool, place: Callable[[int, int], str]) -> str:
-    """The first number that can be read in only one way decides."""
+    """Detect the decimal mark from the first number that can be read in only one way."""
     doubtful = None
     for at, column in enumerate(columns):
         for cell in (scalar.as_py() for scalar in (column.unique() if is_text(column) else ())):
@@ -90,7 +93,7 @@ def _decimal_mark(columns: list[Any], is_dot_likely: bool, place: Callable[[int,
 
 
 def _sparse(columns: list[Any], mark: str) -> sparse.csr_array:
-    """With NaN where a cell holds no number."""
+    """Parse the columns into a sparse matrix, with NaN where a cell holds no number."""
     parts = []
     for column in columns:
         if is_text(column):
