@@ -158,7 +158,7 @@ def test_other_families_refuse_companions(tmp_path):
         ("blender64", "model.num_channels=32 model.channel_mult=1 model.num_head_channels=8", "erases"),
         ("blender64", "diffusion.noise_schedule=linear diffusion.steps=20", "over 20"),
         ("blender64", "data.builtin=ring", "--preset demo"),
-        ("demo", "data.path=pictures", "--preset shapes"),
+        ("demo", "data.path=images", "--preset shapes"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_in_the_client(preset, line, words):

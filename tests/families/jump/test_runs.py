@@ -131,7 +131,7 @@ def test_documents_list_their_strongest_words_first(tmp_path):
 
 def test_images_train_a_unet_and_come_back_as_images(tmp_path):
     settings = ["data.image_size=4", "model.ch_multipliers=1", "train.global_batch=4", "diffusion.timesteps=4"]
-    images = write_images(tmp_path / "pictures", 6)
+    images = write_images(tmp_path / "images", 6)
     model = trained(tmp_path / "run", f"data.path={images}", *settings, "sample.progress_every=2")
     sizes = {name: Image.open(io.BytesIO(content)).size for name, content in samples(model, 1).items()}
     assert sizes.pop("grid.png")

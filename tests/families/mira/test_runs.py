@@ -107,7 +107,7 @@ def test_a_image_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run, 
 
 
 def test_a_job_writes_the_same_files_as_the_client_and_a_broken_image_keeps_its_number(run, tmp_path):
-    (source := tmp_path / "pictures").mkdir()
+    (source := tmp_path / "images").mkdir()
     Image.new("L", (5, 9), 90).save(source / "a.png")
     (source / "b.png").write_bytes(b"x")
     Image.new("RGB", (9, 5), "red").save(source / "c.png")

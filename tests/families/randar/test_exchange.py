@@ -58,8 +58,8 @@ def test_the_originals_yaml_is_our_main_preset():
 
 def test_an_import_samples_trains_on_and_exports_the_originals_tensors(tensors):
     save_tokenizer("vq.pt", codes=40)
-    save_stripes(Path("pictures"))
-    flags = ["--vq-ckpt", "vq.pt", "--data_path=pictures", "--image-size", "8", "--max-iters", "9", "--no-compile"]
+    save_stripes(Path("images"))
+    flags = ["--vq-ckpt", "vq.pt", "--data_path=images", "--image-size", "8", "--max-iters", "9", "--no-compile"]
     report = imported(*BOTH, "data.workers=0", "--", *flags)
     assert {"--max-iters", "--no-compile", "ema", "accelerator.gradient_accumulation_steps"} <= report["ignored"].keys()
     assert samples("run")["000000.png"].shape == (8, 8, 3)

@@ -18,9 +18,9 @@ from tests.support.training import train, weights_of
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds `pictures`, and the run `vq` that was trained on them."""
+    """Holds `images`, and the run `vq` that was trained on them."""
     folder = tmp_path_factory.mktemp("vq")
-    save_stripes(folder / "pictures", 48)
+    save_stripes(folder / "images", 48)
     settings = [f"data.path={folder}/images", "data.held_out=0.3", "model.codebook_l2_norm=false", "train.steps=40"]
     settings += ["train.micro_batch=8", "preview.every_steps=40", "checkpoint.keep_steps=1"]
     train(folder / "vq", *settings, family="vq", preset="tiny")
@@ -63,7 +63,7 @@ def test_the_run_and_its_export_are_one_tokenizer_for_randar(folder, tmp_path):
     command("export", folder / "vq", "--out", file)
     assert safetensors.torch.load_file(file)[USAGE_BUFFER].shape == (65536,)
     from_run, from_file, earlier = (
-        prepare(folder / "pictures", tmp_path / str(number), *given).fingerprint
+        prepare(folder / "images", tmp_path / str(number), *given).fingerprint
         for number, given in enumerate(
             [
                 [f"tokenizer.path={folder}/vq"],
@@ -75,7 +75,7 @@ def test_the_run_and_its_export_are_one_tokenizer_for_randar(folder, tmp_path):
     assert from_run == from_file != earlier
     command("import", "vq", "--weights", file, "--out", tmp_path / "imported")
     assert (
-        prepare(folder / "pictures", tmp_path / "sized", f"tokenizer.path={file}", "data.image_size=null").fingerprint
+        prepare(folder / "images", tmp_path / "sized", f"tokenizer.path={file}", "data.image_size=null").fingerprint
         == from_run
     )
     assert weights_of(tmp_path / "imported") == weights_of(folder / "vq")
