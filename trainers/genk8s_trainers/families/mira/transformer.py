@@ -4,22 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.families.mira.config import ModelConfig
+from genk8s_trainers.networks.layers import named_sequential
 
 _SOURCE_CAMERA_NUMBERS = 20
 _NORM_EPS = 1e-6
 
 
-class CameraEmbedding(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(_SOURCE_CAMERA_NUMBERS, width), nn.SiLU(), nn.Linear(width, width))
-
-    def forward(self, cameras: Tensor) -> Tensor:
-        embedded: Tensor = self.mlp(cameras)
-        return embedded
-
-
 class ModulatedNorm(nn.Module):
+    """Adaptive layer norm (adaLN), whose scale and shift are computed from the camera's embedding."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(config.decoder_hidden_dim, _NORM_EPS)
@@ -52,7 +45,7 @@ class Layer(nn.Module):
         )
 
     def forward(self, x: Tensor, tokens: Tensor, camera: Tensor) -> Tensor:
-        # Without its weights, attention runs fused and keeps no matrix of all pairs of tokens.
+        # With need_weights=False, attention uses the fused kernel and never stores the full attention matrix.
         x = x + self.cross_attn(self.modulated_norm_1(x, camera), tokens, tokens, need_weights=False)[0]
         normed = self.modulated_norm_2(x, camera)
         x = x + self.self_attn(normed, normed, normed, need_weights=False)[0]
@@ -79,10 +72,12 @@ class TriplaneDecoder(nn.Module):
 class TriplaneTransformer(nn.Module):
     def __init__(self, config: ModelConfig, token_dim: int) -> None:
         super().__init__()
-        self.camera_embeddings = CameraEmbedding(config.camera_embed_dim)
+        width = config.camera_embed_dim
+        mlp = nn.Sequential(nn.Linear(_SOURCE_CAMERA_NUMBERS, width), nn.SiLU(), nn.Linear(width, width))
+        self.camera_embeddings = named_sequential(mlp=mlp)
         self.decoder = TriplaneDecoder(config, token_dim)
 
     def forward(self, tokens: Tensor, source_camera: Tensor) -> Tensor:
-        """Planes [objects, 3, channels, side, side]."""
+        """Return the planes, as [objects, 3, channels, side, side]."""
         planes: Tensor = self.decoder(tokens, self.camera_embeddings(source_camera))
         return planes
