@@ -137,7 +137,9 @@ def test_an_empty_field_gives_a_message_and_no_mesh(run, caplog):
     assert "has no mesh" in caplog.text and "sample.mesh_threshold" in caplog.text
 
 
-def test_the_originals_recipe_resumes_bit_for_bit_and_stores_nothing_frozen(tmp_path, clip):
+def test_the_originals_recipe_resumes_bit_for_bit_and_stores_nothing_frozen(tmp_path, clip, monkeypatch):
+    # A real encoder is far above the size up to which frozen weights are stored.
+    monkeypatch.setattr("genk8s_trainers.engine.frozen._SMALL_BYTES", 0)
     recipe = (
         *("optim.name=adamw8bit", "train.precision=fp16", "model.decoder_hidden_dim=32", "data.min_crop_area=0.5"),
         *("loss.lpips_weight=2", f"lpips.folder={write_lpips_files(tmp_path, 'alex').folder}", f"encoder.name={clip}"),

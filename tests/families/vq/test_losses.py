@@ -104,7 +104,7 @@ def test_the_export_and_randar_get_only_the_tokenizer(run, tmp_path):
 def test_an_import_drops_the_discriminator_or_adds_one(run, tmp_path):
     without, again = str(tmp_path / "without"), str(tmp_path / "again")
     with pytest.raises(UserError, match=r"adversarial\.enabled"):
-        train_tiny(run)
+        train_tiny(run, "adversarial.enabled=false")
     command("import", "vq", "--weights", run, "--out", without, "adversarial.enabled=false")
     command("import", "vq", "--weights", without, "--out", again, "adversarial.enabled=true")
     assert read_weights(without).tensors.keys() < read_weights(again).tensors.keys() == read_weights(run).tensors.keys()

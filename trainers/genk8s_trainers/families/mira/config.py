@@ -55,7 +55,7 @@ class RenderConfig:
 
 @dataclass
 class LossConfig:
-    lpips_weight: float = setting(2.0, "Weight of LPIPS beside the squared error; it needs weights.", minimum=0)
+    lpips_weight: float = setting(2.0, "Weight of LPIPS, where the squared error has 1; it needs weights.", minimum=0)
     lpips_net: str = setting("alex", "The network of LPIPS, in the loss and in `eval`.", choices=NETS)
     mask_weight: float = setting(0.0, "Weight of the squared error between opacity and silhouette.", minimum=0)
     patch_size: int | None = setting(
