@@ -15,6 +15,7 @@ from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.task import VqTask
 from genk8s_trainers.inputs import check_inputs, default_data_path
 from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.load import digest_of, frozen_tokenizer
 from tests.families.using import command, samples
 from tests.support.lpips import write_lpips_files
@@ -67,7 +68,7 @@ def test_one_loss_gives_each_side_the_gradient_that_two_optimisers_would(with_lp
     plain, _ = built("data.image_size=16")
     critic, outputs = copy.deepcopy(model.discriminator.main), []
     plain.decoder.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
-    loss, images, fake = plain(pixels)["loss"], plain.as_images(pixels), outputs[0]
+    loss, images, fake = plain(pixels)["loss"], as_images(pixels), outputs[0]
     loss = loss + 3 * model.lpips(fake, images).mean() - 0.5 * critic(fake).mean()
     hinge = 0.5 * 0.5 * ((1 - critic(images)).relu().mean() + (1 + critic(fake)).relu().mean())
     for objective, network, prefix in ((loss, plain, ""), (hinge, critic, "discriminator.main.")):
@@ -103,7 +104,7 @@ def test_the_export_and_randar_get_only_the_tokenizer(run, tmp_path):
 def test_an_import_drops_the_discriminator_or_adds_one(run, tmp_path):
     without, again = str(tmp_path / "without"), str(tmp_path / "again")
     with pytest.raises(UserError, match=r"adversarial\.enabled"):
-        train_tiny(run)
+        train_tiny(run, "adversarial.enabled=false")
     command("import", "vq", "--weights", run, "--out", without, "adversarial.enabled=false")
     command("import", "vq", "--weights", without, "--out", again, "adversarial.enabled=true")
     assert read_weights(without).tensors.keys() < read_weights(again).tensors.keys() == read_weights(run).tensors.keys()
@@ -126,7 +127,7 @@ def test_both_terms_compile_to_one_graph_that_outlasts_the_start(with_lpips):
         assert compiled(pixels)["discriminator_loss"] == 0 < eager["discriminator_loss"]
 
 
-def test_missing_lpips_files_are_named_at_the_desk_with_where_to_get_them(with_lpips, tmp_path):
+def test_missing_lpips_files_are_named_in_the_client_with_where_to_get_them(with_lpips, tmp_path):
     check_inputs(FAMILY.resolve("demo", None, with_lpips))
     config = FAMILY.resolve("demo", None, ["loss.lpips_weight=1"])
     with pytest.raises(UserError, match=r"needs lpips\.vgg\. Download https://\S+/vgg16-397923af\.pth"):

@@ -1,10 +1,9 @@
-"""The jump family as the engine sees it."""
+"""The jump family's `Task`, through which the engine trains, samples and scores it."""
 
 import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,16 +20,15 @@ from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.convert import averaged_tensors, original_settings
 from genk8s_trainers.families.jump.data_config import SyntheticConfig
 from genk8s_trainers.families.jump.datasets import Data, RealImages, RowSet, pixel_range
-from genk8s_trainers.families.jump.deriving import about_data, about_imported
+from genk8s_trainers.families.jump.deriving import metadata_of_data, metadata_of_import
 from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, DataMetadata
 from genk8s_trainers.families.jump.model import Model
 from genk8s_trainers.families.jump.prepare import JumpPreparer
 from genk8s_trainers.families.jump.schedules import Schedule, quantity_of
 from genk8s_trainers.families.jump.sources.table import Matrix
 from genk8s_trainers.families.jump.statistics import statistics
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
-from genk8s_trainers.viz.histograms import histograms_png
+from genk8s_trainers.viz.charts import histograms_png
 from genk8s_trainers.viz.images import grid, png
 
 log = logging.getLogger(__name__)
@@ -40,6 +38,8 @@ _MOST_VALUES_AT_ONCE = 2**24
 
 
 class JumpTask(IndexedTask[JumpConfig]):
+    import_settings = staticmethod(original_settings)
+
     def __init__(self, config: JumpConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
         self.metadata = DataMetadata.of(derived)
@@ -52,7 +52,7 @@ class JumpTask(IndexedTask[JumpConfig]):
 
     @classmethod
     def derive(cls, config: JumpConfig) -> dict[str, Tensor]:
-        return about_data(config).as_derived()
+        return metadata_of_data(config).as_derived()
 
     @functools.cached_property
     def _data(self) -> Data:
@@ -98,9 +98,6 @@ class JumpTask(IndexedTask[JumpConfig]):
         for number, stage in enumerate(earlier):
             yield f"progress-{number:03}.csv", outputs.as_csv(stage, self.metadata, indices)
 
-    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        return self._previews(model, batch["x"])
-
     def score(self, model: nn.Module) -> Mapping[str, float]:
         if self.metadata.form == IMAGES or not self.config.eval.count:
             return {}
@@ -132,7 +129,7 @@ class JumpTask(IndexedTask[JumpConfig]):
         return [sparse.vstack(stage, format="csr") for stage in zip(*batches, strict=True)]
 
     def _pixels(self, x: Tensor) -> Tensor:
-        """uint8 [count, height, width, channels]"""
+        """Convert samples to uint8 [count, height, width, channels]."""
         low, high = pixel_range(self.config)
         return ((x - low) * (255 / (high - low))).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
 
@@ -147,8 +144,8 @@ class JumpTask(IndexedTask[JumpConfig]):
                 shown += [strip[-1]] * (len(shown) < _GRID_IMAGES)
         yield "grid.png", _grid(torch.stack(shown))
 
-    def _previews(self, model: nn.Module, x: Tensor) -> Iterator[File]:
-        metadata = self.metadata
+    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+        metadata, x = self.metadata, batch["x"]
         if metadata.form == IMAGES:
             yield "samples.png", _grid(self.draw_pictures(model, np.arange(min(len(x), _GRID_IMAGES)), None))
             return
@@ -162,18 +159,16 @@ class JumpTask(IndexedTask[JumpConfig]):
         yield "histograms.png", histograms_png(panels, self.config.preview.xsqrt)
 
     @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
-
-    @classmethod
     def derive_imported(cls, config: JumpConfig, weights: Weights) -> dict[str, Tensor]:
-        return dict(weights.derived) if "about" in weights.derived else about_imported(config, weights).as_derived()
+        return dict(weights.derived) if "about" in weights.derived else metadata_of_import(config, weights).as_derived()
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return (self.config.sample.ema and averaged_tensors(weights)) or weights.tensors
 
     def export(self, weights: Weights) -> Weights:
-        """With the solved schedule spelled out, as the original needs it, and all else that sampling does."""
+        """Also export the solved schedule, which the original needs as explicit numbers, and all settings that sampling
+        reads.
+        """
         config, solved = dataclasses.asdict(self.config), self.schedule.solved
         settings = flatten(
             {section: config[section] for section in ("diffusion", "model", "sample", "preview", "eval")}

@@ -55,7 +55,7 @@ class RenderConfig:
 
 @dataclass
 class LossConfig:
-    lpips_weight: float = setting(2.0, "Weight of LPIPS beside the squared error; it needs weights.", minimum=0)
+    lpips_weight: float = setting(2.0, "Weight of LPIPS, where the squared error has 1; it needs weights.", minimum=0)
     lpips_net: str = setting("alex", "The network of LPIPS, in the loss and in `eval`.", choices=NETS)
     mask_weight: float = setting(0.0, "Weight of the squared error between opacity and silhouette.", minimum=0)
     patch_size: int | None = setting(
@@ -156,5 +156,5 @@ class MiraConfig(Config):
             self.lpips.use_bucket(bucket)
 
     def scores_lpips(self) -> bool:
-        """Whether its weights are given, and the views are large enough for it."""
+        """Whether LPIPS can be scored: its weights are given, and the views are large enough for it."""
         return bool(self.lpips.location(self.loss.lpips_net)) and self.render.size >= SMALLEST_SIDE[self.loss.lpips_net]

@@ -1,10 +1,9 @@
-"""MIRA as the engine sees it."""
+"""MIRA's `Task`, through which the engine trains, samples and scores it."""
 
 import functools
 import logging
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,6 @@ from genk8s_trainers.families.mira.model import Reconstructor, as_images, percep
 from genk8s_trainers.families.mira.outputs import object_files, preview_files
 from genk8s_trainers.families.mira.prepare import ObjectPreparer
 from genk8s_trainers.families.mira.views import squared
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
@@ -39,9 +37,8 @@ _EXPORTED = (
 
 
 class MiraTask(IndexedTask[MiraConfig]):
-    @classmethod
-    def preparer(cls, config: MiraConfig) -> ObjectPreparer:
-        return ObjectPreparer(config)
+    preparer = staticmethod(ObjectPreparer)
+    import_settings = staticmethod(original_settings)
 
     @functools.cached_property
     def _splits(self) -> tuple[Objects, Objects]:
@@ -53,7 +50,7 @@ class MiraTask(IndexedTask[MiraConfig]):
         return self._splits[1] or self._splits[0]
 
     def load_data(self) -> Dataset:
-        return TrainingViews(self._splits[0])
+        return TrainingViews(self._splits[0].records, self.config)
 
     def load_held_out(self) -> Dataset | None:
         return self._splits[1] or None
@@ -87,7 +84,7 @@ class MiraTask(IndexedTask[MiraConfig]):
         return {name: values.mean() for name, values in scores.items()}
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
-        """Not of `batch`: it holds crops and patches of training objects, which say little about new views."""
+        """Preview whole views. `batch` is ignored, as its crops of training objects say little about new views."""
         assert isinstance(model, Reconstructor)
         whole = self._shown.batch(np.arange(min(self.config.preview.count, len(self._shown))))
         return preview_files(model, on_device(whole, model.device), self.config)
@@ -114,7 +111,7 @@ class MiraTask(IndexedTask[MiraConfig]):
             yield from object_files(f"{number:06}", model, source, camera, self.config)
 
     def _held_out(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Numbered images with their cameras. They end early if there are fewer than asked for."""
+        """Yield each object's number, input image and camera. It stops early if there are too few objects."""
         if self.config.data.path is None and not self.config.data.builtin:
             raise UserError("This run has no data to take an image from. Give one with --input image.png.")
         for number in range(len(self._shown))[indices.start : indices.stop]:
@@ -122,7 +119,7 @@ class MiraTask(IndexedTask[MiraConfig]):
             yield number, batch["source"][0], batch["source_camera"][0]
 
     def _given(self, indices: range) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """A broken file keeps its number, so that a part need not decode the images before its own."""
+        """Yield the user's images. A broken file keeps its number, so that a part need not decode earlier files."""
         config, files = self.config, self._input_files[indices.start : indices.stop]
         numbers = {id(file): number for number, file in enumerate(files, indices.start)}
         pose = looking_at_origin([config.sample.camera])
@@ -131,15 +128,11 @@ class MiraTask(IndexedTask[MiraConfig]):
             log.info("Object %06d is %r", numbers[id(file)], file.name)
             yield numbers[id(file)], torch.from_numpy(squared(image, config.encoder.source_size)), camera
 
-    @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
-
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return trained_tensors(weights)
 
     def export(self, weights: Weights) -> Weights:
-        """With the lens, and how the run renders and samples, which an import would take from the main preset."""
+        """Also export the camera, render and sample settings, which an import would otherwise take from a preset."""
         config = self.config
         settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in ("input", "ema")}
         settings |= {key: operator.attrgetter(key)(config) for key in _EXPORTED}
