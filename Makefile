@@ -23,9 +23,10 @@ $(PROGRAMS): scripts/install-programs.sh
 	scripts/install-programs.sh .tools
 	touch $@
 
-$(MODELS): | $(VENV)
+$(MODELS): Makefile | $(VENV)
 	$(BIN)/python -c "from huggingface_hub import snapshot_download; \
-		snapshot_download('facebook/dinov2-small', cache_dir='$(@D)', allow_patterns=['*.json', '*.safetensors'])"
+		[snapshot_download(name, cache_dir='$(@D)', allow_patterns=['*.json', '*.txt', '*.safetensors'], \
+		ignore_patterns='*/*') for name in ('facebook/dinov2-small', 'distilbert/distilgpt2')]"
 	touch $@
 
 demo: $(VENV) ## Train RandAR on handwritten digits and draw samples

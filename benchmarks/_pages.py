@@ -9,7 +9,7 @@ PAGE, README = ROOT / "docs/benchmarks.md", ROOT / "README.md"
 START, END = "<!-- Figures: written by `make bench` -->\n", "<!-- End of figures -->\n"
 
 TOPICS = {
-    "The training step": ["step", "monitoring", "compiled"],
+    "The training step": ["step", "ddpm_step", "monitoring", "compiled"],
     "Checkpoints and recovery": ["checkpoint", "recovery", "rendezvous"],
     "Data": ["loader", "prepare"],
     "The model families": [
@@ -26,6 +26,7 @@ HEADLINES = {
     "The same with 2 processes, vs. a bare DDP loop": ("step", "2 processes, vs. a bare loop"),
     "The same with 2 processes, vs. Accelerate": ("step", "2 processes, vs. Accelerate"),
     "The same with 2 processes, vs. Lightning": ("step", "2 processes, vs. Lightning"),
+    "A diffusers DDPM's step with 2 processes, vs. Accelerate": ("ddpm_step", "2 processes, vs. Accelerate"),
     "A step in exact mode vs. normal mode, 1 process": ("step", "1 process, exact vs. normal mode"),
     "A step in exact mode vs. normal mode, 2 processes": ("step", "2 processes, exact vs. normal mode"),
     "RandAR's step vs. the original's method, both compiled": ("randar_step", "Both compiled"),

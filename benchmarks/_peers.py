@@ -114,36 +114,43 @@ def under_lightning(model, batches, device, out, finish_step):
 PEERS = {"a bare loop": bare, "Accelerate": under_accelerate, "Lightning": under_lightning}
 
 
-def train(rank, peer, procs, workload_file, out):
+def join(rank, procs, config):
+    """Set this rank up as genk8s would, and return its device."""
     device = pick_device("auto", rank)
-    configure_torch(CONFIG.train, procs)
+    configure_torch(config.train, procs)
     if procs > 1:
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(procs)))
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def report_step(rank, step, steps, device):
+    """The benchmark follows all contenders by the same words, so these lines begin as those of genk8s do."""
+    if rank == 0 and step == 1:
+        print(f"Rank 0 of {world_size()} trains.", flush=True)
+    if rank == 0 and step % LOG_EVERY == 0:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        print(f"step {step}/{steps} at {time.time()}", flush=True)
+
+
+def fork_ranks(function, procs, *arguments):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+    torch.multiprocessing.start_processes(function, arguments, nprocs=procs, start_method="fork")
+
+
+def train(rank, peer, procs, workload_file, out):
+    device = join(rank, procs, CONFIG)
     workload = torch.load(workload_file, weights_only=True)
     model = Transformer(ModelConfig(**workload["sizes"]))
     model.load_state_dict(workload["weights"])
     batches = [[tensor.chunk(procs)[rank] for tensor in batch] for batch in workload["batches"]]
-
-    def finish_step(step):
-        if rank > 0:
-            return
-        # The benchmark follows all contenders by the same words, so these lines begin as those of genk8s do.
-        if step == 1:
-            print(f"Rank {rank} of {procs} trains with {peer}.", flush=True)
-        if step % LOG_EVERY == 0:
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            print(f"step {step}/{len(batches)} at {time.time()}", flush=True)
-
-    PEERS[peer](model.to(device), batches, device, out, finish_step)
+    PEERS[peer](model.to(device), batches, device, out, lambda step: report_step(rank, step, len(batches), device))
     if procs > 1:
         dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     peer, procs, workload_file, out = sys.argv[1:]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
-    arguments = (peer, int(procs), workload_file, Path(out))
-    torch.multiprocessing.start_processes(train, arguments, nprocs=int(procs), start_method="fork")
+    fork_ranks(train, int(procs), peer, int(procs), workload_file, Path(out))

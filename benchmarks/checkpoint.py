@@ -24,10 +24,11 @@ from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.state import State
-from genk8s_trainers.engine.updater import Updater
+from genk8s_trainers.engine.updater import Updaters
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.manifest import DataOrigin
 from tests.support.minio import start_minio
+from tests.support.toy import Toy
 
 TURNS = 4
 LAYERS, WIDTH = 43, 1024
@@ -37,7 +38,7 @@ LAYERS, WIDTH = 43, 1024
 def measure(folder):
     warnings.filterwarnings("ignore", module="torch.distributed")
     model, config = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))), Config()
-    state = State(model, Updater(model, lambda *_: True, config), Ema(model, config.ema), {})
+    state = State(model, Updaters(Toy(config, {}), model), Ema(model, config.ema), {})
     tensors = {f"{group}.{name}": tensor for group, named in state.groups.items() for name, tensor in named.items()}
     for tensor in state.groups["optimizer"].values():
         tensor.uniform_()

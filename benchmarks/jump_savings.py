@@ -7,9 +7,9 @@ the median of 30, with the optimiser. The plain sampler is timed on 1,000 sample
 import torch
 
 from benchmarks._timing import medians, seconds
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.jump import FAMILY
 from genk8s_trainers.families.jump.task import JumpTask
+from tests.support.updating import configured_updater
 
 SAMPLES, PLAIN_SAMPLES, ROUNDS = 100_000, 1000, 30
 FITTING_STEPS = 200
@@ -22,13 +22,13 @@ def measure(folder):
     config = FAMILY.resolve("gamma")
     task = JumpTask(config, JumpTask.derive(config))
     model, x = task.build_model(), task.load_data().batch(torch.arange(1000).numpy(), None)["x"]
-    updater = Updater(model, task.decays, config)
+    updater = configured_updater(model, task.decays, config)
 
     def step(timesteps=config.diffusion.timesteps):
         model._model.timesteps = timesteps
         model.zero_grad()
         model(x).backward()
-        updater.apply(0, config.optim.lr)
+        updater.apply(0, 1.0)
 
     plain, ours = medians([lambda: step(None), step], ROUNDS, CPU)
     yield "A step of 1,000 rows", f"{ours * 1000:.1f} ms vs. {plain * 1000:.1f} ms ({plain / ours:.1f}x faster)"

@@ -12,10 +12,10 @@ import transformers
 
 from benchmarks._timing import seconds
 from genk8s_trainers.distributed.world import pick_device
+from genk8s_trainers.engine.batches import on_device
 from genk8s_trainers.engine.gradients import forward
-from genk8s_trainers.engine.loader import on_device
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.mira import FAMILY
+from tests.support.updating import configured_updater
 
 
 def measure(folder):
@@ -28,12 +28,12 @@ def measure(folder):
     config = FAMILY.resolve("base", None, [*data, *settings])
     task = FAMILY.load_task()(config, {})
     model = task.build_model().to(device).train()
-    updater = Updater(model, task.decays, config)
+    updater = configured_updater(model, task.decays, config)
     batch = on_device(task.load_data().batch(np.arange(1), np.random.default_rng(0)), device)
 
     def step():
         forward(model, batch, precision, device)["loss"].backward()
-        assert updater.apply(0, config.optim.lr) > 0
+        assert updater.apply(0, 1.0) > 0
 
     yield "Time", f"{seconds(step, device):.3g} s"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

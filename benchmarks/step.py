@@ -55,13 +55,13 @@ def command_of(name, procs, out, workload):
     return [program("genk8s"), "run", "randar", "--procs", str(procs), "--out", out, *SETTINGS, *MODES[name]]
 
 
-def step_seconds(procs, folder, workload):
-    """Each contender's seconds a step, in each turn."""
+def step_seconds(commands, folder):
+    """Each contender's seconds a step, in each turn. A run of genk8s is in the subfolder of its name."""
     folder.mkdir()
     programs = {}
     with contextlib.ExitStack() as stack:
-        for name in (*MODES, *PEERS):
-            programs[name] = Program(command_of(name, procs, folder / name, workload), folder / f"{name}.log")
+        for name, command in commands.items():
+            programs[name] = Program(command, folder / f"{name}.log")
             stack.callback(programs[name].kill)
         pause_at(programs.values(), "Rank 0 of ")
         for step in MARKS:
@@ -71,8 +71,8 @@ def step_seconds(procs, folder, workload):
 
     seconds = {}
     for name, contender in programs.items():
-        if name in MODES:
-            times = {row["step"]: row["time"] for row in Run(str(folder / name)).history()}
+        if (run := Run(str(folder / name))).exists():
+            times = {row["step"]: row["time"] for row in run.history()}
         else:
             lines = re.findall(r"step (\d+)/\d+ at ([\d.]+)", contender.output)
             times = {int(step): float(time) for step, time in lines}
@@ -83,7 +83,8 @@ def step_seconds(procs, folder, workload):
 def measure(folder):
     workload = write_workload(folder)
     for procs, label in [(1, "1 process"), (2, "2 processes")][: torch.cuda.device_count() or 2]:
-        seconds = step_seconds(procs, folder / str(procs), workload)
+        out = folder / str(procs)
+        seconds = step_seconds({name: command_of(name, procs, out / name, workload) for name in (*MODES, *PEERS)}, out)
         for peer in PEERS:
             yield comparison(f"{label}, vs. {peer}", seconds["normal"], seconds[peer])
         yield comparison(f"{label}, exact vs. normal mode", seconds["exact"], seconds["normal"])

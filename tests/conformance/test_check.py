@@ -19,8 +19,15 @@ def findings_of(name):
 def test_each_broken_rule_fails_its_check():
     trains, *others = findings_of("Careless")
     assert [finding["result"] for finding in (trains, *others)] == ["ok"] + ["failed"] * 5
-    starts = ["idle kept", "A resumed run", "`sample` yields no", "norm.running_mean, norm.running_var", "One process"]
+    starts = ["idle kept", "A resumed run", "`sample` yields no", "last differ", "One process"]
     assert [finding["message"][: len(start)] for finding, start in zip(others, starts, strict=True)] == starts
+    assert "The model keeps state that no checkpoint holds, in passes." in others[1]["message"]
+
+
+def test_augmentation_from_a_generator_of_its_own_is_blamed_on_the_data():
+    failed = {finding["check"]: finding["message"] for finding in findings_of("OwnGenerator") if finding["message"]}
+    assert list(failed) == ["a resume is identical", "the size does not matter"]
+    assert all("The data set gives other samples" in message for message in failed.values())
 
 
 def test_an_error_names_the_familys_own_line():

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.health import Health
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.runs import Run
@@ -20,6 +19,7 @@ from tests.support.job import causes
 from tests.support.programs import invoke, wait_for
 from tests.support.toy import SWITCHES_VARIABLE
 from tests.support.training import train, undisturbed_weights, weights_of
+from tests.support.updating import configured_updater
 
 LONG = ("train.steps=400", "schedule.name=constant")
 
@@ -35,7 +35,9 @@ def test_the_verdict_goes_by_the_last_50_updates_alone(earlier, applied):
 @pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
 def test_the_relative_guard_skips_spikes_at_any_scale_and_follows_a_lasting_rise(scale):
     model = torch.nn.Linear(1, 1, bias=False)
-    updater = Updater(model, lambda *_: True, merge(Config, {"optim.spike_ratio": 10, "optim.spike_after": 20}))
+    updater = configured_updater(
+        model, lambda *_: True, merge(Config, {"optim.spike_ratio": 10, "optim.spike_after": 20})
+    )
     skipped = []
     for step, norm in enumerate([1] * 60 + [11, 1, 9, 1000, 1] + [15] * 60):
         model.weight.grad = torch.full((1, 1), scale * norm)
@@ -64,7 +66,7 @@ def test_it_stops_and_the_command_that_it_prints_leads_back(tmp_path, ruin):
     command = shlex.split(re.search("genk8s (fork .*)", summary["reason"])[1])
     assert command[2:4] == ["--step", "20"]
     invoke(*command)
-    assert train(tmp_path / "run-calmer", "train.stop_at=100").training.updater.skipped()["nonfinite"] == 0
+    assert train(tmp_path / "run-calmer", "train.stop_at=100").training.updaters.skipped()["nonfinite"] == 0
 
 
 def test_a_short_run_of_skipped_updates_is_not_finished_however_often_it_is_run(tmp_path, monkeypatch):
@@ -84,7 +86,7 @@ def test_a_diverged_run_that_is_resumed_with_a_remedy_goes_on(tmp_path):
 def test_the_guards_memory_survives_a_resume(tmp_path):
     recipe = ("optim.spike_ratio=1.2", "optim.spike_after=3")
     train(tmp_path, *recipe, "train.stop_at=11")
-    assert train(tmp_path).training.updater.skipped()["spike"] > 0
+    assert train(tmp_path).training.updaters.skipped()["spike"] > 0
     assert weights_of(tmp_path) == undisturbed_weights(*recipe)
 
 

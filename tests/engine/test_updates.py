@@ -11,8 +11,8 @@ from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
 from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
 from genk8s_trainers.engine.previews import with_copies
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.monitoring.phase_clock import Clock
+from tests.support.updating import configured_updater
 
 CPU = World.alone(torch.device("cpu"))
 SUMS = pytest.mark.parametrize("summing", [FloatGradients, ExactGradients])
@@ -40,7 +40,7 @@ def gradient(summing, model, inputs, loss_scale=None):
 def update(updater, model, step, value):
     for parameter in model.parameters():
         parameter.grad = torch.full_like(parameter, value)
-    return updater.apply(step, 0.1)
+    return updater.apply(step, 1.0)
 
 
 @SUMS
@@ -67,8 +67,10 @@ def test_two_bad_slices_do_not_cancel_as_integers(value):
 def test_updates_are_torchs_own_and_a_skipped_one_leaves_no_trace(name, kind):
     model = Squares()
     twin = copy.deepcopy(model)
-    config = settings(optim__name=name, optim__weight_decay=0.1, optim__spike_norm=50, optim__spike_after=1)
-    updater = Updater(model, lambda _, parameter: parameter.ndim > 1, config)
+    config = settings(
+        optim__name=name, optim__lr=0.1, optim__weight_decay=0.1, optim__spike_norm=50, optim__spike_after=1
+    )
+    updater = configured_updater(model, lambda _, parameter: parameter.ndim > 1, config)
     groups = [{"params": [twin.weight], "weight_decay": 0.1}, {"params": [twin.bias], "weight_decay": 0}]
     plain = kind(groups, lr=0.1, **({"momentum": 0.9} if name == "sgd" else {}))
     for step, (value, applies) in enumerate([(99, True), (0.1, True), (torch.nan, False), (99, False), (-2, True)]):
@@ -85,7 +87,7 @@ def test_updates_are_torchs_own_and_a_skipped_one_leaves_no_trace(name, kind):
 
 def test_the_loss_scale_halves_on_overflow_and_doubles_after_2000_finite_updates():
     model = Squares()
-    updater = Updater(model, lambda *_: True, settings(train__precision="fp16"))
+    updater = configured_updater(model, lambda *_: True, settings(train__precision="fp16"))
     update(updater, model, 0, torch.inf)
     for step in range(1, 2001):
         assert updater.loss_scale == 2**15

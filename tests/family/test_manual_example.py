@@ -1,17 +1,31 @@
-"""The example of docs/own-family.md, with the page's own commands."""
+"""The examples of docs/own-family.md, with the page's own commands."""
 
 import re
 import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
+from genk8s_trainers.runs import Run
 from tests.support.programs import ROOT, genk8s, invoke
 
 PAGE = (ROOT / "docs/own-family.md").read_text()
-EXAMPLE, COMMANDS = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "sh"))
+SHORTEST, UNDER_ACCELERATE, EXAMPLE, *_ = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FIRST_COMMAND, COMMANDS, *_ = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+
+
+def test_the_shortest_example_learns_and_so_does_its_twin_under_accelerate(tmp_path, monkeypatch):
+    (tmp_path / "denoiser.py").write_text(SHORTEST)
+    (tmp_path / "twin.py").write_text(f"{UNDER_ACCELERATE}print(model(clean).item())")
+    monkeypatch.chdir(tmp_path)
+    assert "genk8s sample" not in genk8s(*shlex.split(FIRST_COMMAND)[1:], "metrics.port=null").stdout
+    # The best linear denoiser has a loss of 1/13.
+    assert list(Run("runs/denoiser").history())[-1]["loss"] < 0.09
+    assert float(subprocess.check_output([sys.executable, "twin.py"])) < 0.11
 
 
 def test_the_example_passes_the_check_and_learns_the_spiral(tmp_path, monkeypatch):

@@ -109,8 +109,8 @@ def test_a_new_batch_size_keeps_the_epochs_and_the_rate(tmp_path, batch):
     train(tmp_path / "run", f"train.global_batch={batch}", "train.stop_at=23")
     changed = train(tmp_path / "run").training
     assert changed.state.samples == whole.state.samples == 6 * 128
-    assert changed.learning_rate(20) == whole.learning_rate(20)
-    assert changed.learning_rate(20 + 64 // batch) == pytest.approx(whole.learning_rate(24))
+    assert changed.lr_factor(20) == whole.lr_factor(20)
+    assert changed.lr_factor(20 + 64 // batch) == pytest.approx(whole.lr_factor(24))
 
 
 def test_the_command_refuses_other_data_before_it_claims_the_run(tmp_path):

@@ -155,7 +155,7 @@ def test_whole_images_are_held_out_and_small_ones_train(tmp_path):
     data = PreparedData(str(tmp_path / "data"))
     assert (len(data.train), [record["pixels"].shape for record in data.held_out.scan()]) == (13, [(300, 520, 3)])
     training = train_tiny(tmp_path / "run", f"data.path={tmp_path / 'data'}", "train.steps=2", "train.global_batch=13")
-    assert training.updater.skipped()["nonfinite"] == 0
+    assert training.updaters.skipped()["nonfinite"] == 0
     assert command("sample", tmp_path / "run", "--out", tmp_path / "out")["files"] == ["000000.png", "grid.png"]
 
 

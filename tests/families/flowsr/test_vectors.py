@@ -10,7 +10,6 @@ from torch import nn
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.schedules import lr_factor
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families import RecordList
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.config import FlowConfig, FlowSrConfig, RestorationConfig
@@ -25,6 +24,7 @@ from genk8s_trainers.families.flowsr.tiling import tiles
 from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.networks.pixels import as_images
 from tests.support.lpips import write_lpips_files
+from tests.support.updating import configured_updater
 from tests.support.vectors import Vector, shapes_file, shapes_of
 
 SECTIONS = {"img_size": "dataset", "num_classes": "dataset", "use_cond": "fm_model"}
@@ -149,11 +149,11 @@ def test_optimisers(name):
     config = translated(theirs | {"optim.optimizer": name, "network.ema_rate": vector.config["ema_rate"]})
     model = nn.ModuleDict({"a": nn.Linear(3, 4)})
     model.load_state_dict(vector.weights())
-    updater, ema, rows = Updater(model, FlowSrTask(config, {}).decays, config), Ema(model, config.ema), []
+    updater, ema, rows = configured_updater(model, FlowSrTask(config, {}).decays, config), Ema(model, config.ema), []
     for step in range(8):
         for key, parameter in model.named_parameters():
             parameter.grad = vector[f"grad/{key}"][step].clone()
-        updater.apply(step, config.optim.lr * lr_factor(config.schedule, step, 8, config.optim.lr))
+        updater.apply(step, lr_factor(config.schedule, step, 8, config.optim.lr))
         ema.update(step)
         kinds = {"param": model.state_dict(), "ema": ema.tensors}
         rows.append({f"{kind}/{key}": value.clone() for kind, state in kinds.items() for key, value in state.items()})

@@ -10,7 +10,6 @@ from scipy import sparse
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.schedules import lr_factor
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.jump import FAMILY, statistics
 from genk8s_trainers.families.jump.builtin import density, draw
 from genk8s_trainers.families.jump.config import JumpConfig
@@ -23,6 +22,7 @@ from genk8s_trainers.families.jump.schedules import checked_schedule
 from genk8s_trainers.families.jump.task import JumpTask
 from genk8s_trainers.families.jump.unet import Unet
 from tests.families.jump.cases import case, network_settings, replay, schedule_of, variants
+from tests.support.updating import configured_updater
 from tests.support.vectors import shapes_file, shapes_of
 
 PROCESSES = ("jump", "jump_self_cond", "gaussian", "gaussian_self_cond", "bits")
@@ -120,7 +120,7 @@ def test_four_updates_of_the_engine(monkeypatch):
     settings |= {"optim.clip_norm": trainer["grad_norm"], "schedule.warmup_steps": trainer["warmup"]}
     config = merge(JumpConfig, {"schedule": vars(preset.schedule), "ema": vars(preset.ema)}, settings)
     config.ema.decay = trainer["ema_decay"]
-    updater = Updater(model, lambda *arguments: JumpTask.decays(None, *arguments), config)
+    updater = configured_updater(model, lambda *arguments: JumpTask.decays(None, *arguments), config)
     ema, losses = Ema(model, config.ema), []
     replay(monkeypatch, vector["z"], "poisson")
     for step in range(4):
@@ -128,7 +128,7 @@ def test_four_updates_of_the_engine(monkeypatch):
         for part in (2 * step, 2 * step + 1):
             losses.append(model.process.losses(model.network, vector["x0"][part], vector["t"][part]).mean())
             (losses[-1] / 2).backward()
-        updater.apply(step, config.optim.lr * lr_factor(config.schedule, step, 4, config.optim.lr))
+        updater.apply(step, lr_factor(config.schedule, step, 4, config.optim.lr))
         ema.update(step)
     vector.check("loss", torch.stack(losses))
     for name in vector.names("param/"):

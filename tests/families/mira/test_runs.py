@@ -146,7 +146,7 @@ def test_the_originals_recipe_resumes_bit_for_bit_and_stores_nothing_frozen(tmp_
         *("render.size=31", "render.chunk_points=4000", "data.views=1", "train.global_batch=1", "train.steps=4"),
     )
     whole = train_tiny(tmp_path / "whole", *recipe).training
-    assert whole.updater.skipped()["nonfinite"] < 2
+    assert whole.updaters.skipped()["nonfinite"] < 2
     assert any(tensor.dtype == torch.uint8 for tensor in whole.state.groups["optimizer"].values())
     train_tiny(tmp_path / "resumed", *recipe, "train.stop_at=2")
     train_tiny(tmp_path / "resumed", *recipe)

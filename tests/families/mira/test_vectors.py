@@ -14,7 +14,6 @@ from torch import nn
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.engine.schedules import lr_factor
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.mira import FAMILY, cameras
 from genk8s_trainers.families.mira.agreement import agreement
 from genk8s_trainers.families.mira.config import MiraConfig, ModelConfig
@@ -24,6 +23,7 @@ from genk8s_trainers.families.mira.renderer import Renderer, coarse_depths, fine
 from genk8s_trainers.families.mira.surface import surface
 from tests.support.lpips import write_lpips_files
 from tests.support.programs import TEST_FILES
+from tests.support.updating import configured_updater
 from tests.support.vectors import Vector, shapes_file, shapes_of
 
 
@@ -190,14 +190,16 @@ def test_three_clipped_steps_of_8_bit_adam():
     vector = Vector("mira", "optimizer")
     model = nn.ModuleDict({"proj": nn.Linear(5, 4), "norm": nn.LayerNorm(4)})
     model.load_state_dict(vector.weights())
-    updater = Updater(
-        model, lambda name, _: "bias" not in name, FAMILY.resolve("base", None, ["optim.weight_decay=0.5"])
+    updater = configured_updater(
+        model,
+        lambda name, _: "bias" not in name,
+        FAMILY.resolve("base", None, ["optim.weight_decay=0.5", "optim.lr=0.01"]),
     )
     norms = []
     for step in range(3):
         for name, parameter in model.named_parameters():
             parameter.grad = vector[f"grad/{name}"][step].clone()
-        norms.append(updater.apply(step, 0.01))
+        norms.append(updater.apply(step, 1.0))
     vector.check("grad_norm_total", torch.stack(norms))
     for name, parameter in model.named_parameters():
         vector.check(f"after/{name}", parameter)
@@ -206,7 +208,7 @@ def test_three_clipped_steps_of_8_bit_adam():
 def test_the_cosine_advances_with_every_step():
     config = FAMILY.resolve("base")
     Vector("mira", "schedule").check(
-        "lr_by_step", [config.optim.lr * lr_factor(config.schedule, step, 40, config.optim.lr) for step in range(40)]
+        "lr_by_step", [lr_factor(config.schedule, step, 40, config.optim.lr) for step in range(40)]
     )
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from genk8s_trainers.engine.schedules import lr_factor
-from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.families.randar import FAMILY
 from genk8s_trainers.families.randar.datasets import InMemory
 from genk8s_trainers.families.randar.task import RandarTask
@@ -14,6 +13,7 @@ from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from tests.families.randar.models import model_of, random_model
 from tests.support.training import train
+from tests.support.updating import configured_updater
 from tests.support.vectors import Vector
 
 
@@ -51,11 +51,11 @@ def test_six_updates_match_the_original_with_and_without_accumulation(micro_batc
 @pytest.mark.parametrize(("scale", "spikes"), [(0.1, 0), (1e3, 1)])
 def test_the_main_presets_guard_sees_a_spike(scale, spikes):
     model = random_model()
-    updater = Updater(model, lambda *_: True, FAMILY.resolve("main"))
+    updater = configured_updater(model, lambda *_: True, FAMILY.resolve("main"))
     for step, factor in enumerate([1.0, 1.0, scale], 98):
         model.zero_grad()
         (factor * model(torch.randint(20, (4, 16)), torch.randint(3, (4,)))).backward()
-        updater.apply(step, 1e-3)
+        updater.apply(step, 1.0)
     assert updater.skipped()["spike"] == spikes
 
 

@@ -143,7 +143,7 @@ def _check_groups(shapes: dict[str, Shapes], targets: Groups, manifest: Manifest
     # Imported weights begin at step 0 with a new optimiser.
     if "optimizer" in targets and (manifest.step or "optimizer" in shapes):
         check_shapes(shapes.get("optimizer", {}), targets["optimizer"], f"The optimiser's state in the {source}")
-    if "ema" in shapes and "optimizer" in targets:
+    if "ema" in shapes and "engine" in targets:
         check_shapes(shapes["ema"], targets["ema"], f"The average in the {source}")
 
 

@@ -41,6 +41,11 @@ class Shard:
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Shards with the same layout give the same file but for the values, so they can use the same buffer."""
+        return self.name, *((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
+
 
 def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard]:
     """The same plan on every rank, with about as many bytes for each. A tensor is never split."""
@@ -71,7 +76,7 @@ class StagingBuffer:
     """
 
     def __init__(self, shard: Shard) -> None:
-        self.shard = shard
+        self.shard, self.layout = shard, shard.layout
         # The widest types come first, so that every tensor is aligned.
         ordered = sorted(shard.tensors.items(), key=lambda item: -item[1].element_size())
         header, end = {}, 0
@@ -88,13 +93,13 @@ class StagingBuffer:
         self.content[: len(head)] = head
         pieces = file[len(head) :].split([tensor.nbytes for _, tensor in ordered])
         self._pieces = {name: piece for (name, _), piece in zip(ordered, pieces, strict=True)}
-        self._views = [(self._pieces[name].view(tensor.dtype).view(tensor.shape), tensor) for name, tensor in ordered]
+        self._views = {name: self._pieces[name].view(tensor.dtype).view(tensor.shape) for name, tensor in ordered}
         self._copied = torch.cuda.Event(blocking=True) if is_on_gpu else None
 
     def fill(self) -> None:
         """Copy the tensors. On a GPU the copy is only queued, but it runs before any later update."""
-        for view, tensor in self._views:
-            view.copy_(tensor, non_blocking=True)
+        for name, view in self._views.items():
+            view.copy_(self.shard.tensors[name], non_blocking=True)
         if self._copied:
             # An emergency save runs in another thread, whose current device may be a different GPU.
             self._copied.record(torch.cuda.current_stream(self._gpu))

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import tempfile
-import traceback
 from collections.abc import Iterator
 from enum import StrEnum
 from multiprocessing.connection import Connection, wait
@@ -16,6 +15,7 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.family import Family, find_family
 from genk8s_trainers.utils.logging import mask_output
+from genk8s_trainers.utils.tracebacks import located
 
 STEPS = 8
 RANKS = 2
@@ -52,12 +52,12 @@ def check_family(family: Family, config: Config) -> Iterator[CheckResult]:
 
 
 def _shortened(family: Family, config: Config) -> Config:
-    """Settings for a few steps of three micro-batches on one core, in which only a gradient moves a weight."""
+    """Settings for a few steps of three micro-batches on one core."""
     micro_batch = max(1, min(config.train.micro_batch, config.train.global_batch // 3))
     train = {"steps": STEPS, "stop_at": "null", "micro_batch": micro_batch, "global_batch": 3 * micro_batch}
     train |= {"device": "cpu", "exact": "false", "compile": "false"}
     quiet = ["preview.every_steps=0", "preview.count=2", "eval.every_steps=0", "eval.count=0", "eval.held_out_count=4"]
-    plain = ["optim.weight_decay=0", "schedule.name=constant", "data.workers=0"]
+    plain = ["schedule.name=constant", "data.workers=0"]
     untracked = dataclasses.asdict(config) | {"track": dataclasses.asdict(Config().track)}
     return family.restore(untracked, [*(f"train.{key}={value}" for key, value in train.items()), *quiet, *plain])
 
@@ -106,15 +106,6 @@ def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answ
                 answer.send(verdict)
     except Exception as error:
         if not is_peer_failure(error):
-            answer.send((None, str(error) if isinstance(error, Genk8sError) else _located(error)))
+            answer.send((None, str(error) if isinstance(error, Genk8sError) else located(error)))
     # An ordinary exit would wait for the threads of a trial that broke off.
     os._exit(0)
-
-
-def _located(error: Exception) -> str:
-    """The error, and the last line of the family's own code that led to it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = str(Path(__file__).parents[1])
-    own = [f for f in frames if "/families/" in f.filename or not (ours in f.filename or "/lib/python" in f.filename)]
-    frame = (own or frames)[-1]
-    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"

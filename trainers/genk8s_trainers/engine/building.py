@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from genk8s_trainers.engine.ema import AveragedParts
 from genk8s_trainers.engine.frozen import Frozen, check_frozen, classify, drifted
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.task import Task
@@ -21,12 +22,22 @@ log = logging.getLogger(__name__)
 
 def build_model(task: Task[Any], device: torch.device, seed: int) -> nn.Module:
     seed_all(seed, "model")
+    task._averaged_parts = None
     try:
         model = task.build_model()
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in ("allocate memory", "overflow")):
             raise
         raise UserError("The model does not fit this machine's memory. Check the settings of its size.") from None
+    if not isinstance(model, nn.Module):
+        raise UserError(f"build_model returned {type(model).__name__}. Return a torch.nn.Module.")
+    if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
+        raise UserError(f"{some_of(lazy)} have no shape yet. Run one sample through the model in build_model.")
+    for module in model.modules():
+        # Gradients are summed, clipped and guarded as dense tensors.
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
+    task._averaged_parts = AveragedParts({})
     model = model.to(device)
     if task.config.train.channels_last:
         # A convolution's output takes its weight's layout, so the images follow.

@@ -1,5 +1,9 @@
 """A moving average of the trainable weights."""
 
+import copy
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +18,10 @@ class Ema:
         self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad and config.decay}
         self.tensors = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
 
+    @property
+    def by_parameter(self) -> dict[nn.Parameter, Tensor]:
+        return {parameter: self.tensors[name] for name, parameter in self._parameters.items()}
+
     @torch.no_grad()
     def restart(self) -> None:
         for name, parameter in self._parameters.items():
@@ -26,3 +34,20 @@ class Ema:
             decay = min(decay, (1 + number) / (10 + number)) if self._config.warmup else decay
             weights: list[Tensor] = list(self._parameters.values())
             torch._foreach_lerp_(list(self.tensors.values()), weights, 1 - decay)
+
+
+class AveragedParts:
+    """Twins of a model's parts that compute with the averages. A parameter that has no average stands for itself."""
+
+    def __init__(self, averages: Mapping[nn.Parameter, Tensor]) -> None:
+        self._averages = averages
+        self._twins: dict[nn.Module, nn.Module] = {}
+
+    def twin_of(self, part: nn.Module, shared: object) -> nn.Module:
+        """`shared` is not copied even if the part refers to it."""
+        if part not in self._twins:
+            # What is already in the memo is not copied, so the twin takes no memory of its own.
+            memo: dict[int, Any] = {id(value): value for value in (shared, *part.buffers())}
+            memo |= {id(p): nn.Parameter(self._averages.get(p, p).detach(), False) for p in part.parameters()}
+            self._twins[part] = copy.deepcopy(part, memo).eval()
+        return self._twins[part]

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-import traceback
+import sys
 from collections.abc import Callable
 
 from genk8s_trainers.distributed.work_sharing import RankFailedError, agree
@@ -15,6 +15,7 @@ from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.runs.prior_attempts import PriorAttempts
+from genk8s_trainers.utils.tracebacks import own_frames_first
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ class EvalRunner:
                         "To train without them, set preview.every_steps=0 or eval.every_steps=0."
                     ) from None
                 if not isinstance(error, Genk8sError):
-                    traceback.print_exc()
+                    print(own_frames_first(error), end="", file=sys.stderr)
                 message = describe_error(error)
             training.state.reset_buffers()
             agree(self._world, message)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from genk8s_trainers.distributed.work_sharing import OverRanks, Sharing
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.loader import on_device
+from genk8s_trainers.engine.batches import on_device
+from genk8s_trainers.engine.datasets import Dataset, as_dataset
 from genk8s_trainers.engine.previews import evaluating
 from genk8s_trainers.engine.seeding import seed_all, seed_of
-from genk8s_trainers.engine.task import Batch, Dataset, Task
+from genk8s_trainers.engine.task import Task
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.scoring.distances import FEWEST, coverage, frechet_distance
 from genk8s_trainers.scoring.encoder import Encoder, load_encoder
@@ -68,11 +69,14 @@ class Evaluator:
     def _sets(self) -> tuple[Dataset | None, Dataset | None]:
         """The held-out samples and the real images."""
         seed_all(self._seed, "evaluation")
-        held_out = self._task.load_held_out() if self._settings.held_out_count else None
-        real = self._task.load_real_pictures() if self._settings.count else None
+        held_out = self._open(self._task.load_held_out) if self._settings.held_out_count else None
+        real = self._open(self._task.load_real_pictures) if self._settings.count else None
         if real is not None and min(len(real), self._settings.count) < FEWEST:
             raise UserError(f"Scoring needs {FEWEST} real images, not {len(real)}. Add some, or set eval.count=0.")
         return held_out, real
+
+    def _open(self, hook: Callable[[], Any]) -> Dataset | None:
+        return None if (given := hook()) is None else as_dataset(given, self._task.collate, hook.__name__)
 
     def load_inputs(self) -> None:
         """Open the data and fetch the encoder."""
@@ -109,7 +113,9 @@ class Evaluator:
     def _measure(self, dataset: Dataset, count: int) -> dict[str, float]:
         def sums(indices: Indices) -> bytes:
             means = self._task.measure(self._model, on_device(_batch(dataset, indices), self._device))
-            return json.dumps({name: float(mean.detach()) * len(indices) for name, mean in means.items()}).encode()
+            return json.dumps(
+                {name: float(torch.as_tensor(mean).detach()) * len(indices) for name, mean in means.items()}
+            ).encode()
 
         batches = [json.loads(result) for result in self._map("held-out", "held-out", _spread(dataset, count), sums)]
         return {name: sum(batch[name] for batch in batches) / count for name in batches[0]}
@@ -188,7 +194,7 @@ def _spread(dataset: Dataset, count: int) -> Indices:
     return np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
 
 
-def _batch(dataset: Dataset, indices: Indices) -> Batch:
+def _batch(dataset: Dataset, indices: Indices) -> Any:
     return dataset.batch(indices, np.random.default_rng(seed_of("evaluation", int(indices[0]))))
 
 

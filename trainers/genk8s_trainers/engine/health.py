@@ -32,6 +32,10 @@ class Health:
         step = int(self._trouble_from)
         return step if step >= 0 else None
 
+    @property
+    def is_calm(self) -> bool:
+        return int(self._calm) >= _CALM_UPDATES
+
     def exceeds(self, norm: Tensor, ratio: float) -> Tensor:
         return (norm > ratio * self.usual_norm) & (self.usual_norm > 0)
 

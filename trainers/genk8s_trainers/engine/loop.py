@@ -2,25 +2,32 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import threading
 from collections.abc import Iterator
+from typing import Any
+
+import torch
 
 from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
+from genk8s_trainers.engine.batches import over_phases
 from genk8s_trainers.engine.compile_cache import CompiledCode
+from genk8s_trainers.engine.dry_run import dry_run
 from genk8s_trainers.engine.eval_runner import EvalRunner
 from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
 from genk8s_trainers.engine.health import CHECK_EVERY
 from genk8s_trainers.engine.loader import load_steps
 from genk8s_trainers.engine.meter import Meter
+from genk8s_trainers.engine.previews import with_copies
 from genk8s_trainers.engine.recorder import Recorder
 from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.schedules import is_due
-from genk8s_trainers.engine.setup import dry_run, set_up
-from genk8s_trainers.engine.task import Batch
+from genk8s_trainers.engine.setup import set_up
+from genk8s_trainers.engine.updater import Updater
 from genk8s_trainers.family import Family
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.runs import Run
@@ -48,7 +55,7 @@ class Loop:
         self.training = training = set_up(family.load_task(), config, run, world)
         self._state = training.state
         summing = ExactGradients if config.train.exact else FloatGradients
-        self._gradients = summing(training.model, config.train, world, clock)
+        self._gradients = summing(training.model, config.train, world, clock, training.updaters.phases)
         self._compiled = CompiledCode(attempt, world, self._gradients.micro_batches) if config.train.compile else None
         self._meter = Meter(world, clock, self._gradients.waits)
         facts = (training.total_steps, training.data_fingerprint, training.origin, training.build_seed)
@@ -69,11 +76,12 @@ class Loop:
                 )
                 if state.step == first_step + 1:
                     state.follow_changes(self._world)
+                    state.check_can_be_saved()
             if is_superseded:
                 raise self.recorder.superseded or SupersededError("A later attempt has taken over this run.")
             if is_hopeless:
                 raise saver.cannot_save()
-            has_diverged = is_due(state.step, CHECK_EVERY) and training.updater.divergence(state.step)
+            has_diverged = is_due(state.step, CHECK_EVERY) and training.updaters.divergence(state.step)
             is_last = state.step == training.last_step or must_stop or has_diverged
             if is_last or is_due(state.step, config.log.every_steps):
                 self.recorder.window(self._meter.read(), lr)
@@ -87,7 +95,7 @@ class Loop:
         self._clock.enter(Phase.CHECKPOINT)
         saver.make_durable()
         saver.final_prune()
-        if reason := training.updater.divergence(state.step, is_end=state.step >= training.total_steps):
+        if reason := training.updaters.divergence(state.step, is_end=state.step >= training.total_steps):
             return self._diverged(reason)
         if state.step < training.last_step:
             return Ending(Cause.PREEMPTED)
@@ -113,7 +121,7 @@ class Loop:
         failure = Failure(f"The run has diverged: {reason}.\n{advice}", self._world.rank, self._state.step)
         return Ending(Cause.DIVERGED, failure, is_fatal=True)
 
-    def _start(self) -> Iterator[list[Batch]]:
+    def _start(self) -> Iterator[list[Any]]:
         training, gradients, world, first = self.training, self._gradients, self._world, self._state.step
         for change in self._prior.changes if world.rank == 0 else ():
             log.warning("%s, from step %d.", change, first)
@@ -121,11 +129,12 @@ class Loop:
             if world.rank == 0:
                 log.info("The run is at step %d already. To go on, raise train.steps or train.stop_at.", first)
             return iter(())
-        if training.updater.divergence(first):
-            # The user has resumed a run that had diverged, perhaps with a remedy, so it is judged anew.
-            training.updater.health.forget_skips()
-        elif self._prior.learns_otherwise:
-            training.updater.health.suspect(first)
+        for updater in training.updaters:
+            if updater.divergence(first):
+                # The user has resumed a run that had diverged, perhaps with a remedy, so it is judged anew.
+                updater.health.forget_skips()
+            elif self._prior.learns_otherwise:
+                updater.health.suspect(first)
         log.info(
             "Rank %d of %d trains on %s from step %d to %d: %s, %s of each %d.",
             *(world.rank, world.size, world.device, first, training.last_step),
@@ -139,29 +148,44 @@ class Loop:
         )
         batches = next(steps)
         with self._state.dry_running(world):
-            flops_per_sample = dry_run(training, batches[0], world.device) / gradients.micro_batches[0].size
+            # The model may need what `begin_step` gives it. The first step calls that again, so it gets copies here.
+            with with_copies(training.model, {}):
+                training.begin_step(first)
+            flops_per_sample = dry_run(training, gradients, batches[0], world) / gradients.micro_batches[0].size
             self.recorder.flops_per_step = flops_per_sample * sum(part.size for part in gradients.micro_batches)
             if world.size > 1 or self._compiled:
                 # DDP rebuilds its buckets after its first pass, which changes the order of the sums. That pass is made
                 # here, so that a resumed run rounds exactly as an uninterrupted one.
                 with self._compiled.reusing() if self._compiled else contextlib.nullcontext():
-                    gradients.compute(first, batches, training.updater.loss_scale)
+                    for updater in training.updaters:
+                        gradients.compute(first, batches, updater.loss_scale, updater.phase)
             if not self._prior.job_has_stepped:
                 self._eval_runner.try_out()
         world.barrier()
         return itertools.chain([batches], steps)
 
-    def _step(self, steps: Iterator[list[Batch]]) -> float:
-        training, config, step = self.training, self._config, self._state.step
+    def _step(self, steps: Iterator[list[Any]]) -> float:
+        """Train one step, and return the learning rate of the first parameter group."""
+        training, state, step = self.training, self._state, self._state.step
         self._clock.enter(Phase.DATA)
         batches = next(steps)
         self._clock.enter(Phase.COMPUTE)
-        training.task.begin_step(training.model, step)
-        scalars = self._gradients.compute(step, batches, training.updater.loss_scale)
-        lr = training.learning_rate(step)
-        with self._state.advancing(config.train.global_batch):
-            norm = training.updater.apply(step, lr)
-            training.ema.update(step)
-        self._meter.add(scalars, norm)
+        training.begin_step(step)
+        factor, updaters, scalars, norms = training.lr_factor(step), list(training.updaters), {}, []
+        for updater in updaters:
+            scalars[updater.phase] = self._gradients.compute(step, batches, updater.loss_scale, updater.phase)
+            closure = functools.partial(self._compute_again, step, batches, updater)
+            if updater is not updaters[-1]:
+                state.hold(updater)
+                norms.append(updater.apply(step, factor, closure))
+                continue
+            with state.advancing(self._config.train.global_batch):
+                norms.append(updater.apply(step, factor, closure))
+                training.ema.update(step)
+        self._meter.add(over_phases(scalars), functools.reduce(torch.hypot, norms))
         self._clock.finish_step(is_redone=step < self._prior.highest_step)
-        return lr
+        return updaters[0].optimizer.learning_rate(factor)
+
+    def _compute_again(self, step: int, batches: list[Any], updater: Updater) -> float:
+        self._gradients.compute(step, batches, updater.loss_scale, updater.phase)
+        return self._gradients.total_loss()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.gradients import Scalars
+from genk8s_trainers.engine.batches import Scalars
 from genk8s_trainers.engine.wait_timer import WaitTimer
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 

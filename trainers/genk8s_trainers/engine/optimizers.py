@@ -1,12 +1,13 @@
-"""The optimisers, each with its whole state in tensors that a checkpoint can be loaded into at once."""
+"""The optimisers of `optim.name`. Their whole state exists from the start, so a checkpoint is loaded into it."""
 
 import importlib
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from genk8s_trainers.config.schema import OptimConfig
 from genk8s_trainers.utils.extras import needing_extra
@@ -14,7 +15,41 @@ from genk8s_trainers.utils.extras import needing_extra
 ParamGroups = list[dict[str, Any]]
 
 
-def build_optimizer(groups: ParamGroups, optim: OptimConfig) -> Any:
+class ConfiguredOptimizer:
+    def __init__(self, model: nn.Module, decays: Callable[[str, nn.Parameter], bool], optim: OptimConfig) -> None:
+        self._optim = optim
+        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        groups: dict[bool, list[nn.Parameter]] = {}
+        for name, parameter in self.parameters.items():
+            groups.setdefault(bool(decays(name, parameter)), []).append(parameter)
+        self._optimizer = _build(
+            [{"params": group, "weight_decay": optim.weight_decay * does} for does, group in groups.items()], optim
+        )
+
+    def learning_rate(self, factor: float) -> float:
+        return self._optim.lr * factor
+
+    def step(self, factor: float, skip: Tensor, closure: Callable[[], float] | None) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = self.learning_rate(factor)
+        if self._optimizer.defaults.get("fused"):
+            # The fused kernels read this on the device, so the host need not wait for it.
+            self._optimizer.found_inf = skip.float()
+            self._optimizer.step()
+        elif not skip:
+            self._optimizer.step()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state, named after the parameters, so that it does not depend on their grouping."""
+        return {
+            f"{name}.{key}": value
+            for name, parameter in self.parameters.items()
+            for key, value in self._optimizer.state[parameter].items()
+            if isinstance(value, Tensor)
+        }
+
+
+def _build(groups: ParamGroups, optim: OptimConfig) -> Any:
     options: dict[str, Any] = {"lr": 0.0, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
     if optim.name == "adamw8bit":
         return AdamW8bit(groups, options)

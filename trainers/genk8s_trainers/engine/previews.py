@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from genk8s_trainers.engine.loader import on_device
+from genk8s_trainers.engine.batches import on_device
+from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.seeding import seed_all, seed_of
-from genk8s_trainers.engine.task import Dataset, File, Task
+from genk8s_trainers.engine.task import File, Task
 
 
 @contextlib.contextmanager
@@ -48,6 +49,7 @@ def draw_previews(task: Task[Any], model: nn.Module, dataset: Dataset, device: t
     config = task.config
     rng = np.random.default_rng(seed_of(config.sample.seed, "preview"))
     indices = rng.choice(len(dataset), config.preview.count, replace=config.preview.count > len(dataset))
+    seed_all(config.sample.seed, "preview data")
     batch = on_device(dataset.batch(indices, rng), device)
     seed_all(config.sample.seed, "preview")
     with evaluating(model):

@@ -51,7 +51,7 @@ class Recorder:
         self._latest: dict[str, Any] = {}
         self._window: Window | None = None
         self._lr: float | None = None
-        self._skipped = training.updater.skipped()
+        self._skipped = training.updaters.skipped()
         self._evaluation_failures = dict.fromkeys(prior.evaluation_failures, 0)
         self._evaluation_errors: dict[str, str] = {}
         self._closed, self._flush_lock = threading.Event(), threading.Lock()
@@ -61,7 +61,7 @@ class Recorder:
 
     def window(self, window: Window, lr: float) -> None:
         step, last_step = self._training.state.step, self._training.last_step
-        before, self._skipped = self._skipped, self._training.updater.skipped()
+        before, self._skipped = self._skipped, self._training.updaters.skipped()
         self._window, self._lr = window, lr
         self._add_row(window.scalars | {"lr": lr, "grad_norm": window.grad_norm, "step_seconds": window.step_seconds})
         if self._world.rank == 0:

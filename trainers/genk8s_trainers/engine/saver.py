@@ -66,7 +66,8 @@ class Saver:
         # The upload thread needs a process group of its own, because its collectives interleave with those of the loop.
         self._upload_world = world.for_another_thread()
         self._snapshot_writer = dataclasses.replace(writer, kind=SNAPSHOTS)
-        self._plan_files()
+        self._buffers = self._share_of(state.groups, [])
+        self._snapshot_buffers = self._share_of(state.averaged, []) if self._settings.snapshot_every else []
         self._uploader = ThreadPoolExecutor(1, "upload")
         self._upload: Future[None] | None = None
         self._pruning: threading.Thread | None = None
@@ -123,9 +124,11 @@ class Saver:
         begun = time.monotonic()
         self._wait()
         self._state.follow_changes(self._world)
-        if self._planned_for != self._state.frozen:
-            self._plan_files()
-        for buffer in self._buffers + (self._snapshot_buffers if self._is_snapshot_step(self._state.step) else []):
+        self._buffers = filled = self._share_of(self._state.groups, self._buffers)
+        if self._is_snapshot_step(self._state.step):
+            self._snapshot_buffers = self._share_of(self._state.averaged, self._snapshot_buffers)
+            filled = filled + self._snapshot_buffers
+        for buffer in filled:
             buffer.fill()
         position = self._position()
         self._last_begun = time.monotonic()
@@ -197,15 +200,14 @@ class Saver:
     def _position(self) -> Position:
         return dataclasses.replace(self._state.position(), is_first=self.stats.step is None)
 
-    def _plan_files(self) -> None:
-        self._planned_for = dict(self._state.frozen)
-        self._buffers = self._share_of(self._state.groups)
-        self._snapshot_buffers = self._share_of(self._state.averaged) if self._settings.snapshot_every else []
-
-    def _share_of(self, groups: Groups) -> list[StagingBuffer]:
-        return [
-            StagingBuffer(shard) for shard in plan_shards(groups, self._world.size) if shard.rank == self._world.rank
-        ]
+    def _share_of(self, groups: Groups, earlier: list[StagingBuffer]) -> list[StagingBuffer]:
+        """A buffer for each of this rank's files. New ones are made only if the state has changed its shape."""
+        buffers, reusable = [], {buffer.layout: buffer for buffer in earlier}
+        for shard in plan_shards(groups, self._world.size):
+            if shard.rank == self._world.rank:
+                buffers.append(reusable.get(shard.layout) or StagingBuffer(shard))
+                buffers[-1].shard = shard
+        return buffers
 
     def _is_snapshot_step(self, step: int) -> bool:
         return is_due(step, self._settings.snapshot_every)

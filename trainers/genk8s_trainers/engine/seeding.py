@@ -14,10 +14,13 @@ def seed_of(*keys: int | str) -> int:
 
 def seed_all(*keys: int | str) -> None:
     """Seed the global generators of torch, NumPy and Python."""
-    seed = seed_of(*keys)
-    # torch.manual_seed also visits every kind of accelerator, which is too slow for each micro-batch.
-    torch.default_generator.manual_seed(seed)
+    seed_cpu(seed := seed_of(*keys))
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def seed_cpu(seed: int) -> None:
+    # torch.manual_seed also visits every kind of accelerator, which is too slow for each sample.
+    torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)

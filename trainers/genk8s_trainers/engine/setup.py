@@ -1,33 +1,32 @@
 """Building all that the loop works on, afresh or from the run's newest checkpoint."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import safetensors.torch
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from genk8s_trainers.checkpoints.load import from_newest, load_into, read_group
+from genk8s_trainers.checkpoints.load import from_newest, load_into, read_group, read_tensors
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.building import build_model, classify_frozen, rebuild_model
-from genk8s_trainers.engine.ema import Ema
-from genk8s_trainers.engine.flops import FlopCounter
+from genk8s_trainers.engine.datasets import Dataset, as_dataset
+from genk8s_trainers.engine.ema import AveragedParts, Ema
 from genk8s_trainers.engine.frozen import Frozen, check_frozen, enter_training_mode, saved_weights
-from genk8s_trainers.engine.gradients import forward
 from genk8s_trainers.engine.sampler import origin_after, planned_steps, schedule_position
-from genk8s_trainers.engine.schedules import lr_factor
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.state import State
-from genk8s_trainers.engine.task import Batch, Dataset, Task
-from genk8s_trainers.engine.updater import Updater
+from genk8s_trainers.engine.task import Task
+from genk8s_trainers.engine.updater import Updaters
 from genk8s_trainers.engine.warm_start import read_init, start_from
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.manifest import DataOrigin, Manifest
 from genk8s_trainers.runs.resuming import check_length
+from genk8s_trainers.utils.formatting import some_of
 
 
 class Training:
@@ -39,17 +38,29 @@ class Training:
         enter_training_mode(model)
         self.config: Config = task.config
         self.task, self.dataset, self.model, self.origin, self.build_seed = task, dataset, model, origin, build_seed
-        self.updater, self.ema = Updater(model, task.decays, self.config), Ema(model, self.config.ema)
-        self.state = State(model, self.updater, self.ema, task.derived, frozen)
+        self.updaters, self.ema = Updaters(task, model), Ema(model, self.config.ema)
+        task._averaged_parts = AveragedParts(self.ema.by_parameter)
+        self.state = State(model, self.updaters, self.ema, task.derived, frozen)
         self.restored: Manifest | None = None
         self.data_fingerprint = _fingerprint_of(dataset)
         self.total_steps = planned_steps(self.config.train, len(dataset), origin)
         self.last_step = min(self.total_steps, self.config.train.stop_at or self.total_steps)
+        self._frozen = {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
 
-    def learning_rate(self, step: int) -> float:
-        config = self.config
-        position, total = schedule_position(config.train, len(self.dataset), step, self.origin)
-        return config.optim.lr * lr_factor(config.schedule, position, total, config.optim.lr)
+    def begin_step(self, step: int) -> None:
+        seed_all(self.config.train.seed, "begin", step)
+        self.task.begin_step(self.model, step)
+        if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
+            raise UserError(
+                f"{some_of(thawed)} were frozen in build_model, so no optimiser would train them now.\n"
+                "Leave them trainable there, and freeze them in begin_step for as long as they should rest."
+            )
+
+    def lr_factor(self, step: int) -> float:
+        factor = self.task.lr_factor(*schedule_position(self.config.train, len(self.dataset), step, self.origin))
+        if factor is None or not 0 <= factor < math.inf:
+            raise UserError(f"lr_factor gave {factor} at step {step}. Return a finite number from 0.")
+        return float(factor)
 
 
 def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -> Training:
@@ -59,7 +70,7 @@ def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -
 
 def load_dataset(task: Task[Any]) -> Dataset:
     seed_all(task.config.train.seed, "load")
-    dataset = task.load_data()
+    dataset = as_dataset(task.load_data(), task.collate, "load_data")
     if not len(dataset):
         raise UserError("The training set is empty. Check data.path.")
     return dataset
@@ -78,6 +89,16 @@ def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> D
     return origin
 
 
+def restore_optimizers(updaters: Updaters, run: Run, saved: Manifest, world: World) -> None:
+    """Restore the state of a task's own optimisers."""
+    stored = read_tensors(run, saved, world, ["optimizer"])
+    # Torch decides where a single number, such as a count of steps, belongs.
+    tensors = {name: tensor.to(world.device if tensor.ndim else "cpu", copy=True) for _, name, tensor in stored}
+    # Imported weights begin at step 0 with a new optimiser.
+    if tensors or saved.step:
+        updaters.restore(tensors, f"the checkpoint of step {saved.step}")
+
+
 def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, saved: Manifest) -> Training:
     task = task_type(config, read_group(run, saved, world, "derived"))
     dataset = load_dataset(task)
@@ -91,6 +112,9 @@ def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, 
     state = training.state
     targets = state.groups | {"model": {name: state.groups["model"][name] for name in in_checkpoint}}
     del targets["derived"]
+    if training.updaters.are_the_tasks_own:
+        del targets["optimizer"]
+        restore_optimizers(training.updaters, run, saved, world)
     loaded = load_into(targets, run, saved, world)
     state.reset_buffers()
     if "ema" not in loaded:
@@ -129,23 +153,3 @@ def _share(world: World, tensors: Iterable[Tensor]) -> None:
 
 def _fingerprint_of(dataset: Dataset) -> str:
     return getattr(dataset, "fingerprint", None) or f"{len(dataset)} samples"
-
-
-def dry_run(training: Training, batch: Batch, device: torch.device) -> int:
-    """Count the FLOPs of one micro-batch, and refuse a model that would fail later in a less telling way."""
-    model = training.model
-    counter = FlopCounter()
-    try:
-        with counter:
-            forward(model, batch, training.config.train.precision, device)["loss"].backward()
-    except RuntimeError as error:
-        if "does not have a deterministic implementation" not in str(error):
-            raise
-        raise UserError(
-            f"Exact mode needs deterministic kernels, and {str(error).split()[0]} has none. Set train.exact=false."
-        ) from None
-    if unused := [name for name, value in model.named_parameters() if value.requires_grad and value.grad is None]:
-        raise UserError(
-            f"{len(unused)} parameters get no gradient, such as {', '.join(unused[:5])}. Use them, or freeze them."
-        )
-    return counter.flops

@@ -8,29 +8,36 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import Tensor, nn
 
 from genk8s_trainers.checkpoints.save import Position
-from genk8s_trainers.checkpoints.shards import Groups
+from genk8s_trainers.checkpoints.shards import Groups, plan_shards
 from genk8s_trainers.distributed.world import World
+from genk8s_trainers.engine.batches import map_tensors
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.frozen import CHANGING, Frozen, frozen_parameters, quick_sum, saved_weights
-from genk8s_trainers.engine.updater import Updater
+from genk8s_trainers.engine.updater import Updater, Updaters
 
 
 class State:
     def __init__(
-        self, model: nn.Module, updater: Updater, ema: Ema, derived: Mapping[str, Tensor], frozen: Frozen | None = None
+        self,
+        model: nn.Module,
+        updaters: Updaters,
+        ema: Ema,
+        derived: Mapping[str, Tensor],
+        frozen: Frozen | None = None,
     ) -> None:
         self.step = self.samples = 0
         self.frozen = dict(frozen or {})
-        self._model, self._health = model, updater.health
+        self._model, self._updaters, self._ema, self._derived = model, updaters, ema, dict(derived)
         self._lock = threading.Lock()
         self._is_whole = True
-        self.groups: Groups = {
-            "model": saved_weights(model, self.frozen),
-            "optimizer": updater.tensors(),
-            "ema": ema.tensors,
-            "derived": dict(derived),
-            "engine": updater.counters | updater.health.tensors,
+        self._weights = saved_weights(model, self.frozen)
+        # A tied parameter is saved under each of its names.
+        named = model.named_parameters(remove_duplicate=False)
+        self._parameters = {
+            name: parameter for name, parameter in named if parameter.requires_grad and name in self._weights
         }
+        self._held_weights: dict[nn.Parameter, Tensor] = {}
+        self._held_groups: dict[Updater, Groups] = {}
         # A forward pass may change a buffer before its step has finished. Checkpoints therefore read a copy, which is
         # updated only with the weights.
         self._copies: dict[str, Tensor] = {}
@@ -40,21 +47,45 @@ class State:
         self._sums: dict[str, int] = {}
 
     @property
+    def groups(self) -> Groups:
+        """What a checkpoint holds. An optimiser may add or replace tensors, so this is put together each time."""
+        weights = self._weights_with(self._held_weights)
+        groups = {"model": weights, "optimizer": {}, "ema": self._ema.tensors, "derived": self._derived, "engine": {}}
+        for updater in self._updaters:
+            for name, tensors in (self._held_groups.get(updater) or updater.groups()).items():
+                groups[name] |= tensors
+        return groups
+
+    @property
     def averaged(self) -> Groups:
         """What a snapshot holds: the model with the averages in place of its parameters."""
-        return {"model": self.groups["model"] | self.groups["ema"], "derived": self.groups["derived"]}
+        return {"model": self._weights_with(self._held_weights | self._ema.by_parameter), "derived": self._derived}
+
+    def check_can_be_saved(self) -> None:
+        """A task's optimiser creates its state in its first step. If that cannot be stored, the user learns at once."""
+        plan_shards(self.groups, 1)
 
     def position(self) -> Position:
-        return Position(self.step, self.samples, dict(self.frozen), self._health.trouble_from)
+        return Position(self.step, self.samples, dict(self.frozen), self._updaters.trouble_from)
+
+    def hold(self, updater: Updater) -> None:
+        """Copy what a phase before the last is about to change, so that a broken step leaves the one before whole."""
+        with self._lock:
+            self._held_groups[updater] = map_tensors(Tensor.clone, updater.groups())
+            for parameter in updater.optimizer.parameters.values():
+                self._held_weights.setdefault(parameter, parameter.detach().clone())
 
     @contextlib.contextmanager
     def advancing(self, samples: int) -> Iterator[None]:
-        """The only place where the state may change."""
+        """The only place where what a checkpoint holds may change."""
         with self._lock:
             self._is_whole = False
             yield
             for name, copy in self._copies.items():
                 copy.copy_(self._live(name))
+            # A hand-written optimiser may give a parameter new memory, by assigning to its `.data`.
+            self._weights |= {name: parameter.detach() for name, parameter in self._parameters.items()}
+            self._held_weights, self._held_groups = {}, {}
             self.step += 1
             self.samples += samples
             self._is_whole = True
@@ -71,7 +102,8 @@ class State:
     @contextlib.contextmanager
     def dry_running(self, world: World) -> Iterator[None]:
         """Undo what forward passes inside the block do to buffers and frozen parameters."""
-        unchanging = (name for name in frozen_parameters(self._model) if name not in self._copies)
+        frozen = frozen_parameters(self._model)
+        unchanging = (name for name in frozen if name not in self._copies and name not in self._parameters)
         before = {name: self._live(name).to("cpu", copy=True) for name in unchanging}
         self._sums = self._sums_of(before)
         yield
@@ -93,7 +125,10 @@ class State:
     def _keep_copies(self, names: Iterable[str]) -> None:
         copies = {name: self._live(name).clone() for name in names}
         self._copies |= copies
-        self.groups["model"] |= copies
+        self._weights |= copies
+
+    def _weights_with(self, replacements: Mapping[nn.Parameter, Tensor]) -> dict[str, Tensor]:
+        return self._weights | {name: replacements[p] for name, p in self._parameters.items() if p in replacements}
 
     def _changed_frozen(self) -> list[str]:
         return [name for name, total in self._sums_of(self._sums).items() if total != self._sums[name]]

@@ -1,19 +1,27 @@
-"""What a family gives the engine: data, a model that returns its loss, and a sampler.
+"""What a family gives the engine: data, a model that returns its loss, and whatever else it has.
 
-A task never sees a rank, a store or a cluster. Before each call the engine seeds torch's global generators, so a task
-simply uses `torch.rand` and dropout, and gets the same numbers however the run was interrupted or resized.
+A task never sees a rank, a store or a cluster. Before each call the engine seeds the global generators of torch, NumPy
+and Python. So a task simply uses them, and gets the same numbers however the run was interrupted or resized.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.data import Preparer
+from genk8s_trainers.engine import schedules
+from genk8s_trainers.engine.batches import over_phases, run_model, scalars_in
+from genk8s_trainers.engine.datasets import Dataset, MapStyle
+from genk8s_trainers.engine.ema import AveragedParts
+from genk8s_trainers.errors import UserError
 
 if TYPE_CHECKING:
     from genk8s_trainers.interop.upstream import Original
@@ -22,16 +30,10 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=Config)
 
 Batch = dict[str, Tensor]
+"""The usual batch. Tuples, text and nested values work too."""
+Optimizers = Optimizer | Sequence[Optimizer]
 File = tuple[str, bytes | memoryview]
 """A file name, whose extension tells its kind, and the file's content."""
-
-
-class Dataset(Protocol):
-    def __len__(self) -> int: ...
-
-    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
-        """These samples, on the CPU. It may run in a loader process, so augmentation draws only from `rng`."""
-        ...
 
 
 class Companion(NamedTuple):
@@ -45,6 +47,7 @@ class Companion(NamedTuple):
 class Task(ABC, Generic[C]):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Settings by preset name, for a task that is given as `file.py:Name` and so has no `Family`."""
+    _averaged_parts: AveragedParts | None = None
 
     def __init__(self, config: C, derived: Mapping[str, Tensor]) -> None:
         """Must be quick and read no data: sampling builds a task far from the training set."""
@@ -62,29 +65,70 @@ class Task(ABC, Generic[C]):
         return None
 
     @abstractmethod
-    def load_data(self) -> Dataset:
+    def load_data(self) -> Dataset | MapStyle:
         """Open the training set. `genk8s_trainers.inputs.fetch` turns a path or URL from the config into a path."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join the samples of a map-style data set into a batch."""
+        try:
+            batch = default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise UserError(
+                f"Torch cannot join the samples into a batch: {error}.\n"
+                "Return tensors of one shape from the data set, or pad them in the task's collate(samples)."
+            ) from None
+        return tuple(batch) if type(samples[0]) in (tuple, list) else batch
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """A module that is called as `model(**batch)` and returns the mean loss over the batch.
+        """A module that returns the mean loss over a batch.
 
-        It may instead return a dictionary of scalar means that includes `loss`; the others are logged. Every trainable
-        parameter must get a gradient. Persistent buffers are saved, and must not differ between processes. A part whose
-        parameters are all frozen keeps the mode that it gets here. Large frozen weights that are loaded here stay out
-        of checkpoints; to tell them from random ones, this is called twice when a run begins.
+        It gets a dictionary as keywords and a tuple as positional arguments. It may return a dictionary that includes
+        `loss`, as Hugging Face models do; the other scalars in it are logged. A part whose parameters are all frozen
+        keeps the mode that it gets here. Large frozen weights that are loaded here stay out of checkpoints; to tell
+        them from random ones, this is called twice when a run begins.
         """
+
+    def build_optimizer(self, model: nn.Module) -> Optimizers | Mapping[str, Optimizers] | None:
+        """One optimiser, or a list of them that step on the same loss. None takes the one that `optim` describes.
+
+        A dictionary names phases. In each step each phase, in order, gets its own pass, `model(..., phase=NAME)`, and
+        its own update.
+        """
+        return None
+
+    def lr_factor(self, step: float, total_steps: int) -> float:
+        """What multiplies each parameter group's own rate in update `step`, counted from 0."""
+        return schedules.lr_factor(self.config.schedule, step, total_steps, self.config.optim.lr)
+
+    def averaged(self, part: nn.Module) -> nn.Module:
+        """The model or a part of it with the averaged weights, frozen and in eval mode, to use as a teacher.
+
+        It shares the average's memory, so it is always up to date. Call it in `begin_step`, or hand this method to the
+        model and call it in `forward`.
+        """
+        if self._averaged_parts is None:
+            raise UserError("The averaged weights do not exist yet in build_model. Call `averaged` in a later pass.")
+        return self._averaged_parts.twin_of(part, shared=self)
 
     def begin_step(self, model: nn.Module, step: int) -> None:
         """Called before update `step`, counted from 0. For a loss that depends on it, fill a non-persistent buffer."""
 
     def decays(self, name: str, parameter: nn.Parameter) -> bool:
-        """Whether weight decay applies to this parameter."""
+        """Whether `optim.weight_decay` applies to this parameter."""
         return parameter.ndim >= 2
 
-    @abstractmethod
     def sample(self, model: nn.Module, count: int) -> Iterator[File]:
         """Draw `count` samples, as the files that a user wants. `model` is in eval mode and gradients are off."""
+        raise self.no_sampler()
+
+    @classmethod
+    def can_sample(cls) -> bool:
+        return cls.sample is not Task.sample
+
+    @classmethod
+    def no_sampler(cls) -> UserError:
+        return UserError(f"{cls.__name__} has no `sample` method. Write one, or use the model through genk8s.load.")
 
     def usual_count(self) -> int:
         """What `sample` and `submit sample` take without --count."""
@@ -102,24 +146,26 @@ class Task(ABC, Generic[C]):
         """Keep the runs of `genk8s sample --with` for the `sample` that follows. The config has admitted them."""
         raise NotImplementedError
 
-    def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
+    def preview(self, model: nn.Module, batch: Any) -> Iterator[File]:
         """A few files that show how training goes. `batch` is always the same `preview.count` training samples."""
         return self.sample(model, self.config.preview.count)
 
-    def load_held_out(self) -> Dataset | None:
+    def load_held_out(self) -> Dataset | MapStyle | None:
         """Samples that training never sees, in batches that `measure` takes."""
         return None
 
-    def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
+    def measure(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
         """Scalar means over a held-out batch; evaluation averages them over the set."""
-        result = model(**batch)
-        return result if isinstance(result, Mapping) else {"loss": result}
+        # A copy is asked for the phases, because the task may hold on to the optimisers that it has built.
+        built = copy.copy(self).build_optimizer(model)
+        phases = list(built) if isinstance(built, Mapping) else [None]
+        return over_phases({phase: scalars_in(run_model(model, batch, phase)) for phase in phases})
 
     def score(self, model: nn.Module) -> Mapping[str, float]:
         """Scores that are not means over batches, such as a distance between distributions."""
         return {}
 
-    def load_real_pictures(self) -> Dataset | None:
+    def load_real_pictures(self) -> Dataset | MapStyle | None:
         """What `draw_pictures` is compared with. A batch holds `pixels`: uint8 [count, height, width, 3]."""
         return None
 

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import uuid
 from collections.abc import Callable
 from typing import NoReturn
@@ -29,6 +28,7 @@ from genk8s_trainers.runs.claiming import begin_attempt, check_is_idle
 from genk8s_trainers.runs.resuming import check_resumable
 from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.process import stop_signals
+from genk8s_trainers.utils.tracebacks import located, own_frames_first
 
 log = logging.getLogger(__name__)
 
@@ -141,8 +141,8 @@ class Worker:
             is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError | MissingGpuError)
             is_fatal = is_mistake or isinstance(error, CannotSaveError)
             return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake, is_fatal)
-        trace = "".join(traceback.format_exception(error))
-        failure = Failure(f"{type(error).__name__}: {error}", self._rank, step, trace)
+        trace = own_frames_first(error)
+        failure = Failure(located(error), self._rank, step, trace)
         if is_peer_failure(error):
             log.warning("Lost the other ranks: %s", str(error).partition("\n")[0][:_LONGEST_QUOTE])
             return Ending(None, failure)

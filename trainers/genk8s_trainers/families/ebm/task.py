@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genk8s_trainers.engine.task import Batch, Companion, Dataset, File, IndexedTask
+from genk8s_trainers.engine.datasets import Dataset
+from genk8s_trainers.engine.task import Batch, Companion, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm.config import PLANE_FACTORS, EbmConfig
 from genk8s_trainers.families.ebm.convert import original_settings

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from genk8s_trainers.config.lpips import SMALLEST_SIDE
 from genk8s_trainers.data import SourceFile
 from genk8s_trainers.data.images import Pixels
-from genk8s_trainers.engine.loader import on_device
+from genk8s_trainers.engine.batches import on_device
+from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.seeding import seed_of
-from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
 from genk8s_trainers.families.flowsr.convert import original_settings, original_tensors

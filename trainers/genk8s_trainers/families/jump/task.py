@@ -12,7 +12,8 @@ from scipy import sparse
 from torch import Tensor, nn
 
 from genk8s_trainers.config.settings import flatten
-from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
+from genk8s_trainers.engine.datasets import Dataset
+from genk8s_trainers.engine.task import Batch, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump import outputs
 from genk8s_trainers.families.jump.builtin import density

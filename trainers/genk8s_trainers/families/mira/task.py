@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from genk8s_trainers.data import Source, SourceFile
 from genk8s_trainers.data.images import IMAGE_SUFFIXES
-from genk8s_trainers.engine.loader import on_device
-from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
+from genk8s_trainers.engine.batches import on_device
+from genk8s_trainers.engine.datasets import Dataset
+from genk8s_trainers.engine.task import Batch, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.cameras import as_source, cameras_of, looking_at_origin
 from genk8s_trainers.families.mira.config import MiraConfig

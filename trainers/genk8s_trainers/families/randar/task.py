@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from genk8s_trainers.data import PreparedData, open_data
 from genk8s_trainers.data.images.builtin import builtin_images
-from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
+from genk8s_trainers.engine.datasets import Dataset
+from genk8s_trainers.engine.task import Batch, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import RandarConfig
 from genk8s_trainers.families.randar.convert import original_settings

@@ -17,7 +17,8 @@ from genk8s_trainers.data import Record, Source, open_data
 from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.data.images.crops import center_crop, random_crop
-from genk8s_trainers.engine.task import Batch, Dataset, File, IndexedTask
+from genk8s_trainers.engine.datasets import Dataset
+from genk8s_trainers.engine.task import Batch, File, IndexedTask
 from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator

@@ -1,0 +1,128 @@
+"""Map-style data sets, and batches and results of any shape."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from genk8s_trainers.config import Config
+from genk8s_trainers.config.merge import merge
+from genk8s_trainers.engine.batches import on_device, run_model, scalars_in
+from genk8s_trainers.engine.datasets import as_dataset
+from genk8s_trainers.engine.loader import load_steps
+from genk8s_trainers.engine.sampler import micro_batches_of
+from genk8s_trainers.errors import UserError
+from tests.engine.own_families import Augmented, Plain
+
+CPU = torch.device("cpu")
+TASK = Plain(Config(), {})
+
+
+def batches_of(samples, steps, *, rank=0, size=1, collate=TASK.collate, **values):
+    config = merge(Config, {"train.global_batch": 12} | {key.replace("__", "."): v for key, v in values.items()})
+    dataset, parts = as_dataset(samples, collate, "load_data"), micro_batches_of(config.train, rank, size)
+    return [batch for step in load_steps(dataset, config, parts, steps, CPU) for batch in step]
+
+
+def rows_of(*arguments, **options):
+    return torch.cat([batch[0] for batch in batches_of(Augmented(), *arguments, **options)])
+
+
+def test_every_generator_gives_other_numbers_for_each_sample_and_epoch():
+    rows = rows_of(range(4))
+    assert (len(rows), len(rows[:, 0].unique()), len(rows[:, 1:].unique())) == (48, 24, 3 * 48)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 5), st.integers(1, 5), st.integers(1, 12))
+def test_a_samples_draws_do_not_depend_on_a_resume_or_on_how_the_batch_is_cut(step, size, micro_batch):
+    shares = [rows_of(range(step, step + 1), rank=r, size=size, train__micro_batch=micro_batch) for r in range(size)]
+    assert torch.cat(shares).equal(rows_of(range(6))[12 * step : 12 * (step + 1)])
+
+
+def test_loader_processes_give_the_same_batches():
+    here, there = (batches_of(Augmented(), range(2), data__workers=workers) for workers in (0, 2))
+    assert repr(here) == repr(there)
+    assert isinstance(there[0], tuple) and there[0][1][0].startswith("sample ")
+
+
+def test_a_data_set_of_whole_batches_may_use_the_global_generators():
+    class Batched(Augmented):
+        def batch(self, indices, rng):
+            return torch.rand(len(indices))
+
+    first, second, again = (batches_of(Batched(), range(1), rank=rank, size=2)[0] for rank in (0, 1, 0))
+    assert first.equal(again) and not first.equal(second)
+
+
+def test_a_batch_method_like_that_of_hugging_face_is_not_ours():
+    class Table(list):
+        def batch(self, batch_size, drop_last_batch=False):
+            raise AssertionError
+
+    assert batches_of(Table({"a": n} for n in range(12)), range(1))[0]["a"].sum() == 66
+
+
+@pytest.mark.parametrize(
+    ("sample", "collate", "expected"),
+    [
+        ({"a": 1, "b": "x"}, TASK.collate, (0, ["a", "b"])),
+        ((1, "x"), TASK.collate, (2, [])),
+        (("x", "y"), TASK.collate, (2, [])),
+        ((1, 2), default_collate, (2, [])),
+        ((1, 2), list, (1, [])),
+        ("text", TASK.collate, (1, [])),
+        (torch.ones(2), TASK.collate, (1, [])),
+    ],
+)
+def test_dictionaries_are_keywords_and_tuples_are_positional(sample, collate, expected):
+    (batch,) = batches_of([sample] * 12, range(1), collate=collate)
+    assert run_model(lambda *positional, **keywords: (len(positional), list(keywords)), batch) == expected
+
+
+def test_nested_tensors_move_and_keep_their_containers():
+    pair, box = collections.namedtuple("Pair", "a b"), dataclasses.make_dataclass("Box", ["a"], frozen=True)
+    one = torch.ones(1)
+    batch = collections.UserDict(x=[(one, "text")], pair=pair(one, None), box=box(one))
+    moved = on_device(batch, torch.device("meta"))
+    assert moved["x"][0][0].is_meta and moved["pair"].a.is_meta and moved["box"].a.is_meta
+    assert (type(moved), moved["x"][0][1], batch["box"].a.device) == (collections.UserDict, "text", CPU)
+
+
+class Stream(IterableDataset):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield 1
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (Stream(), "only iterable"),
+        (iter([1]), "only iterable"),
+        (DataLoader([1]), "its data set instead"),
+        ({"train": [1]}, "'train' split"),
+        (None, "NoneType, no data set"),
+        ([torch.ones(n) for n in range(12)], r"pad them in the task's collate"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_with_the_fix(given, words):
+    with pytest.raises(UserError, match=words):
+        batches_of(given, range(1))
+
+
+def test_the_loss_is_found_in_the_usual_results_and_only_scalars_are_logged():
+    loss, logits = torch.tensor(2.0), torch.ones(3)
+    output = dataclasses.make_dataclass("Output", ["logits", "loss"])(logits, loss)
+    assert [scalars_in(result) for result in (loss, (loss, logits), output)] == [{"loss": loss}] * 3
+    assert scalars_in({"loss": loss, "logits": logits, "cache": None, "n": 3}) == {"loss": 2, "n": 3}
+    with pytest.raises(UserError, match="`labels`"):
+        scalars_in({"logits": logits})
+    with pytest.raises(UserError, match=r"shape \[3\]"):
+        scalars_in(logits)

@@ -1,0 +1,7 @@
+from genk8s_trainers.engine.optimizers import ConfiguredOptimizer
+from genk8s_trainers.engine.updater import Updater
+
+
+def configured_updater(model, decays, config):
+    """The updater of a task that leaves the optimiser to the settings."""
+    return Updater(ConfiguredOptimizer(model, decays, config.optim), config)
