@@ -85,7 +85,7 @@ def test_a_damaged_shard_is_named(numbers, damage):
 
 @pytest.mark.parametrize("location", ["folder"], indirect=True)
 def test_another_kind_or_a_newer_format_is_refused(numbers):
-    with pytest.raises(UserError, match="holds prepared given, but this family trains on images"):
+    with pytest.raises(UserError, match="holds prepared given, but this family trains on pictures"):
         open_data(Config(data=DataConfig(path=numbers)), PicturePreparer())
     manifest = Path(numbers, "genk8s-data.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))

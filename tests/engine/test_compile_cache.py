@@ -72,7 +72,7 @@ def start(tmp_path, monkeypatch):
 
     def start(job, node):
         monkeypatch.setenv("GENK8S_CACHE", str(tmp_path / node))
-        attempt = begin_attempt(run, "toy", config, job, 1, time.time())
+        attempt = begin_attempt(run, "toy", config, job, 1, time.time(), code={})
         code = CompiledCode(attempt, World.alone(torch.device("cpu")), micro_batches_of(config.train, 0, 1))
         return code, code._folder / "kernel.so"
 

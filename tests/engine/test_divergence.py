@@ -92,7 +92,7 @@ def test_a_job_that_diverges_ends_on_every_node_with_no_retry_and_is_scraped_fir
     job = new_job(tmp_path / "run", "metrics.port=0", nodes="2")
     watched, other = job.add_nodes(2)
     job.wait_until_training(2)
-    assert watched.metrics()["genk8s_diverged"][0].value == 0
+    assert wait_for(lambda: watched.metrics().get("genk8s_diverged"), "the first heartbeat")[0].value == 0
     job.switch("nan-always").touch()
     job.switch("slow").unlink()
     assert other.exit_code() == 2

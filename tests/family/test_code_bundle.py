@@ -98,8 +98,10 @@ def test_a_pod_finds_the_family_and_its_packages(bucket, tmp_path):
     project = write_files(tmp_path / "project", files | {"shared/__init__.py": b"NAME = 'mine'"})
     url = upload_code(pack_code(project), f"{bucket}/runs/a")
     shutil.rmtree(project)
-    script = "import sys; from genk8s_trainers import code, family; code.use_code(sys.argv[1])\n"
-    script += "print(family.find_family('./models/f.py:F').name)"
+    script = (
+        "import sys; from genk8s_trainers.family import code_bundle, find_family; code_bundle.use_code(sys.argv[1])\n"
+    )
+    script += "print(find_family('./models/f.py:F').name)"
     assert subprocess.check_output([sys.executable, "-c", script, url], text=True, cwd=tmp_path) == "mine\n"
 
     open_store(bucket).write(url.removeprefix(f"{bucket}/"), pack_code(tmp_path).archive)

@@ -23,6 +23,10 @@ def test_uploads_go_through_errors_resets_lost_answers_and_expired_credentials(n
     faults = {"503": refusal(503, "SlowDown"), "reset": RESET, "lost": RESET, "expired": refusal(400, "ExpiredToken")}
 
     def flaky(exchange):
+        # The second rank writes the model, and that is its first request to the store.
+        if exchange.writes_checkpoint and "model-" in exchange.path and "first" not in fired:
+            fired.add("first")
+            return faults["expired"]
         if not exchange.writes_checkpoint or rng.random() < 0.6:
             return None
         fired.add(kind := rng.choice(list(faults)))

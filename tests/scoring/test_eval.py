@@ -127,4 +127,4 @@ def test_too_little_to_score_is_refused(painted, tmp_path):
         scored(painted, f"data.path={write_images(tmp_path / 'three', 3)}")
     train(tmp_path / "toy", "train.steps=1", family=TOY)
     with pytest.raises(UserError, match="nothing to score"):
-        scored(tmp_path / "toy")
+        scored(tmp_path / "toy", "eval.held_out_count=0")

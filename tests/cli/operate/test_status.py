@@ -32,7 +32,7 @@ def status(workload, pods, progress=None):
     ("workload", "pods", "progress", "state", "words"),
     [
         (job(), [pod(0), pod(1)], TRAINING, "running", None),
-        (job(), [pod(0), pod(1)], None, "starting", "meeting"),
+        (job(), [pod(0), pod(1)], None, "starting", "connecting"),
         (job(3), [pod(0), pod(1), pod(2, "Pending", CREATING)], TRAINING, "running", "Starting 1 of 3 pods"),
         # The run's record says that it trains for a minute after its pods have died.
         (job(), [pod(0), exited(137, reason="OOMKilled")], TRAINING, "waiting", "ran out of memory. Each pod's"),

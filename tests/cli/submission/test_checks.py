@@ -93,7 +93,7 @@ def test_a_live_run_is_refused_until_its_attempt_ends(platform):
     attempt = begin_attempt(Run(f"{platform.bucket}/runs/r"), "randar", config, "elsewhere", 1, 0.0)
     with pytest.raises(UserError, match="Something is training"):
         warnings_of(platform, preset="tiny")
-    attempt.end(Cause.STOPPED, None)
+    attempt.end(Cause.PREEMPTED, None)
     assert warnings_of(platform, preset="tiny") == []
 
 

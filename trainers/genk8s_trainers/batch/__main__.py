@@ -86,9 +86,14 @@ def _is_done(work: "Prepare | Sample | Score") -> bool:
     )
 
 
+def _leave(*_: object) -> None:
+    """Leaving by an exception gives the claimed part back at once. A second signal must not break that off."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(LEFT)
+
+
 def main() -> int:
-    # Leaving by an exception gives the claimed part back at once.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(LEFT))
+    signal.signal(signal.SIGTERM, _leave)
     log_to_stdout()
     try:
         from genk8s_trainers.batch.processes import count_processes, helped_by

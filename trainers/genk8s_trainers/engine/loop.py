@@ -41,6 +41,8 @@ class Loop:
 
     def __init__(self, family: Family, config: Config, run: Run, attempt: Attempt, world: World, clock: Clock) -> None:
         self._config, self._run, self._world, self._clock = config, run, world, clock
+        # The attempt has been claimed in this store, even if this rank has not used it yet.
+        run.store.has_answered = True
         self._prior = prior = PriorAttempts(
             **world.from_rank_0(lambda: dataclasses.asdict(prior_attempts_of(run, attempt.number)))
         )

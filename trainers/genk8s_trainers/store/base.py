@@ -30,6 +30,8 @@ class DamagedError(Genk8sError):
 
 class Store(ABC):
     url: str
+    has_answered = False
+    """Whether the credentials are known to have worked. If so, a refusal may be passing, and is retried."""
 
     @abstractmethod
     def read(self, key: str) -> bytes:

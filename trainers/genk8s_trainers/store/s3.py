@@ -51,7 +51,6 @@ class S3Store(Store):
         self._retry_seconds = retry_seconds
         self._lock = threading.Lock()
         self._cached_client: S3Client | None = None
-        self._has_answered = False
 
     def read(self, key: str) -> bytes:
         return self._retry("read", key, lambda s3: s3.get_object(**self._address(key))["Body"].read())
@@ -210,14 +209,14 @@ class S3Store(Store):
                 time.sleep(pause * (0.5 + random.SystemRandom().random() / 2))
                 pause = min(2 * pause, 5.0)
             else:
-                self._has_answered = True
+                self.has_answered = True
                 return answer
 
     def _may_pass(self, error: Exception) -> bool:
         code = _code(error)
         if code in _EXPIRED | _REFUSED or isinstance(error, _NO_CREDENTIALS):
             # Credentials that never worked are a mistake; ones that stop working may be renewed.
-            return self._has_answered
+            return self.has_answered
         if isinstance(error, boto_errors.ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             return code in _TRANSIENT or status == 429 or (status >= 500 and status != 501)
@@ -226,7 +225,7 @@ class S3Store(Store):
     def _explain(self, error: Exception, action: str, key: str) -> Exception:
         code, failed = _code(error), f"Cannot {action} {self.url}/{key}"
         if action == "read" and code in ("NoSuchKey", "404"):
-            self._has_answered = True
+            self.has_answered = True
             return MissingKeyError(f"{self.url}/{key} does not exist.")
         if code in ("NoSuchBucket", "InvalidBucketName") or isinstance(error, boto_errors.ParamValidationError):
             return StoreAccessError(f"There is no bucket {self._bucket!r}. Create it, or check AWS_ENDPOINT_URL.")
