@@ -18,6 +18,10 @@ MAX_MERGED_KEYS = 100_000
 _NO_BREAK_SPACE = re.compile(r"^ *(?:[\w.]+:|-)?\xa0", re.MULTILINE)
 
 
+class Unquoted(str):
+    """Text that was written without quotes. Where a setting allows several types, it may be a number or null."""
+
+
 class _TextLoader(yaml.BaseLoader):
     depth = merged_keys = 0
 
@@ -38,7 +42,8 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_scalar(self, node: Any) -> str:
         # PyYAML leaves the two escaped halves of a character such as an emoji apart.
-        return _checked(node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass"))
+        text = _checked(node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass"))
+        return text if node.style else Unquoted(text)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """With merge keys applied: a mapping's own keys win over merged ones, and earlier merges over later ones."""
@@ -47,7 +52,7 @@ class _TextLoader(yaml.BaseLoader):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"it repeats the key {key.value!r}", problem_mark=key.start_mark)
             seen.add(key.value)
-        merges = own.pop("<<", [])
+        merges = own.pop("<<") if any(key.value == "<<" and not key.style for key, _ in node.value) else []
         for merged in merges if isinstance(merges, list) else [merges]:
             if not isinstance(merged, dict):
                 raise yaml.MarkedYAMLError(problem="`<<` needs a mapping, such as *name", problem_mark=node.start_mark)
@@ -79,7 +84,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def _parse_json(text: str, source: str) -> Any:
     try:
-        return _as_text(json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats))
+        return _as_text(json.loads(text, parse_int=Unquoted, parse_float=Unquoted, object_pairs_hook=_without_repeats))
     except json.JSONDecodeError as error:
         if comma := re.search(r",\s*[]}]$", text[: error.pos + 1]):
             raise _invalid(source, "JSON", "a comma follows the last item", _line_at(text, comma.start())) from None
@@ -124,7 +129,7 @@ def _as_text(value: Any, depth: int = 0) -> Any:
         return {key: _as_text(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [_as_text(item, depth + 1) for item in value]
-    return _checked(value) if isinstance(value, str) else json.dumps(value)
+    return _checked(value) if isinstance(value, str) else Unquoted(json.dumps(value))
 
 
 def _checked(text: str) -> str:

@@ -28,7 +28,7 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
     translated = task_type.import_settings(original)
     original.check_all_read()
     base = dataclasses.asdict(family.resolve(preset or MAIN_PRESET))
-    layers = weights.settings if weights else {}, translated, parse_overrides(overrides)
+    layers = flatten(weights.settings, family.schema) if weights else {}, translated, parse_overrides(overrides)
     config = merge(family.schema, base, *layers)
     original.check_required({key for layer in layers for key in layer})
     if weights is None:
@@ -49,7 +49,7 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
 def exported(trained: Trained) -> bytes:
     """A safetensors file. Its metadata have the settings that give the weights their meaning, for `import`."""
     config = trained.task.config
-    values = flatten(dataclasses.asdict(config))
+    values = flatten(dataclasses.asdict(config), type(config))
     fixed = {key: values[key] for key, leaf in settings_of(type(config)).items() if leaf.rules.fixed}
     frozen = classify_frozen(trained.task, trained.model, trained.manifest.build_seed, trained.manifest.frozen)
     weights = trained.task.export(Weights(saved_weights(trained.model, frozen), fixed))

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.schema import PER_INVOCATION
-from genk8s_trainers.config.settings import flatten, settings_of
+from genk8s_trainers.config.settings import flatten, nest, settings_of
+from genk8s_trainers.config.values import as_json
 from genk8s_trainers.runs.attempts import AttemptRecord
 from genk8s_trainers.runs.causes import COMPLETE, FAULTS, SEEDED
 from genk8s_trainers.runs.manifest import Manifest
@@ -27,6 +28,8 @@ class Change:
     key: str
     old: Any
     new: Any
+    is_entry: bool = False
+    """Whether only one side has the key."""
 
     @property
     def affects_training(self) -> bool:
@@ -43,18 +46,39 @@ def listed(changes: Iterable[Change]) -> str:
 
 def changes_between(old: Mapping[str, Any], new: Config | Mapping[str, Any]) -> list[Change]:
     """A key that `old` lacks was added by later code, so it had its default."""
-    defaults = dataclasses.asdict(type(new)() if isinstance(new, Config) else Config())
-    before, after = (
-        flatten(defaults) | flatten(old),
-        flatten(dataclasses.asdict(new) if isinstance(new, Config) else new),
-    )
+    if not isinstance(new, Config):
+        defaults = dataclasses.asdict(Config())
+        before = nest(flatten(defaults) | flatten(old))
+        changes = _differences(as_json(before), as_json(nest(new)), defaults)
+        return [change for change in changes if change.key not in PER_INVOCATION]
+    schema = type(new)
+    before = as_json(flatten(dataclasses.asdict(schema()), schema) | flatten(old, schema))
+    after = as_json(flatten(dataclasses.asdict(new), schema))
     keys = (key for key in after if key in before and key not in PER_INVOCATION)
     return [Change(key, before[key], after[key]) for key in keys if before[key] != after[key]]
 
 
+def _differences(
+    old: Mapping[str, Any], new: Mapping[str, Any], common: Mapping[str, Any] | None, prefix: str = ""
+) -> Iterator[Change]:
+    """Compare two stored configs without their class. `common` is this section in the config of all families.
+
+    In such a section a key comes or goes only with the code. Any other mapping may be a dictionary.
+    """
+    for name in {**new, **old}:
+        before, after = old.get(name), new.get(name)
+        if name not in old or name not in new:
+            if common is None:
+                yield Change(prefix + name, before, after, is_entry=True)
+        elif isinstance(before, Mapping) and isinstance(after, Mapping):
+            yield from _differences(before, after, (common or {}).get(name), f"{prefix}{name}.")
+        elif before != after:
+            yield Change(prefix + name, before, after)
+
+
 def changed_fixed_keys(stored: Mapping[str, Any], config: Config, also: Sequence[str] = ()) -> list[Change]:
     """The settings that give the weights their meaning and differ from the stored ones."""
-    known, rules = flatten(stored), settings_of(type(config))
+    known, rules = flatten(stored, type(config)), settings_of(type(config))
     changes = (change for change in changes_between(stored, config) if change.key in known)
     return [change for change in changes if rules[change.key].rules.fixed or change.key in also]
 
@@ -115,8 +139,14 @@ def change_log(trained: Sequence[Stage]) -> list[dict[str, Any]]:
     for before, after in itertools.pairwise(trained):
         changes = changes_between(before.settings, after.settings) if before.settings != after.settings else []
         old, new = before.code or {}, after.code or {}
+        if "genk8s_trainers" in changed_code(old, new):
+            # A release adds keys to the sections of its families, which must not pass for entries of a dictionary.
+            changes = [change for change in changes if not change.is_entry]
         changes += [Change(f"code of {name}", old.get(name), new.get(name)) for name in changed_code(old, new)]
-        entries += [{"step": after.step, "attempt": after.attempt, **vars(change)} for change in changes]
+        entries += [
+            {"step": after.step, "attempt": after.attempt, "key": change.key, "old": change.old, "new": change.new}
+            for change in changes
+        ]
     return entries
 
 
