@@ -1,5 +1,6 @@
-"""Commands that exchange configs and weights with a family's original project."""
+"""Commands that exchange configs and weights with other projects."""
 
+import dataclasses
 import shlex
 import textwrap
 from pathlib import Path
@@ -25,11 +26,15 @@ from genk8s.commands.options import (
 from genk8s.replacing import check_export_may_go, locate
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
+from genk8s_trainers.inference.export_ledger import ExportLedger
 from genk8s_trainers.interop.upstream import Original, split_flags
 from genk8s_trainers.runs import Run
-from genk8s_trainers.store import is_remote
+from genk8s_trainers.store import is_remote, open_store
+from genk8s_trainers.utils.formatting import counted, some_of
 
 app = typer.Typer()
+
+_OTHER_FORMATS = (".bin", ".ckpt", ".gguf", ".h5", ".npz", ".onnx", ".pkl", ".pt", ".pth", ".safetensor", ".zip")
 
 
 @app.command("import")
@@ -72,7 +77,7 @@ def import_(
 @app.command()
 def export(
     location: RunLocation,
-    out: Annotated[str, typer.Option(help="The safetensors file: a path or s3:// URL.")],
+    out: Annotated[str, typer.Option(help="A .safetensors file, or else a folder: a path or s3:// URL.")],
     overrides: Overrides = None,
     step: Step = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
@@ -81,17 +86,43 @@ def export(
     namespace: Namespace = None,
     context: KubeContext = None,
 ) -> None:
-    """Write a run's weights as safetensors, under the original project's names."""
+    """Write a run's weights as a folder for `from_pretrained`, or as one file under the original project's names."""
     run = open_run(location, namespace, context)
     family_of(run, family_file)
+    overrides = ["train.device=cpu", *(overrides or ())]
     if not out.lower().endswith(".safetensors") or (is_remote(out) and out.count("/") < 3):
-        raise UserError(f"--out must name a .safetensors file, such as {out.rstrip('/') or '.'}/model.safetensors.")
+        _export_folder(run, step, overrides, out, force, as_json)
+        return
     store, name = locate(out)
     check_export_may_go(store, name, force)
     needs_training_extra()
     from genk8s_trainers.inference.import_export import exported
     from genk8s_trainers.inference.load import load_trained
 
-    trained = load_trained(run, step, ["train.device=cpu", *(overrides or ())])
+    trained = load_trained(run, step, overrides)
     store.write(name, exported(trained))
     print_result(as_json, {"step": trained.step, "out": out}, f"Wrote the weights of step {trained.step} to {out}")
+
+
+def _export_folder(run: Run, step: int | None, overrides: list[str], out: str, force: bool, as_json: bool) -> None:
+    store = open_store(out)
+    if out.lower().endswith(_OTHER_FORMATS) or (not is_remote(out) and Path(store.url).is_file()):
+        raise UserError(f"--out must name a .safetensors file or a folder, and {out} is another kind of file.")
+    ledger = ExportLedger(store)
+    ledger.check_may_replace(force)
+    needs_training_extra()
+    from genk8s_trainers.inference.folder_export import OTHER_TENSORS, export_folder
+    from genk8s_trainers.inference.load import load_trained
+
+    trained = load_trained(run, step, overrides, with_built=True)
+    result = export_folder(trained, ledger)
+    parts = (name if folder == "." else f"{folder}/" for name, folder in result.parts.items())
+    lines = [f"Wrote {', '.join(parts)} of step {trained.step} to {out}"]
+    if names := result.other_tensors:
+        lines.append(
+            f"{OTHER_TENSORS} holds {counted(len(names), 'more trained tensor')}, which `from_pretrained` does not "
+            f"load: {some_of(names)}"
+        )
+    if result.removed_secrets:
+        lines.append(f"Left these keys out of the configs, as they hold secrets: {some_of(result.removed_secrets)}")
+    print_result(as_json, {"step": trained.step, "out": out} | dataclasses.asdict(result), "\n".join(lines))

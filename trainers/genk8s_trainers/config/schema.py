@@ -141,6 +141,7 @@ class SampleConfig:
     seed: int = setting(0, "Decides what `sample` and the previews draw.", minimum=0)
     batch: int = setting(64, "Samples drawn at once.", minimum=1, maximum=2**24)
     ema: bool = setting(True, "Use the averaged weights if the run has them.")
+    input: str | None = setting(None, "What `sample` starts from, in a family that reads it: a path or an s3:// URL.")
 
 
 @dataclass

@@ -18,6 +18,7 @@ from genk8s_trainers.engine.frozen import Frozen, saved_weights
 from genk8s_trainers.engine.task import Companion, Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import Family, find_stored_family
+from genk8s_trainers.inference.sample_input import check_takes_input
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import Cause
@@ -40,6 +41,8 @@ class Trained:
     changed_code: dict[str, str | None]
     """The family's files that differ from those that trained it, with their present digests."""
     companion_steps: list[int] = dataclasses.field(default_factory=list)
+    built: dict[str, Tensor] | None = None
+    """If asked for, the saved tensors that no optimiser trains, as `build_model` gave them."""
 
     @property
     def step(self) -> int:
@@ -47,27 +50,46 @@ class Trained:
 
 
 def load_trained(
-    run: Run, step: int | None = None, overrides: Sequence[str] = (), world: World | None = None
+    run: Run,
+    step: int | None = None,
+    overrides: Sequence[str] = (),
+    world: World | None = None,
+    *,
+    family: Family | None = None,
+    task_type: type[Task[Any]] | None = None,
+    with_built: bool = False,
 ) -> Trained:
-    """The model of the newest whole checkpoint or of `step`, in eval mode, with averaged weights if `sample.ema`."""
-    family = find_stored_family(run.family)
+    """The model of the newest whole checkpoint or of `step`, in eval mode, with averaged weights if `sample.ema`.
+
+    A `task_type` stands in for the family's. It may have no file, so its code is not compared with the run's.
+    """
+    family = family or find_stored_family(run.family)
 
     def load(manifest: Manifest) -> Trained:
         config = family.restore(manifest.config, [*ON_THIS_MACHINE, *overrides])
         if manifest.kind == SNAPSHOTS and config.ema.decay and not config.sample.ema:
             raise UserError(f"Step {manifest.step} is a snapshot, with only averaged weights. Set sample.ema=true.")
+        if config.sample.input not in (None, manifest.config["sample"].get("input")):
+            check_takes_input(family)
         if world is None:
             configure_torch(config.train)
         place = world or World.alone(pick_device(config.train.device))
-        task = family.load_task()(config, read_group(run, manifest, place, "derived"))
+        task = (task_type or family.load_task())(config, read_group(run, manifest, place, "derived"))
         model = rebuild_model(task, place.device, manifest, run.url).eval()
         weights = saved_weights(model, manifest.frozen)
+        built = _untrained_copies(model, weights) if with_built else None
         load_into({"model": weights}, run, manifest, place)
         if config.sample.ema:
             load_into({"ema": weights}, run, manifest, place)
-        return Trained(task, model, manifest, place, _changed_code(run, family, manifest))
+        changed = {} if task_type else _changed_code(run, family, manifest)
+        return Trained(task, model, manifest, place, changed, built=built)
 
     return from_step(run, step, world or World.alone(pick_device("cpu")), load)
+
+
+def _untrained_copies(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    trainable = {name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    return {name: tensor.clone() for name, tensor in weights.items() if name not in trainable}
 
 
 def _changed_code(run: Run, family: Family, manifest: Manifest) -> dict[str, str | None]:

@@ -79,12 +79,12 @@ class Weights:
         if self.frozen:
             about["frozen"] = dict(self.frozen)
         if self.derived:
-            about["derived"] = base64.b64encode(safetensors.torch.save(_untied(self.derived))).decode()
+            about["derived"] = base64.b64encode(safetensors.torch.save(untied(self.derived))).decode()
         note = json.dumps(about)
-        return safetensors.torch.save(_untied(self.content), {"format": "pt", _NOTE: note})
+        return safetensors.torch.save(untied(self.content), {"format": "pt", _NOTE: note})
 
 
-def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Safetensors refuses tensors that share memory. Only those are copied."""
     found, seen = {}, set()
     for name, tensor in tensors.items():

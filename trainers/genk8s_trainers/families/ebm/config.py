@@ -116,6 +116,8 @@ class EbmConfig(Config):
 
     def check(self) -> None:
         super().check()
+        if self.sample.input is not None:
+            raise UserError("ebm takes no input, as it draws from noise alone. Leave out --input and sample.input.")
         model, diffusion = self.model, self.diffusion
         if diffusion.noise_schedule == "linear" and diffusion.steps <= 20:
             raise UserError(

@@ -92,6 +92,8 @@ class JumpConfig(Config):
 
     def check(self) -> None:
         super().check()
+        if self.sample.input is not None:
+            raise UserError("jump takes no input, as it draws from noise alone. Leave out --input and sample.input.")
         diffusion, transform = self.diffusion, self.model.transform
         for section in (self.data, self.model, diffusion):
             section.check()
