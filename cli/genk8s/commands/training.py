@@ -49,7 +49,7 @@ def config(
     if as_json:
         print_json(values)
     elif explain:
-        for key, value in flatten(values).items():
+        for key, value in flatten(values, type(resolved)).items():
             rules = settings_of(type(resolved))[key].rules
             choices = f" One of {', '.join(rules.choices)}." if rules.choices else ""
             print(f"# {rules.doc}{choices}\n{key}: {json.dumps(value, ensure_ascii=False)}")

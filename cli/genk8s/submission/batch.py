@@ -7,8 +7,10 @@ from genk8s.submission import flag_parsing, settings
 from genk8s.submission.flags import Flags
 from genk8s.submission.job_spec import JobSpec
 from genk8s_trainers.config.merge import parse_overrides
+from genk8s_trainers.config.values import NULLS
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, find_stored_family
+from genk8s_trainers.inference.sample_input import check_takes_input
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import StoreError, is_remote
 
@@ -56,9 +58,11 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
 
     run = flag_parsing.location(find(words[0])).rstrip("/")
     overrides = [*words[1:], *([f"sample.input={model.input}"] if model.input else ())]
-    parse_overrides(overrides)
+    given = parse_overrides(overrides)
     spec = flags.to_spec(model.family or _family_of(run), overrides, task)
-    find_family(spec.local_family)
+    family = find_family(spec.local_family)
+    if given.get("sample.input") not in NULLS:
+        check_takes_input(family)
     out = spec.out or (f"{run}/samples/{spec.name}" if task == "sample" else run)
     others = [flag_parsing.location(find(other)).rstrip("/") for other in model.companions or ()]
     return dataclasses.replace(spec, source=run, companions=others, step=model.step, count=model.count, out=out)

@@ -3,15 +3,14 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from genk8s.submission.job_spec import METRICS_PORT, JobSpec
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.files import read_config_file
-from genk8s_trainers.config.merge import parse_overrides
-from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.config.merge import as_overrides, parse_overrides
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
 from genk8s_trainers.runs import Run
@@ -40,12 +39,12 @@ def with_checked_settings(spec: JobSpec, config_file: Path | None) -> JobSpec:
             raise
         config = resolve(spec, own, config_file)
 
-    values = flatten(dataclasses.asdict(config))
-    in_file = flatten(read_config_file(config_file)) if config_file else {}
-    given = {key: _as_override(values[key]) for key in in_file if key in values} | parse_overrides(spec.overrides)
+    in_file = as_overrides(config, read_config_file(config_file)) if config_file else {}
+    typed = parse_overrides(spec.overrides)
+    given = {key: text for key, text in in_file.items() if key not in typed} | typed
     if "metrics.port" in given or config.metrics.port != METRICS_PORT:
         # Both the scheduler and the chart take the container's metrics port from this override.
-        given["metrics.port"] = _as_override(config.metrics.port)
+        given["metrics.port"] = json.dumps(config.metrics.port)
     return dataclasses.replace(spec, overrides=[f"{key}={value}" for key, value in given.items()])
 
 
@@ -54,7 +53,3 @@ def _stored_settings(spec: JobSpec) -> dict[str, Any] | None:
         with contextlib.suppress(Genk8sError):
             return latest_settings(Run(spec.out, retry_seconds=0), spec.family)
     return None
-
-
-def _as_override(value: str | float | Sequence[Any] | None) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,8 +1,10 @@
 """Setting torch up for this machine and this run."""
 
+import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
 
 import torch
 
@@ -21,6 +23,23 @@ def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if train.exact != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(train.exact)
+
+
+@contextlib.contextmanager
+def configured_for_now(train: TrainConfig, device: torch.device) -> Iterator[None]:
+    """The threads and the precision of `configure_torch`, in a process that is not ours and gets its own back."""
+    with contextlib.ExitStack() as stack:
+        if (threads := _threads(1)) != torch.get_num_threads():
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if device.type == "cuda":
+            # Reading these fails once the process has chosen through `fp32_precision`, and that choice then holds.
+            with contextlib.suppress(RuntimeError):
+                matmul, cudnn = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+                stack.callback(torch.set_float32_matmul_precision, matmul)
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", cudnn)
+                torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+        yield
 
 
 def _keep_freed_memory() -> None:

@@ -107,7 +107,8 @@ class Family:
 
 def restore_config(schema: type[Config], stored: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
     """Merge `layers` over stored settings, without those that the family's code has dropped since."""
-    return merge(schema, {key: value for key, value in flatten(stored).items() if key in settings_of(schema)}, *layers)
+    known = {key: value for key, value in flatten(stored, schema).items() if key in settings_of(schema)}
+    return merge(schema, known, *layers)
 
 
 def _registered() -> dict[str, EntryPoint]:
@@ -142,6 +143,11 @@ def find_stored_family(name: str) -> Family:
         f"The run's family {name[:80]!r} is not installed, and a run never chooses code to execute. "
         "Point to its code with --family path/to/file.py:Name."
     )
+
+
+def family_of_class(task: object) -> Family:
+    """The family of a `Task` subclass that the caller holds. No other process can find it."""
+    return _as_family(task, getattr(task, "__name__", type(task).__name__))
 
 
 def _load_file(reference: str) -> Family:

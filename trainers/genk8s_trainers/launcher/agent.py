@@ -15,6 +15,7 @@ import time
 import uuid
 
 from genk8s_trainers import __version__
+from genk8s_trainers.config.values import as_json
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family.run_spec import RunSpec
 from genk8s_trainers.launcher.display import Display
@@ -231,7 +232,7 @@ class _Agent:
     async def _work(self, group: Round, start: Start, listener: socket.socket | None) -> None:
         size, nodes = counted(group.world_size, "process", "processes"), counted(len(group.members), "node")
         log.info("Attempt %d of %s: %s on %s.", start.attempt, self._context.run.url, size, nodes)
-        if start.config != dataclasses.asdict(self._spec.config):
+        if as_json(start.config) != as_json(dataclasses.asdict(self._spec.config)):
             log.warning("This node was given other settings than the oldest one, and trains with that one's.")
             # This node may become the oldest later, and the job's settings must not change then.
             self._spec.config = self._spec.family.restore(start.config)

@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from genk8s_trainers.config.values import as_json
 from genk8s_trainers.store import DamagedError
 from genk8s_trainers.store.records import check_format, from_fields
 
@@ -81,7 +82,7 @@ class Manifest:
         return sum(file.bytes for file in self.files)
 
     def to_json(self) -> dict[str, Any]:
-        body = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        body = {"format_version": FORMAT_VERSION, **as_json(dataclasses.asdict(self))}
         return body | {"checksum": _checksum_of(body)}
 
     @classmethod

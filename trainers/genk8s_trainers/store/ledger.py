@@ -43,7 +43,7 @@ def parse_ledger(content: bytes, where: str) -> dict[str, Digest]:
             return files
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
         pass
-    raise UserError(f"{where} is damaged. Remove it; the samples that it listed then count as your own files.")
+    raise UserError(f"{where} is damaged. Remove it; the files that it listed then count as your own.")
 
 
 def _is_below(key: str) -> bool:
@@ -60,12 +60,20 @@ def _encoded(files: Mapping[str, Digest]) -> bytes:
 
 
 class Ledger:
+    ledger_key, records_prefix = LEDGER, RECORDS
+    noun, verb = "sample", "drawn"
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._finished: dict[str, Digest] = {}
         self._announced: dict[str, set[Digest]] = {}
         self._records: set[str] = set()
         self._load()
+
+    @property
+    def listed(self) -> set[str]:
+        """The keys of the files that genk8s has written here, or began to."""
+        return {*self._finished, *self._announced}
 
     def write(self, files: Iterable[tuple[str, bytes | memoryview]]) -> list[str]:
         """Store files of the new draw, and return their keys. A file that is not an unchanged sample is refused."""
@@ -90,12 +98,13 @@ class Ledger:
             # Another process of this draw may have written them since we read the records.
             self._load()
         for key in filter(self._is_foreign, suspects):
-            fault = "has changed since it was drawn" if self._digests(key) else "exists, and is not an earlier sample"
+            changed, foreign = f"has changed since it was {self.verb}", f"exists, and is not an earlier {self.noun}"
+            fault = changed if self._digests(key) else foreign
             raise UserError(f"{self.store.url}/{key} {fault}. Move it away, or choose another --out.")
 
     def check_not_input(self, below: str) -> None:
         """Raise `UserError` if the input, which is this file or folder of the store, consists of earlier samples."""
-        listed, prefix = {*self._finished, *self._announced}, f"{below}/" if below else ""
+        listed, prefix = self.listed, f"{below}/" if below else ""
         kinds = tuple({key.rpartition(".")[2] for key in listed if key.startswith(prefix)})
         alike = [key for key in self.store.sizes(prefix) if key.endswith(kinds)] if kinds else [below]
         visible = {key for key in alike if not key.startswith(".")}
@@ -108,25 +117,25 @@ class Ledger:
     def finish(self, keys: Collection[str]) -> None:
         """Make these files the folder's draw, and remove what is left of earlier ones. It can be repeated."""
         self._load()
-        left_over = {*self._finished, *self._announced} - set(keys)
+        left_over = self.listed - set(keys)
         self.store.delete(_those(lambda key: self._stored(key) in self._digests(key), sorted(left_over)))
-        self.store.write(LEDGER, _encoded({key: self._written(key) for key in keys}))
-        self.store.delete(RECORDS + name for name in sorted(self._records))
+        self.store.write(self.ledger_key, _encoded({key: self._written(key) for key in keys}))
+        self.store.delete(self.records_prefix + name for name in sorted(self._records))
 
     def _write_group(self, files: Mapping[str, bytes | memoryview]) -> None:
         self.check_free(files)
         digests, name = {key: _digest(content) for key, content in files.items()}, f"{uuid.uuid4().hex}.json"
-        self.store.write(RECORDS + name, _encoded(digests))
+        self.store.write(self.records_prefix + name, _encoded(digests))
         self._note(name, digests)
         for key, content in files.items():
             self.store.write(key, content)
 
     def _load(self) -> None:
         # The records come first: one that is gone by now has been folded into the ledger.
-        new = list(filter(RECORD_NAME.fullmatch, set(self.store.children(RECORDS)) - self._records))
-        for name, files in zip(new, read_all(self._read, [RECORDS + name for name in new]), strict=True):
+        new = list(filter(RECORD_NAME.fullmatch, set(self.store.children(self.records_prefix)) - self._records))
+        for name, files in zip(new, read_all(self._read, [self.records_prefix + name for name in new]), strict=True):
             self._note(name, files)
-        self._finished = self._read(LEDGER)
+        self._finished = self._read(self.ledger_key)
 
     def _read(self, key: str) -> dict[str, Digest]:
         try:
