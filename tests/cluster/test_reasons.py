@@ -2,6 +2,7 @@
 
 import pytest
 
+from genk8s_trainers.runs import Run
 from tests.cluster.api import owner_of
 from tests.support.programs import assert_refused
 
@@ -61,11 +62,22 @@ def test_the_bare_command_waits_for_its_gpus(researcher, needs_kind):
 
 
 @counts_gpus
-def test_too_few_gpus(researcher, needs_kind, eight_gpus):
+def test_too_few_gpus(researcher, needs_kind, eight_gpus, tmp_path):
     needs_kind("pytorchjob")
-    told = researcher.why(submit_the_main_job(researcher, "--cpu", "50m", "--memory", "1Gi"), "Waiting for 24 GPUs")
+    # The one pod that is scheduled would find no device and leave, so it is made to wait as if it had them.
+    (tmp_path / "wait.yaml").write_text("spec: {containers: [{command: [sh, -c, 'trap exit TERM; sleep 600 & wait']}]}")
+    name = submit_the_main_job(researcher, "--cpu", "50m", "--memory", "1Gi", "--pod-patch", tmp_path / "wait.yaml")
+    told = researcher.why(name, "Waiting for 24 GPUs")
     assert "3 of 4 pods found no node with 8 free" in told
     assert "state:       waiting" in told
+
+
+@counts_gpus
+def test_a_pod_without_its_gpus_does_not_train_and_its_node_is_named(bare_researcher, eight_gpus):
+    arguments = ["--name", "blind", "--preset", "tiny", "--kind", "job", "--nodes", "1", "--gpus", "1", "--cpu", "50m"]
+    bare_researcher.genk8s("submit", "randar", *arguments, "--memory", "1Gi")
+    assert "Node node" in bare_researcher.why("blind", "should have 1 GPU, and torch finds 0")
+    assert not Run(f"{bare_researcher.bucket}/runs/blind").attempts()
 
 
 def test_a_bad_image(bare_researcher):
@@ -115,7 +127,8 @@ def test_out_of_memory_in_a_step(bare_researcher):
 def test_a_mistake_that_only_the_pod_can_see(researcher, needs_kind):
     needs_kind("pytorchjob")
     arguments = ["--name", "locked", "--preset", "tiny", "--nodes", "2", "--gpus", "0", "--cpu", "50m", "--follow"]
-    result = researcher.genk8s("submit", "randar", *arguments, "--env", "AWS_ACCESS_KEY_ID=unknown-key", check=False)
+    researcher.create("secrets", "wrong", stringData={"AWS_ACCESS_KEY_ID": "unknown-key"})
+    result = researcher.genk8s("submit", "randar", *arguments, "--secret", "wrong", check=False)
     assert result.returncode == 2
     assert "The job locked failed" in result.stderr
     assert "refused the credentials" in result.stderr.splitlines()[-1]

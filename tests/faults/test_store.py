@@ -38,7 +38,7 @@ def test_uploads_go_through_errors_resets_lost_answers_and_expired_credentials(n
     job = new_job(out, "checkpoint.keep_every=30")
     job.add_node(procs=2)
     summary = job.finish()
-    assert fired == set(faults)
+    assert fired == {"first", *faults}
     assert (causes(summary), summary["checkpoint_failures"]) == (["finished"], 0)
     assert [checkpoint["step"] for checkpoint in summary["checkpoints"]] == list(range(30, 301, 30))
 
