@@ -1,4 +1,7 @@
-"""Write images/requirements/ from pyproject.toml and requirements.lock. Run it in the project's environment."""
+"""Write images/requirements/, and the client's record of it, from pyproject.toml and requirements.lock.
+
+Run it in the project's environment.
+"""
 
 import json
 import re
@@ -10,9 +13,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from genk8s.submission.image_contents import modules_among
+
 ROOT = Path(__file__).parents[1]
 FOLDER = ROOT / "images/requirements"
 BAKE_FILE = ROOT / "images/docker-bake.hcl"
+CONTENTS_FILE = ROOT / "cli/genk8s/submission/image_contents.json"
 HEADER = "# Written by `make image-requirements`.\n"
 
 
@@ -52,10 +58,31 @@ def requirement_files() -> dict[str, str]:
     return {f"{layer}.txt": HEADER + "".join(f"{pins[n]}\n" for n in sorted(names)) for layer, names in layers.items()}
 
 
+def contents(layers: dict[str, str]) -> str:
+    """What the client needs to resolve `--requirements` beside an image, and to check imports against it."""
+    pins = {Path(file).stem: [line.split("==") for line in text.splitlines()[1:]] for file, text in layers.items()}
+    packages = {}
+    for name, version in (pin for layer in pins.values() for pin in layer):
+        installed = metadata.distribution(name)
+        optional = sorted(str(Requirement(text)) for text in installed.requires or () if re.search("extra *==", text))
+        modules = modules_among(file.as_posix() for file in installed.files or ())
+        packages[canonicalize_name(name)] = {"version": version, "modules": modules, "optional": optional}
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    record = {
+        "layers": {layer: [canonicalize_name(name) for name, _ in listed] for layer, listed in pins.items()},
+        "optional": [f'{text}; extra == "{extra}"' for extra, texts in extras.items() for text in texts],
+    }
+    # One line for each package keeps the file short, and its changes readable.
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(packages[name])}" for name in sorted(packages))
+    return f'{json.dumps(record)[:-1]},\n"packages": {{\n{lines}\n}}}}\n'
+
+
 def generated_files() -> dict[Path, str]:
-    """The requirements, and the bake file with the same families."""
-    files = {FOLDER / name: text for name, text in requirement_files().items()}
+    """The requirements, the client's record of them, and the bake file with the same families."""
+    layers = requirement_files()
+    files = {FOLDER / name: text for name, text in layers.items()}
     families = json.dumps(sorted({path.stem for path in files} - {"torch", "common"}))
+    files[CONTENTS_FILE] = contents(layers)
     return files | {BAKE_FILE: re.sub(r"family = \[.*?\]", f"family = {families}", BAKE_FILE.read_text())}
 
 

@@ -101,16 +101,22 @@ def _package_sources(package: str) -> Iterator[tuple[str, ModuleSource]]:
 def _imports_of(module: str, source: ModuleSource) -> Iterator[str]:
     """Every module that the source may import, also inside a function, with the packages above it."""
     package = module if Path(source.path).stem == "__init__" else module.rpartition(".")[0]
-    names = []
-    with contextlib.suppress(SyntaxError, ValueError, ImportError):
+    with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(source.content)):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                names += [f"{base}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-                names += [str(argument.value) for argument in node.args[:1] if isinstance(argument, ast.Constant)]
+            yield from imported_by(node, package)
+
+
+def imported_by(node: ast.AST, package: str) -> Iterator[str]:
+    """The modules that one statement or call in `package` may import, with the packages above them."""
+    names = []
+    if isinstance(node, ast.Import):
+        names = [alias.name for alias in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        with contextlib.suppress(ImportError):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{base}.{alias.name}" for alias in node.names]
+    elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+        names = [str(argument.value) for argument in node.args[:1] if isinstance(argument, ast.Constant)]
     for name in names:
         parts = name.split(".")
         yield from (".".join(parts[:end]) for end in range(1, len(parts) + 1))
