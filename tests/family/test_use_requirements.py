@@ -55,13 +55,14 @@ def test_a_later_pod_and_its_children_get_the_locked_versions(index, tmp_path):
     assert subprocess.check_output(["tool"], text=True) == "1.0 3.0\n"
 
 
-def test_the_files_hashes_are_checked_in_the_pod(index, tmp_path):
+def test_the_files_hashes_are_checked_in_the_pod(index, tmp_path, caplog):
     url = index.add("tool", requires=["torch"])
     (tmp_path / "requirements.txt").write_text(f"tool==1.0 \\\n --hash=sha256:{index.digest(url)}")
     lock = resolve_requirements(tmp_path / "requirements.txt", None, "base")
     index.add("tool", files={"tool.py": "changed = True"})
     with pytest.raises(UserError, match="HASHES"):
         use_requirements(upload_lock(lock, str(tmp_path / "run"), is_latest=True))
+    assert "Trying again" in caplog.text
 
 
 def test_an_outage_is_retried_and_is_not_the_users_mistake(index, tmp_path):

@@ -14,7 +14,7 @@ from genk8s_trainers.secrets import mask
 _OUTAGE = re.compile(
     r"(?:Could not fetch URL \S+: (?!40[0-7]|41\d)|HTTP error (?=5|408|429)|due to an OSError: )(.*)"
     r"|(?:ReadTimeoutError|ProtocolError|IncompleteRead|ConnectionError|incomplete-download)\b(?!.*Retry).*$"
-    r"|Wheel .* is invalid|DO NOT MATCH THE HASHES(?! FROM THE REQUIREMENTS FILE)",
+    r"|Wheel .* is invalid",
     re.MULTILINE,
 )
 _DENIAL = re.compile(r"\b40[13] (?:Client )?Error")
@@ -41,8 +41,8 @@ def run_pip(program: Sequence[str], arguments: Sequence[str], environment: Mappi
         (log := Path(scratch, "log")).touch()
         quiet = ["--no-input", "--disable-pip-version-check", "--no-color", "--progress-bar=off", f"--log={log}"]
         ended = subprocess.run(
-            [sys.executable, "-P", *program, "install", *quiet, "--use-pep517", *arguments],
-            env={**(environment or os.environ), "PIP_QUIET": "0", "PIP_VERBOSE": "0"},
+            [sys.executable, "-P", *program, "install", *quiet, *arguments],
+            env={**(environment or os.environ), "PIP_QUIET": "0", "PIP_VERBOSE": "0", "PIP_USE_PEP517": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

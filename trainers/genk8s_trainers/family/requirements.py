@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 PYTHON_VARIABLE = "GENK8S_IMAGE_PYTHON"
 """Tells the client the image's Python, such as 3.11, where that is not the default base's."""
 PAUSES_SECONDS = (5.0, 15.0, 45.0)
+_WRONG_HASH = "DO NOT MATCH THE HASHES"
 
 # Python reads no .pth file in a folder of PYTHONPATH, but it imports the first sitecustomize that it finds there.
 _SITECUSTOMIZE = """\
@@ -87,20 +88,23 @@ def _install_with_retries(lock: Lock, listing: Path, target: Path) -> None:
         try:
             run_pip(["-m", "pip"], arguments, environment)
             return
-        except IndexOutageError as error:
+        except (IndexOutageError, PipError) as error:
+            # A download that broke off shows as a wrong hash, so that is believed only on the last try.
+            if isinstance(error, PipError) and not (pause is not None and _WRONG_HASH in error.output):
+                log.error("%s", error.output.rstrip())
+                raise UserError(f"The pod cannot install --requirements: {error}.\n{_fix_for(error, lock)}") from None
             if pause is None:
                 raise
-            log.warning("%s Trying again in %g s.", error, pause)
+            log.warning("Trying again in %g s, after: %s", pause, error)
             time.sleep(pause)
-        except PipError as error:
-            log.error("%s", error.output.rstrip())
-            raise UserError(f"The pod cannot install --requirements: {error}.\n{_fix_for(error, lock)}") from None
 
 
 def _fix_for(error: PipError, lock: Lock) -> str:
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     if error.is_denied:
         return "The index wants a password. Pass --secret with a Secret that sets PIP_INDEX_URL."
+    if _WRONG_HASH in error.output:
+        return "The file has changed since it was resolved. Name a fixed release or commit, and submit again."
     if python != lock.python:
         return f"They were resolved for Python {lock.python}. Submit again with {PYTHON_VARIABLE}={python} set."
     return "Give pods an index that has it, with --env PIP_INDEX_URL=URL; or change its version, or build an image."
