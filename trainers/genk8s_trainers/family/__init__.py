@@ -18,6 +18,7 @@ from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.family import from_file
 from genk8s_trainers.family.pinning import PinnedCode
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.utils.extras import missing_extra
 
 if TYPE_CHECKING:
@@ -120,6 +121,11 @@ def family_names() -> list[str]:
 
 def find_family(name: str) -> Family:
     """The family that the user typed: an installed one's name, or `path/to/file.py:Name`, which is executed."""
+    if is_script(name):
+        raise UserError(
+            f"{name} does not say which class to take, and this command needs a Task. Write it as {name}:Name.\n"
+            "Only `genk8s run` and `genk8s submit` take a script."
+        )
     if from_file.is_reference(name):
         return _load_file(name)
     registered = _registered()
@@ -132,6 +138,11 @@ def find_family(name: str) -> Family:
 
 def find_stored_family(name: str) -> Family:
     """The family that a stored run names. It is installed, or in a file that this user has pointed to before."""
+    if is_script(name):
+        raise UserError(
+            f"This is a run of the script {name[:80]}, and this command needs a Task (docs/own-family.md).\n"
+            "Get the script's files with `genk8s output RUN --to DIR`."
+        )
     if _NAME.fullmatch(name):
         if name in _from_files or name in _registered():
             return find_family(name)

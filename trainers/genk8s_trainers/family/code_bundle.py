@@ -14,7 +14,9 @@ from pathspec import GitIgnoreSpec
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import from_file
+from genk8s_trainers.family.script import find_script
 from genk8s_trainers.inputs import fetch
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.secrets import has_private_key, line_of_secret
 from genk8s_trainers.store import open_store
 from genk8s_trainers.utils.cache_dir import cache_folder
@@ -59,7 +61,7 @@ class Code:
 def pack_code(folder: Path) -> Code:
     """The files that git would not ignore, less credentials, as a zip that depends on names and contents alone."""
     if not folder.is_dir():
-        raise UserError(f"--code {folder} is not a folder. Give the folder that holds the family's file.")
+        raise UserError(f"--code {folder} is not a folder. Give the folder that holds the family's file or the script.")
     root, archive = folder.resolve(), io.BytesIO()
     left_out: list[str] = []
     try:
@@ -78,14 +80,14 @@ def pack_code(folder: Path) -> Code:
 
 
 def reference_in(code: Code, folder: Path, reference: str) -> str:
-    """`path/to/file.py:Name`, as the pods find it."""
-    path, name = from_file.split_reference(reference)
+    """`path/to/file.py:Name` or a script, as the pods find it."""
+    path, name = (find_script(reference).path, "") if is_script(reference) else from_file.split_reference(reference)
     if not path.is_relative_to(folder.resolve()):
         raise UserError(f"{path} is not inside --code {folder}. Give a folder that holds it.")
     relative = path.relative_to(folder.resolve()).as_posix()
     if relative not in code.names:
         raise UserError(f"{relative} would not be uploaded, as a .gitignore lists it or its folder. Take it off there.")
-    return f"./{relative}:{name}"
+    return f"./{relative}:{name}" if name else f"./{relative}"
 
 
 def upload_code(code: Code, run: str) -> str:

@@ -12,10 +12,12 @@ from typing import NoReturn
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, Family, find_family
+from genk8s_trainers.family.script import find_script, refuse_family_options
 from genk8s_trainers.inputs import check_inputs, default_data_path
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import check_is_idle
 from genk8s_trainers.runs.resuming import check_resumable
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.runs.settings import changes_between, latest_settings
 from genk8s_trainers.store import CLIENT_RETRY_SECONDS, is_remote, open_store
 from genk8s_trainers.utils.formatting import some_of
@@ -36,6 +38,10 @@ class RunSpec:
     """Whether the user gave `--out`, and so means this very run."""
     kept: list[str] = dataclasses.field(default_factory=list)
     """The run's own settings that this command would not have given a new run, as `key=value`."""
+
+    @property
+    def is_script(self) -> bool:
+        return is_script(self.family.name)
 
     def open_run(self) -> Run:
         return Run(self.out, self.config.checkpoint.retry_seconds)
@@ -58,7 +64,14 @@ def resolve_run_spec(
     bucket: str | None = None,
     retry_seconds: float = CLIENT_RETRY_SECONDS,
     default_preset: str = LOCAL_PRESET,
+    args: Sequence[str] = (),
 ) -> RunSpec:
+    """`args` followed `--`. They are a script's own arguments, or more overrides of a family."""
+    if is_script(family_name):
+        script = find_script(family_name)
+        refuse_family_options(preset, config_file)
+        return RunSpec(script, script.configure(overrides, args), out or f"runs/{script.path.stem}", bool(out))
+    overrides = [*overrides, *args]
     family, preset = find_family(family_name), preset or default_preset
     location = out or f"runs/{family.name}-{preset}"
     own = latest_settings(Run(location, retry_seconds), family.name)
@@ -69,6 +82,12 @@ def resolve_run_spec(
             kept = [f"{change.key}={change.new}" for change in changes_between(fresh, config)]
     complete_paths(config, bucket)
     return RunSpec(family, config, location, bool(out), kept)
+
+
+def split_args(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words before the first `--`, and those after it."""
+    end = words.index("--") if "--" in words else len(words)
+    return list(words[:end]), list(words[end + 1 :])
 
 
 def complete_paths(config: Config, bucket: str | None = None) -> None:
@@ -88,7 +107,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def add_run_options(self) -> None:
-        self.add_argument("family", help="A model family, or path/to/file.py:Name.")
+        self.add_argument("family", help="A model family, path/to/file.py:Name, or a script.")
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Settings to override.")
         self.add_argument("--preset", help=DEFAULT_PRESET_HELP)
         self.add_argument("--config", type=Path, help="A YAML or JSON file of settings.")

@@ -1,6 +1,7 @@
 """The entrypoint of a pod: one node of an elastic job.
 
-It exits 0 only when the last step is durable, 2 on a failure that no restart can mend, and 128 or above otherwise.
+It exits 0 only when the last step or a script's output is durable, 2 on a failure that no restart can mend, and 128 or
+above otherwise. A script's own arguments follow `--`.
 """
 
 import argparse
@@ -13,9 +14,10 @@ import traceback
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET
 from genk8s_trainers.family.code_bundle import use_code
-from genk8s_trainers.family.run_spec import Parser, resolve_run_spec
+from genk8s_trainers.family.run_spec import Parser, resolve_run_spec, split_args
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.launcher.agent import AgentOptions, launch
+from genk8s_trainers.launcher.debugger import handle_breakpoints
 from genk8s_trainers.launcher.rendezvous.protocol import DEFAULT_PORT
 from genk8s_trainers.launcher.startup_failures import start_with_retries
 from genk8s_trainers.runs.run import Outcome
@@ -65,7 +67,7 @@ def _options(arguments: argparse.Namespace) -> AgentOptions:
     return options
 
 
-def _run(arguments: argparse.Namespace) -> Outcome | None:
+def _run(arguments: argparse.Namespace, args: list[str]) -> Outcome | None:
     options = _options(arguments)
 
     def start() -> Outcome | None:
@@ -80,6 +82,7 @@ def _run(arguments: argparse.Namespace) -> Outcome | None:
             arguments.bucket,
             RETRY_SECONDS,
             arguments.default_preset,
+            args,
         )
         spec.config.train.use_gpus(arguments.gpus)
         return launch(spec, options)
@@ -95,8 +98,10 @@ def main() -> int:
     # As a container's first process, it would ignore a signal that has no handler yet.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(LEFT))
     log_to_stdout()
+    handle_breakpoints(None)
     try:
-        outcome = _run(_parser().parse_intermixed_args())
+        own, args = split_args(sys.argv[1:])
+        outcome = _run(_parser().parse_intermixed_args(own), args)
     except Genk8sError as error:
         return fail(str(error), FAILED if isinstance(error, UserError) else TRY_AGAIN)
     except Exception:

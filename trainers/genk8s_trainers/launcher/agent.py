@@ -18,14 +18,17 @@ from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family.run_spec import RunSpec
 from genk8s_trainers.launcher.display import Display
+from genk8s_trainers.launcher.group import AgentContext
 from genk8s_trainers.launcher.rendezvous.client import RendezvousClient
 from genk8s_trainers.launcher.rendezvous.protocol import LONGEST_SILENCE_SECONDS, Member, NodeState, Round, Start
 from genk8s_trainers.launcher.rendezvous.server import RendezvousServer
-from genk8s_trainers.launcher.worker_group import AgentContext, WorkerGroup
+from genk8s_trainers.launcher.script.folder import OutputFolder, output_folder
+from genk8s_trainers.launcher.script.group import ScriptGroup
+from genk8s_trainers.launcher.worker_group import WorkerGroup
 from genk8s_trainers.launcher.worker_main import Probe
 from genk8s_trainers.launcher.worker_process import run_probe
 from genk8s_trainers.monitoring.exporter import Exporter
-from genk8s_trainers.runs.attempts import Attempt
+from genk8s_trainers.runs.attempts import Attempt, Ending
 from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt, check_same_code
 from genk8s_trainers.runs.run import Outcome
@@ -57,6 +60,8 @@ class AgentOptions:
     name: str | None = None
     grace_seconds: float | None = None
     always_name_ranks: bool = False
+    is_attended: bool = False
+    """Whether a person waits for it, who can use a debugger and mend an error sooner than a retry would."""
 
 
 def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
@@ -75,10 +80,13 @@ class _Agent:
         node_state = NodeState(self._job, member, options.min_nodes, options.max_nodes, silence)
         changed = asyncio.Event()
         self._rendezvous = RendezvousClient(node_state, changed)
-        exporter, display = Exporter(spec, options.name), Display(options.always_name_ranks)
+        exporter, display = Exporter(spec, options.name), Display(options.always_name_ranks, not spec.is_script)
         self._context = AgentContext(
             spec, spec.family.pin_code(), spec.open_run(), self._rendezvous, changed, exporter, display
         )
+        self._context.grace_seconds, self._context.is_attended = options.grace_seconds, options.is_attended
+        self._folder: OutputFolder | None = None
+        self._last_error: tuple[str, int] | None = None
         self._rounds_joined: set[str] = set()
         self._store_down_since: float | None = None
         self._has_diverged = False
@@ -91,7 +99,9 @@ class _Agent:
             return outcome
         if not await self._get_ready():
             return None
-        with self._context.run.leases.held(self._job):
+        with self._context.run.leases.held(self._job), contextlib.ExitStack() as stack:
+            if self._spec.is_script:
+                self._folder = stack.enter_context(output_folder(self._context.run.url))
             self._context.exporter.serve(_metrics_host(self._options))
             self._connect()
             while group := await self._next_round():
@@ -136,8 +146,12 @@ class _Agent:
 
     async def _probe(self, resumed: str | None = None) -> int | None:
         family, config = self._spec.family.reference, self._spec.config
-        probe = Probe(family, self._context.code, dataclasses.asdict(config), self._options.gpus, resumed)
-        return await run_probe(probe, config.recovery.long_hang_seconds, lambda: self._rendezvous.node_state.is_leaving)
+        options = self._options
+        if self._spec.is_script and options.procs and not options.gpus:
+            return 0
+        probe = Probe(family, self._context.code, dataclasses.asdict(config), options.gpus, resumed)
+        patience, has_keyboard = config.recovery.long_hang_seconds, options.is_attended and options.procs in (None, 1)
+        return await run_probe(probe, patience, lambda: self._rendezvous.node_state.is_leaving, has_keyboard)
 
     def _connect(self) -> None:
         # A job of one node runs its own rendezvous, so that it takes the same path as a job of many.
@@ -188,7 +202,7 @@ class _Agent:
         with contextlib.ExitStack() as stack:
             listener = None
             if group.members[0] == self._rendezvous.node_state.member and not self._context.ending_of(group):
-                listener = stack.enter_context(_listen(group.members[0].address))
+                listener = stack.enter_context(_listen(group.members[0].address, self._spec.is_script))
                 start = await self._claim(group, listener.getsockname()[1])
             else:
                 start = await self._await_start(group)
@@ -235,19 +249,42 @@ class _Agent:
             log.warning("This node was given other settings than the oldest one, and trains with that one's.")
             # This node may become the oldest later, and the job's settings must not change then.
             self._spec.config = self._spec.family.restore(start.config)
-        workers = WorkerGroup(self._context, group, start)
-        ending = await workers.run(listener)
+        if self._folder:
+            script = ScriptGroup(self._context, group, start, self._folder)
+            ending = await script.run()
+            lines, reached = ["Finished."], script.version.advanced_in
+        else:
+            workers = WorkerGroup(self._context, group, start)
+            ending = await workers.run(listener)
+            lines = [f"{str(ending.cause).capitalize()} at step {workers.step}.", *workers.evaluation_errors]
+            reached = (ending.failure and ending.failure.step) or 0
         if ending.cause in COMPLETE:
-            lines = [f"{ending.cause.capitalize()} at step {workers.step}.", *workers.evaluation_errors]
             await self._end_job(Outcome(True, "\n".join(lines)))
         elif ending.is_fatal and ending.failure:
             self._has_diverged = ending.cause == Cause.DIVERGED
             await self._end_job(Outcome(False, ending.failure.message, ending.is_users_mistake))
+        elif reason := self._why_not_again(ending, reached):
+            await self._end_job(Outcome(False, reason))
         else:
             log.info("Attempt %d ended: %s.", start.attempt, str(ending.cause).replace("_", " "))
             if ending.failure and self._options.gpus:
                 # A node whose GPU has failed leaves, so that it does not use up the whole job's retries.
                 await self._probe()
+
+    def _why_not_again(self, ending: Ending, reached: int) -> str | None:
+        """`reached` is the step of the error, or for a script the attempt that last stored something new."""
+        failure, before, self._last_error = ending.failure, self._last_error, None
+        # A family's failure without a traceback is the store's or a GPU's, and may pass.
+        is_in_code = ending.cause == Cause.ERROR and failure is not None and (failure.traceback or self._folder)
+        if not (self._options.is_attended and failure and is_in_code):
+            return None
+        if failure.message.startswith("BdbQuit"):
+            return "You left the debugger, which ends the run. The same command goes on from what was saved."
+        self._last_error = failure.message, reached
+        if self._last_error != before:
+            return None
+        where = "with no new output" if self._folder else f"at step {reached}" if failure.step else "before any step"
+        return f"The same error came twice {where}, so it is not tried again: {failure.message}"
 
     async def _end_job(self, outcome: Outcome) -> None:
         def record() -> None:
@@ -262,13 +299,19 @@ class _Agent:
         self._rendezvous.update(outcome=outcome)
 
 
-def _listen(address: str) -> socket.socket:
+def _listen(address: str, only_reserves: bool) -> socket.socket:
     """Open the socket of torch's TCPStore, which rank 0 inherits.
 
-    The launcher binds it before it announces the port, so that no other program can take that port first.
+    The launcher binds it before it announces the port, so that no other program can take that port first. A script
+    opens a socket of its own, which may share the port with one that does not listen.
     """
     try:
         family, *_, endpoint = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+        if only_reserves:
+            reserved = socket.socket(family)
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(endpoint)
+            return reserved
         return socket.create_server(endpoint, family=family, backlog=4096)
     except OSError as error:
         raise UserError(f"{address} is not an address of this node ({error.strerror}). Correct --address.") from None

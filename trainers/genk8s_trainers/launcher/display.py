@@ -2,8 +2,10 @@
 
 import re
 import sys
+import time
 from typing import TYPE_CHECKING
 
+from genk8s_trainers.launcher.debugger import PROMPT
 from genk8s_trainers.monitoring.status import WorkerStatus
 from genk8s_trainers.utils.formatting import duration
 from genk8s_trainers.utils.logging import say
@@ -12,20 +14,33 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 STEP_LINE = re.compile(r"[\d:]{8} step \d+/\d+ ")
+_AFTER_PROMPT_SECONDS = 2.0
+"""A status that arrives this soon after a prompt may be from before it."""
 
 
 class Display:
-    def __init__(self, always_name_ranks: bool) -> None:
+    def __init__(self, always_name_ranks: bool, has_steps: bool = True) -> None:
         self._always_name_ranks = always_name_ranks
-        self._is_terminal = sys.stdout.isatty()
+        self._has_bar = has_steps and sys.stdout.isatty()
         self._bar: Progress | None = None
+        self._step: int | None = None
+        self._is_debugging, self._prompted = False, 0.0
 
     def line(self, rank: int, world_size: int, text: str) -> None:
-        if not (self._is_terminal and STEP_LINE.match(text)):
+        if text.endswith(PROMPT.rstrip()):
+            self.close()
+            self._is_debugging, self._prompted = True, time.monotonic()
+            print(f"{text} ", end="", flush=True)
+        elif not (self._has_bar and STEP_LINE.match(text)):
             say(f"[rank {rank}] {text}" if self._always_name_ranks or world_size > 1 else text)
 
     def progress(self, status: WorkerStatus) -> None:
-        if not self._is_terminal:
+        # The bar would draw over the debugger's prompt, so it stays away until another step is done.
+        if time.monotonic() < self._prompted + _AFTER_PROMPT_SECONDS:
+            self._step = status.step
+        self._is_debugging &= status.step == self._step
+        self._step = status.step
+        if not self._has_bar or self._is_debugging:
             return
         bar = self._bar = self._bar or _start_bar()
         note = ""

@@ -19,8 +19,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.family import find_family
 from genk8s_trainers.family.pinning import PinnedCode
+from genk8s_trainers.launcher.debugger import handle_breakpoints, seconds_since_pause
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.extras import needing_extra
 from genk8s_trainers.utils.logging import log_to_stdout
@@ -67,9 +69,10 @@ class Probe:
     resumed: str | None = None
     """The run, if the data and the model are to be checked against its checkpoint."""
 
-    def __call__(self, answer: Connection) -> None:
+    def __call__(self, answer: Connection, keyboard: Connection | None) -> None:
         """Send the number of GPUs, or what is wrong."""
         log_to_stdout()
+        handle_breakpoints(keyboard.fileno() if keyboard else None)
         multiprocessing.set_start_method("fork", force=True)
         found: dict[str, Any]
         try:
@@ -86,6 +89,11 @@ class Probe:
         with needing_extra("train"):
             from genk8s_trainers.distributed.torch_setup import configure_torch
             from genk8s_trainers.distributed.world import count_gpus, pick_device, require_gpus
+
+            if is_script(self.family):
+                if self.wanted_gpus:
+                    require_gpus(self.wanted_gpus)
+                return count_gpus("auto")
             from genk8s_trainers.engine.preflight import preflight
         self.code.install()
         family = find_family(self.family)
@@ -101,11 +109,18 @@ class Probe:
         return gpus
 
 
-def work(task: Assignment, control: socket.socket, output: socket.socket, listener: socket.socket | None) -> NoReturn:
+def work(
+    task: Assignment,
+    control: socket.socket,
+    output: socket.socket,
+    listener: socket.socket | None,
+    keyboard: Connection | None,
+) -> NoReturn:
     from genk8s_trainers.distributed.torch_setup import configure_torch
     from genk8s_trainers.engine.worker import Worker
 
     _send_output_to(output)
+    handle_breakpoints(keyboard.fileno() if keyboard else None)
     # With the fork server's start method, Python would report a library's lock, such as tqdm's, as leaked when this
     # process ends.
     multiprocessing.set_start_method("fork", force=True)
@@ -132,6 +147,14 @@ def _send_output_to(output: socket.socket) -> None:
     faulthandler.register(DUMP_STACK, all_threads=True)
 
 
+def gloo_variables(first_address: str) -> dict[str, str]:
+    """Keep the ranks of a job on one machine off the network."""
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(first_address).is_loopback:
+            return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return {}
+
+
 def _join(task: Assignment, device: str, listener: socket.socket | None) -> "World":
     import torch.distributed as dist
 
@@ -139,9 +162,8 @@ def _join(task: Assignment, device: str, listener: socket.socket | None) -> "Wor
 
     store = None
     if task.world_size > 1:
-        with contextlib.suppress(ValueError):
-            if ipaddress.ip_address(task.first_address).is_loopback:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        for name, value in gloo_variables(task.first_address).items():
+            os.environ.setdefault(name, value)
         store = dist.TCPStore(
             *(task.first_address, task.first_port, task.world_size),
             is_master=listener is not None,
@@ -186,7 +208,9 @@ class _Link:
 
     def _heartbeat(self) -> None:
         clock, status = self._worker.clock, self._worker.status()
-        self._send({"phase": clock.phase, "idle": clock.idle_seconds, "status": status and vars(status)})
+        # Time spent at a breakpoint is no hang.
+        idle = min(clock.idle_seconds, seconds_since_pause())
+        self._send({"phase": clock.phase, "idle": idle, "status": status and vars(status)})
 
     def _send(self, message: dict[str, Any]) -> None:
         with self._lock, contextlib.suppress(OSError):

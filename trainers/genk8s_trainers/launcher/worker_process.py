@@ -8,37 +8,51 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 
 from genk8s_trainers.config.schema import RecoveryConfig
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.launcher import worker_main
 from genk8s_trainers.launcher.display import STEP_LINE
+from genk8s_trainers.launcher.lines import LINES_KEPT, masked_lines
 from genk8s_trainers.monitoring.phase_clock import Phase
 from genk8s_trainers.monitoring.status import WorkerStatus
 from genk8s_trainers.runs.attempts import Ending, Failure
 from genk8s_trainers.runs.causes import Cause
-from genk8s_trainers.secrets import LineMasker
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.store import StoreError
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
-_LONGEST_LINE = 2**16
-_LINES_KEPT = 200
-_OUTPUT_SECONDS = 0.3
+OUTPUT_SECONDS = 0.3
 """How long to wait for output that should already be on its way."""
 
 
-async def run_probe(probe: worker_main.Probe, patience_seconds: float, is_leaving: Callable[[], bool]) -> int | None:
+@contextlib.contextmanager
+def _keyboard(is_wanted: bool) -> Iterator[Connection | None]:
+    """This process's standard input, in a form that the fork server can pass on."""
+    if is_wanted and sys.__stdin__:
+        with Connection(os.dup(0)) as connection:
+            yield connection
+    else:
+        yield None
+
+
+async def run_probe(
+    probe: worker_main.Probe, patience_seconds: float, is_leaving: Callable[[], bool], has_keyboard: bool = False
+) -> int | None:
     """Start the fork server and the probe. Returns the number of GPUs, or None if the node is asked to leave first."""
-    _FORK_SERVER.set_forkserver_preload(["genk8s_trainers.launcher.preload"])
+    _FORK_SERVER.set_forkserver_preload([] if is_script(probe.family) else ["genk8s_trainers.launcher.preload"])
     answers, answer = _FORK_SERVER.Pipe(duplex=False)
-    process, deadline = _FORK_SERVER.Process(target=probe, args=(answer,)), time.monotonic() + patience_seconds
+    stack, deadline = contextlib.ExitStack(), time.monotonic() + patience_seconds
+    process = _FORK_SERVER.Process(target=probe, args=(answer, stack.enter_context(_keyboard(has_keyboard))))
     try:
         with answers:
-            with answer:
+            with answer, stack:
                 await asyncio.to_thread(process.start)
-            while not await asyncio.to_thread(answers.poll, _OUTPUT_SECONDS):
+            while not await asyncio.to_thread(answers.poll, OUTPUT_SECONDS):
                 if is_leaving():
                     return None
                 if time.monotonic() > deadline:
@@ -63,15 +77,16 @@ class WorkerProcess:
         self.has_exited = False
         self._on_line, self._on_change = on_line, on_change
         self._heard = self._progressed = time.monotonic()
-        self._lines: collections.deque[str] = collections.deque(maxlen=_LINES_KEPT)
+        self._lines: collections.deque[str] = collections.deque(maxlen=LINES_KEPT)
         self._orders: set[bytes] = set()
 
-    async def start(self, assignment: worker_main.Assignment, listener: socket.socket | None) -> None:
+    async def start(
+        self, assignment: worker_main.Assignment, listener: socket.socket | None, has_keyboard: bool
+    ) -> None:
         (control, far_control), (output, far_output) = socket.socketpair(), socket.socketpair()
-        self._process = _FORK_SERVER.Process(
-            target=worker_main.work, args=(assignment, far_control, far_output, listener)
-        )
-        with far_control, far_output:
+        with far_control, far_output, _keyboard(has_keyboard) as keyboard:
+            arguments = (assignment, far_control, far_output, listener, keyboard)
+            self._process = _FORK_SERVER.Process(target=worker_main.work, args=arguments)
             await asyncio.to_thread(self._process.start)
         heartbeats, self._control = await asyncio.open_connection(sock=control, limit=2**24)
         lines, self._output = await asyncio.open_connection(sock=output)
@@ -111,7 +126,7 @@ class WorkerProcess:
         message = f"Rank {self.rank} made no progress for {self.idle_seconds:.0f} s, {how}."
         self._lines.clear()
         self._signal(worker_main.DUMP_STACK)
-        await asyncio.sleep(_OUTPUT_SECONDS)
+        await asyncio.sleep(OUTPUT_SECONDS)
         failure = self._failure(message)
         self.ending = self.ending or Ending(Cause.HANG, failure)
         if is_frozen or self.phase == Phase.LEAVING:
@@ -133,11 +148,11 @@ class WorkerProcess:
         await exited.wait()
         loop.remove_reader(self._process.sentinel)
         # Its loader processes may hold the sockets open for a while yet.
-        await asyncio.wait(readers, timeout=_OUTPUT_SECONDS)
+        await asyncio.wait(readers, timeout=OUTPUT_SECONDS)
         self._control.close()
         self._output.close()
         if self.ending is None:
-            self.ending = Ending(Cause.CRASH, self._failure(_describe_exit(self.rank, self._process.exitcode)))
+            self.ending = Ending(Cause.CRASH, self._failure(describe_exit(self.rank, self._process.exitcode)))
         self.has_exited = True
         self._on_change()
 
@@ -157,35 +172,18 @@ class WorkerProcess:
                     self.phase, self._progressed = Phase(message["phase"]), self._heard - message["idle"]
 
     async def _read_output(self, lines: asyncio.StreamReader) -> None:
-        mask = LineMasker()
-        with contextlib.suppress(OSError):
-            async for line in _split_lines(lines):
-                text = mask(line.decode(errors="replace").rstrip())
-                # Only the last lines go into a failure's record. Earlier output is in the log, and would bury the stack
-                # here.
-                if text.startswith("Fatal Python error") or STEP_LINE.match(text):
-                    self._lines.clear()
-                self._lines.append(text)
-                self._on_line(self.rank, text)
+        async for text in masked_lines(lines):
+            # Only the last lines go into a failure's record. Earlier output is in the log, and would bury the stack.
+            if text.startswith("Fatal Python error") or STEP_LINE.match(text):
+                self._lines.clear()
+            self._lines.append(text)
+            self._on_line(self.rank, text)
 
     def _failure(self, message: str) -> Failure:
         return Failure(message, self.rank, self.status.step if self.status else None, "\n".join(self._lines))
 
 
-async def _split_lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    """Like iterating over the reader, except that an endless line comes in pieces instead of raising."""
-    rest = b""
-    while chunk := await reader.read(_LONGEST_LINE):
-        *lines, rest = (rest + chunk).split(b"\n")
-        if len(rest) >= _LONGEST_LINE:
-            lines, rest = [*lines, rest], b""
-        for line in lines:
-            yield line
-    if rest:
-        yield rest
-
-
-def _describe_exit(rank: int, code: int | None) -> str:
+def describe_exit(rank: int, code: int | None) -> str:
     if code is None or code >= 0:
         return f"Rank {rank} exited with status {code} before it was done."
     hint = " It may have run out of memory." if -code == signal.SIGKILL else ""

@@ -3,14 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from genk8s_trainers.family.run_spec import RunSpec
-from genk8s_trainers.monitoring.metrics import AGES, PER_RANK, RUN_WIDE, Ages, Metric
+from genk8s_trainers.monitoring.metrics import AGES, PER_RANK, RUN_WIDE, Ages, Metric, Reading
 from genk8s_trainers.monitoring.status import WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Exporter(Collector):
         self._ranks: dict[int, WorkerStatus] = {}
         self._run_wide: WorkerStatus | None = None
         self._ages = Ages()
+        self._is_script, self._of_script = spec.is_script, dict[str, Reading]()
         self._scraped = threading.Event()
 
     def serve(self, host: str) -> None:
@@ -50,13 +51,17 @@ class Exporter(Collector):
             self._ages.progress = max(self._ages.progress, time.time() - idle_seconds)
         self._ages.checkpoint = max(self._ages.checkpoint, status.checkpoint["time"] or 0.0)
 
+    def update_script(self, readings: Mapping[str, Reading]) -> None:
+        """By name, the run-wide metrics that the launcher knows without a worker's help."""
+        self._of_script = dict(readings)
+
     def forget_ranks(self) -> None:
         """The next group may number its ranks anew."""
         self._ranks = {}
 
     def forget_run(self) -> None:
         """Drop the run-wide series. A spare node's values would be out of date."""
-        self._run_wide, self._ages = None, Ages()
+        self._run_wide, self._ages, self._of_script = None, Ages(), {}
 
     def await_scrape(self) -> None:
         """If anything scrapes this node, let it see the last values before the node exits."""
@@ -68,20 +73,24 @@ class Exporter(Collector):
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
         self._scraped.set()
+        if self._is_script:
+            # A script promises neither steps nor saves, so it has no ages, from which alerts would infer a stall.
+            known = self._of_script
+            yield from (self._series(each, [({}, known[each.name])]) for each in RUN_WIDE if each.name in known)
+            return
         for metric in PER_RANK:
-            yield self._series(metric, [({"rank": str(rank)}, status) for rank, status in self._ranks.items()])
+            yield self._series(metric, [({"rank": str(rank)}, metric.read(s)) for rank, s in self._ranks.items()])
         for metric in RUN_WIDE:
-            yield self._series(metric, [({}, self._run_wide)] if self._run_wide else [])
+            yield self._series(metric, [({}, metric.read(self._run_wide))] if self._run_wide else [])
         for name, meaning in AGES.items():
             ages = GaugeMetricFamily(f"genk8s_{name}_age_seconds", meaning)
             ages.add_sample(ages.name, self._labels, time.time() - getattr(self._ages, name))
             yield ages
 
-    def _series(self, metric: Metric, sources: list[tuple[dict[str, str], WorkerStatus]]) -> prometheus_client.Metric:
+    def _series(self, metric: Metric, sources: list[tuple[dict[str, str], Reading]]) -> prometheus_client.Metric:
         name = f"genk8s_{metric.name}"
         series = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, metric.meaning)
-        for labels, status in sources:
-            reading = metric.read(status)
+        for labels, reading in sources:
             if isinstance(reading, int | float):
                 series.add_sample(name, self._labels | labels, reading)
             elif reading and metric.label:

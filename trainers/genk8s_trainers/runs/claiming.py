@@ -12,8 +12,9 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs.attempts import Attempt, AttemptRecord, Claim
 from genk8s_trainers.runs.causes import FAULTS, LOSSES, Cause
+from genk8s_trainers.runs.output import PARTS, Version
 from genk8s_trainers.runs.resuming import check_resumable
-from genk8s_trainers.runs.run import Run
+from genk8s_trainers.runs.run import Run, is_script
 from genk8s_trainers.runs.settings import changed_code
 from genk8s_trainers.store import StoreError
 
@@ -26,6 +27,8 @@ MAX_LOSSES = 20
 
 A lost node is rarely the job's fault, but a pod that always runs out of memory looks the same.
 """
+MAX_SCRIPT_FAULTS = 50
+"""A script may write something new at each start, such as a folder named after the time, and still get nowhere."""
 
 
 class GaveUpError(Genk8sError):
@@ -44,7 +47,7 @@ def begin_attempt(
     """Claim the next attempt's number, after which no earlier attempt can commit a checkpoint."""
     check_resumable(run, family, config)
     run.create(family)
-    return _claim(run, config, _new_claim(config, job, world_size, held_since, code=code))
+    return _claim(run, family, config, _new_claim(config, job, world_size, held_since, code=code))
 
 
 def begin_seeded_run(run: Run, family: str, config: Config, forked_from: dict[str, Any] | None = None) -> Attempt:
@@ -55,7 +58,7 @@ def begin_seeded_run(run: Run, family: str, config: Config, forked_from: dict[st
         run.check_is_vacant()
     if run.exists() or not run.create(family, dataclasses.asdict(config), is_seeded=True):
         raise UserError(f"There is already a run at {run.url}. Choose another --out, or remove it.")
-    return _claim(run, config, _new_claim(config, uuid.uuid4().hex, 0, time.time(), forked_from=forked_from))
+    return _claim(run, family, config, _new_claim(config, uuid.uuid4().hex, 0, time.time(), forked_from=forked_from))
 
 
 def check_is_idle(run: Run, job: str | None = None) -> None:
@@ -76,12 +79,14 @@ def _new_claim(config: Config, job: str, world_size: int, held_since: float, **m
     return Claim(job, world_size, time.time(), held_since, settings, __version__, uuid.uuid4().hex, **more)
 
 
-def _claim(run: Run, config: Config, claim: Claim) -> Attempt:
+def _claim(run: Run, family: str, config: Config, claim: Claim) -> Attempt:
     while True:
         earlier = run.attempts()
-        _check_may_go_on(run, earlier, claim, config.recovery.max_failures)
+        _check_may_go_on(run, family, earlier, claim, config.recovery.max_failures)
         # Checkpoints are ranked by attempt, so no number may come again after attempts/ has been removed.
         stored = [entry.attempt for catalog in (run.checkpoints, run.snapshots) for entry in catalog.folders()]
+        if is_script(family):
+            stored.append((run.output.newest() or Version()).attempt)
         number = max([*run.attempt_numbers(), *(record.number for record in earlier), *stored], default=0) + 1
         for last in earlier[-1:]:
             claim.held_since = max(claim.held_since, last.claim.held_since + sum(last.progress.seconds.values()))
@@ -94,6 +99,8 @@ def _claim(run: Run, config: Config, claim: Claim) -> Attempt:
         run.checkpoints.fence(number)
         try:
             run.store.abort_uploads("checkpoints/", keep=f"-{number:06d}/")
+            if is_script(family):
+                run.store.abort_uploads(PARTS)
             if config.checkpoint.snapshot_every:
                 run.store.abort_uploads("snapshots/", keep=f"-{number:06d}/")
             if not earlier or earlier[-1].claim.job != claim.job:
@@ -103,7 +110,7 @@ def _claim(run: Run, config: Config, claim: Claim) -> Attempt:
     return attempt
 
 
-def _check_may_go_on(run: Run, earlier: list[AttemptRecord], claim: Claim, max_failures: int) -> None:
+def _check_may_go_on(run: Run, family: str, earlier: list[AttemptRecord], claim: Claim, max_failures: int) -> None:
     own = [record for record in earlier if record.claim.job == claim.job]
     if earlier and earlier[-1].claim.job != claim.job:
         if own and (earlier[-1].cause is None or own[-1].cause == Cause.SUPERSEDED):
@@ -114,17 +121,23 @@ def _check_may_go_on(run: Run, earlier: list[AttemptRecord], claim: Claim, max_f
     check_same_code(own, claim.code)
     if own[-1].cause == Cause.DIVERGED and own[-1].failure:
         raise GaveUpError(own[-1].failure.message)
-    last_progress = next((entry.attempt for entry in run.checkpoints.entries() if entry.is_good), 0)
+    if is_script(family):
+        last_progress, progress = (run.output.newest() or Version()).advanced_in, "storing new output"
+        if len(faults := [record for record in own if record.cause in FAULTS]) >= MAX_SCRIPT_FAULTS:
+            last = faults[-1].failure.message if faults[-1].failure else "none was recorded"
+            raise GaveUpError(f"The script failed {len(faults)} times in one job. Last error: {last}")
+    else:
+        last_progress = next((entry.attempt for entry in run.checkpoints.entries() if entry.is_good), 0)
+        progress = "reaching a new checkpoint"
     fruitless = [record for record in own if record.number > last_progress]
     faults = [record for record in fruitless if record.cause in FAULTS]
     if len(faults) >= max_failures:
         first = next((record.failure.message for record in faults if record.failure), "none was recorded")
         raise GaveUpError(
-            f"The run failed {len(faults)} times without reaching a new checkpoint (recovery.max_failures). "
-            f"First error: {first}"
+            f"The run failed {len(faults)} times without {progress} (recovery.max_failures). First error: {first}"
         )
     if sum(record.cause in (*LOSSES, None) for record in fruitless) >= MAX_LOSSES:
         raise GaveUpError(
-            f"The run lost a node {MAX_LOSSES} times without reaching a new checkpoint. "
+            f"The run lost a node {MAX_LOSSES} times without {progress}. "
             "Check the pods' memory limit and the network between them."
         )

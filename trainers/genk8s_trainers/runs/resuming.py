@@ -1,11 +1,13 @@
 """Whether training with given settings may go on from what a run has stored. Nothing here writes to the run."""
 
+import shlex
+
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.causes import COMPLETE
 from genk8s_trainers.runs.checkpoint_index import SAVED_MARKER
 from genk8s_trainers.runs.manifest import Manifest
-from genk8s_trainers.runs.run import Run
+from genk8s_trainers.runs.run import Run, is_script
 from genk8s_trainers.runs.settings import (
     LENGTH_KEYS,
     Change,
@@ -23,6 +25,9 @@ def check_resumable(run: Run, family: str, config: Config, is_named: bool = True
     """Raise `UserError` if it may not. `is_named` is false for a default `--out`."""
     if run.exists() and run.family != family:
         raise UserError(f"{run.url} is a run of {run.family}, not of {family}. Choose another --out.")
+    if is_script(family):
+        _check_script(run, getattr(config, "args", []), is_named)
+        return
     newest = run.checkpoints.newest()
     if newest is None:
         try:
@@ -74,6 +79,18 @@ def check_length(run: Run, config: Config, saved: Manifest, total_steps: int | N
             f"{run.url} is at step {saved.step} already, so no step would be trained with {listed(changes)}.\n"
             f"Raise {limit} to go on with them, or choose another --out for a new run."
         )
+
+
+def _check_script(run: Run, args: list[str], is_named: bool) -> None:
+    if not run.exists():
+        run.check_is_vacant()
+    elif not is_named and (version := run.output.newest()) and version.advanced_in:
+        wrote = (record.claim.config.get("args") for record in run.attempts() if record.number == version.advanced_in)
+        if (before := next(wrote, None)) is not None and before != args:
+            raise UserError(
+                f"{run.url} exists, and holds the output of other arguments: {shlex.join(before)[:300] or 'none'}\n"
+                f"For a new run, give a new --out. To go on from that output, add --out {run.url}."
+            )
 
 
 def _is_extension(change: Change) -> bool:

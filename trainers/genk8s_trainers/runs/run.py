@@ -14,6 +14,8 @@ from genk8s_trainers.runs.checkpoint_index import SAVED_MARKER, CheckpointIndex
 from genk8s_trainers.runs.history import Row, read_history
 from genk8s_trainers.runs.leases import Leases
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
+from genk8s_trainers.runs.output import FOLDER as SCRIPT_OUTPUT
+from genk8s_trainers.runs.output import Output
 from genk8s_trainers.runs.record_cache import NEWEST_LEFT_OUT, RecordCache
 from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import CLIENT_RETRY_SECONDS, open_store
@@ -24,8 +26,13 @@ WRITTEN_FIRST = frozenset({"code", "jobs", "leases"})
 """What a job may write before it has created its run."""
 RUN_ENTRIES = WRITTEN_FIRST | {
     *("run.json", SAVED_MARKER, "attempts", "checkpoints", "snapshots", "index"),
-    *("previews", "samples", "evaluations", "trackers", "compiled"),
+    *("previews", "samples", "evaluations", "trackers", "compiled", SCRIPT_OUTPUT),
 }
+
+
+def is_script(family: str) -> bool:
+    """A script's file name stands where a family's name would, and no family's name has a dot."""
+    return family.lower().endswith(".py")
 
 
 @dataclasses.dataclass
@@ -52,6 +59,7 @@ class Run:
         self.url = self.store.url
         self.checkpoints = CheckpointIndex(self.store)
         self.snapshots = CheckpointIndex(self.store, SNAPSHOTS)
+        self.output = Output(self.store)
         self.leases = Leases(self.store)
         self._attempts = RecordCache(self.store, "attempts")
 

@@ -15,6 +15,8 @@ from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.run import Run
 
 LENGTH_KEYS = ("train.steps", "train.epochs")
+SCRIPT_KEYS = ("output.settle_seconds", "recovery.max_failures", "checkpoint.retry_seconds", "metrics.port")
+"""The only settings that mean something to a script."""
 _OPERATIONAL = (
     *("checkpoint.", "recovery.", "log.", "preview.", "eval.", "track.", "sample.", "lpips."),
     *("data.workers", "data.cache_gib", "data.prepare_in", "train.compile", "train.channels_last", "train.micro_batch"),

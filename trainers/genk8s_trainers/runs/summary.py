@@ -10,8 +10,8 @@ from genk8s_trainers.runs.checkpoint_index import Entry
 from genk8s_trainers.runs.goodput import describe_goodput, goodput_of
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.retention import surplus
-from genk8s_trainers.runs.run import Outcome, Run
-from genk8s_trainers.runs.settings import change_log, latest_settings, stages
+from genk8s_trainers.runs.run import Outcome, Run, is_script
+from genk8s_trainers.runs.settings import SCRIPT_KEYS, change_log, latest_settings, stages
 
 __all__ = ["describe_goodput", "summarize"]
 
@@ -44,7 +44,7 @@ def summarize(run: Run) -> dict[str, Any]:
     if state == "diverged" and attempts[-1].failure:
         reason = attempts[-1].failure.message
     failure = _first_failure(attempts) or (Failure(reason) if reason else None)
-    return {
+    summary = {
         "run": run.url,
         "family": family,
         "state": state,
@@ -69,6 +69,21 @@ def summarize(run: Run) -> dict[str, Any]:
         "attempts": [_describe_attempt(record) for record in attempts],
         "error": dataclasses.asdict(failure) if failure else None,
         "goodput": goodput_of(attempts),
+    }
+    return summary | _of_script(run, attempts, outcome) if is_script(family) else summary
+
+
+def _of_script(run: Run, attempts: list[AttemptRecord], outcome: Outcome | None) -> dict[str, Any]:
+    """A script has arguments and output in the place of steps and checkpoints."""
+    settings, version = flatten(attempts[-1].claim.config) if attempts else {}, run.output.newest()
+    state = _STATES.get(attempts[-1].cause, "interrupted") if attempts else "interrupted"
+    stored = version and version.files and {"files": len(version.files), "bytes": version.size, "time": version.time}
+    return {
+        "state": state if outcome is None else "finished" if outcome.succeeded else "failed",
+        "settings": {key: settings[key] for key in ("args", *SCRIPT_KEYS) if key in settings},
+        "changes": [],
+        "attempts": [_describe_attempt(record) | {"args": record.claim.config.get("args")} for record in attempts],
+        "output": stored or None,
     }
 
 

@@ -1,0 +1,1 @@
+"""Running an unchanged script as torchrun would, and keeping its output folder in the run."""
