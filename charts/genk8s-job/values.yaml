@@ -3,6 +3,18 @@
 # The model family.
 # @schema {$ref: label, minLength: 1}
 family: randar
+# Your own code instead: a script such as `./train.py`, or `./file.py:Name`. It is in `code`, or else in the image.
+# @schema {pattern: "^([^-].*\\.[pP][yY](:[^:/]+)?)?$"}
+file: ""
+# A script's own arguments. The launcher replaces `$GENK8S_OUTPUT` in them with the output folder.
+# @schema {items: {type: string}}
+args: []
+# The URL of your code, which `genk8s upload` prints.
+# @schema {pattern: "^(s3://.+\\.zip)?$"}
+code: ""
+# The URL of the lock of the packages that pods install, which `genk8s upload --requirements` prints.
+# @schema {pattern: "^(s3://.+\\.lock\\.json)?$"}
+requirements: ""
 # By default the family's main preset, or the settings of a fork or an import.
 preset: ""
 # Settings, each as `key=value`.
@@ -19,7 +31,7 @@ gpus: 0
 # Processes in each pod; 0 is one for each GPU, or one.
 # @schema {minimum: 0}
 procs: 0
-# By default the platform's image of the family.
+# By default the platform's image of the family, or its base image for a `file`.
 # @schema image
 image: ""
 # The run: an `s3://` URL, or a path on one of `volumes`. By default `<bucket>/runs/<release>`.

@@ -10,6 +10,15 @@
   {{- if and .gpus (gt .procs .gpus) }}
     {{- fail (printf "procs is more than the %d GPUs of a node. Leave it out." .gpus) }}
   {{- end }}
+  {{- if and .args (not .isScript) }}
+    {{- fail "args are for a script. Set file to one, or give a family's settings as overrides." }}
+  {{- end }}
+  {{- if and .code (not .file) }}
+    {{- fail "code is for your own script or family. Set file to it, as `genk8s upload` prints." }}
+  {{- end }}
+  {{- if and .file (not .code) (not (isAbs .file)) }}
+    {{- fail (printf "The pods do not have %s. Set code as `genk8s upload` prints it, or give a path in the image." .file) }}
+  {{- end }}
 
   {{- $mounted := list "/dev/shm" "/tmp" }}
   {{- $lasts := hasPrefix "s3://" .out }}
@@ -42,7 +51,10 @@
   {{- range .Values.overrides }}
     {{- include "job.checkValue" (list $rules (splitList "=" . | first) (splitList "=" . | rest | join "=")) }}
   {{- end }}
-  {{- include "job.checkValue" (list $rules "out" .Values.out) }}
+  {{- include "job.checkValue" (list $rules "args" (append .Values.args (join " " .Values.args))) }}
+  {{- range list "out" "code" "requirements" }}
+    {{- include "job.checkValue" (list $rules . (get $.Values .)) }}
+  {{- end }}
   {{- include "job.checkValue" (list $rules "podPatch" .Values.podPatch) }}
 {{- end }}
 

@@ -55,10 +55,18 @@
   {{- $_ = set $job "queue" (or $job.queue $platform.queue "") }}
   {{- $_ = set $job "serviceAccount" (or $job.serviceAccount $platform.serviceAccount "") }}
 
+  {{- $_ = set $job "isScript" (hasSuffix ".py" (lower $job.file)) }}
+  {{- if $job.isScript }}
+    {{- $_ = set $job "family" (base $job.file) }}
+  {{- else if and $job.file (hasKey ($root.Files.Get "families.yaml" | fromYaml) $job.family) }}
+    {{- /* A file's family never has a built-in one's name, so `family` was left at its default. */}}
+    {{- $_ = set $job "family" (splitList ":" $job.file | last | lower) }}
+  {{- end }}
+
   {{- if not $job.image }}
     {{- $registry := required "There is no default image. Set `image`, or install charts/genk8s in the namespace." $platform.imageRegistry }}
     {{- $tag := include "job.text" ($platform.imageTag | default $root.Chart.AppVersion) }}
-    {{- $_ = set $job "image" (printf "%s/genk8s-%s:%s" (trimSuffix "/" (toString $registry)) $job.family $tag) }}
+    {{- $_ = set $job "image" (printf "%s/genk8s-%s:%s" (trimSuffix "/" (toString $registry)) (empty $job.file | ternary $job.family "base") $tag) }}
   {{- end }}
   {{- if not $job.out }}
     {{- $bucket := required "There is no default bucket. Set `out`, or install charts/genk8s in the namespace." $platform.bucket }}

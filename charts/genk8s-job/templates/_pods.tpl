@@ -51,7 +51,10 @@ spec:
         {{- $size := list "--nodes" (printf "%d:%d" .minNodes .maxNodes) "--procs" .procs "--grace" (max (sub .grace 5) 1) }}
         {{- $size = gt .gpus 0 | ternary (list "--gpus" .gpus) list | concat $size }}
         {{- $meeting := gt .maxNodes 1 | ternary (list "--rendezvous" (print .name "-rdzv:29400")) list }}
-        {{- range concat (list .family) .overrides $preset (list "--name" .name "--job-id" .jobId) $size $meeting (list "--out" .out) }}
+        {{- $own := empty .code | ternary list (list "--code" .code) }}
+        {{- $own = empty .requirements | ternary list (list "--requirements" .requirements) | concat $own }}
+        {{- $own = empty .args | ternary list (prepend .args "--") | concat $own }}
+        {{- range concat (list (.file | default .family)) .overrides $preset (list "--name" .name "--job-id" .jobId) $size $meeting (list "--out" .out) $own }}
         - {{ include "job.literal" . }}
         {{- end }}
       {{- with .metricsPort }}

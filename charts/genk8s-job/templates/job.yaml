@@ -1,6 +1,6 @@
 {{- /* All objects are in one file because they share the job's id, which may be random. */}}
 {{- include "job.checkSecrets" . }}
-{{- if .Values.checkSettings }}
+{{- if and .Values.checkSettings (not .Values.file) }}
   {{- include "job.checkSettings" . }}
 {{- end }}
 {{- $job := toJson .Values | fromJson }}

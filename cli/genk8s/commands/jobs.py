@@ -16,10 +16,11 @@ from genk8s.commands.options import AsJson, JobName, KubeContext, Namespace, pri
 from genk8s.operate import control
 from genk8s.operate.follow import print_log, print_stored_log
 from genk8s.operate.job import Job, find_job
-from genk8s.operate.progress import stored_progress
+from genk8s.operate.progress import runs_script, stored_progress
 from genk8s.operate.status import JobStatus, all_statuses, status_of
 from genk8s.operate.watching import watch_status
 from genk8s.terminal.job_status import describe_jobs, describe_status, status_line
+from genk8s.terminal.run_summary import describe_output
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.utils.formatting import counted
@@ -153,6 +154,8 @@ def _what_is_saved(job: Job) -> str:
         progress = stored_progress(job)
     except Genk8sError:
         return ""
+    if runs_script(job):
+        return f" Its output: {describe_output(progress.output)}."
     saved = "No step is saved" if progress.durable_step is None else f"Step {progress.durable_step} is saved"
     lost = (progress.step or 0) - (progress.durable_step or 0)
     return f" {saved}, although it had reached step {progress.step}." if lost else f" {saved}."

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from genk8s.cluster.lookup import find_run, job_names
 from genk8s_trainers.family import Family, family_names, find_family, find_stored_family
+from genk8s_trainers.family.run_spec import split_args
 from genk8s_trainers.runs import Run
 from genk8s_trainers.secrets import mask_values
 from genk8s_trainers.utils.extras import missing_extra
@@ -16,6 +18,14 @@ from genk8s_trainers.utils.logging import print_verbatim
 
 FamilyName = Annotated[
     str, typer.Argument(metavar="FAMILY", help="A model family; see `genk8s families`.", autocompletion=family_names)
+]
+FamilyOrScript = Annotated[
+    str,
+    typer.Argument(
+        metavar="FAMILY",
+        help="A model family, FILE.py:Name, or a script, whose own arguments follow `--`.",
+        autocompletion=family_names,
+    ),
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML or JSON file of settings.")]
@@ -37,6 +47,14 @@ RunLocation = Annotated[
     str,
     typer.Argument(metavar="RUN", help="A run: a folder, an s3:// URL or a job's name.", autocompletion=_complete_job),
 ]
+
+
+class WithArgs(TyperCommand):
+    """A command that keeps the words after `--` apart, in `ctx.meta["args"]`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own, ctx.meta["args"] = split_args(args)
+        return super().parse_args(ctx, own)
 
 
 def print_json(value: Any) -> None:

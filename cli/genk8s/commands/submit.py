@@ -7,10 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+import yaml
 
 from genk8s.cluster.client import Cluster
 from genk8s.cluster.lookup import find_run
-from genk8s.commands.options import AsJson, ConfigFile, FamilyName, KubeContext, Namespace, Overrides, print_json
+from genk8s.commands.options import (
+    AsJson,
+    ConfigFile,
+    FamilyOrScript,
+    KubeContext,
+    Namespace,
+    Overrides,
+    WithArgs,
+    print_json,
+)
 from genk8s.operate.follow import follow_job
 from genk8s.submission.checks.finding import Level
 from genk8s.submission.job_spec import GRACE_SECONDS
@@ -34,9 +44,10 @@ def _placing(option: str, *flags: str, metavar: str | None = None) -> Any:
     return typer.Option(*flags, metavar=metavar, help=OPTIONS[option][1])
 
 
-@app.command()
+@app.command(cls=WithArgs)
 def submit(
-    family: FamilyName,
+    ctx: typer.Context,
+    family: FamilyOrScript,
     overrides: Overrides = None,
     nodes: Annotated[str, typer.Option(metavar="N|MIN:MAX", help="Pods. An elastic job trains from MIN on.")] = "1",
     gpus: Annotated[int, typer.Option(help="GPUs in each pod.")] = 0,
@@ -46,7 +57,8 @@ def submit(
     name: Annotated[str | None, typer.Option(help="The job's name; by default FAMILY and a random ending.")] = None,
     image: Annotated[str | None, typer.Option(help="By default the platform's image of the family.")] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="By default <bucket>/runs/<name>.")] = None,
-    code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder, for a FILE.py:Name.")] = None,
+    code: Annotated[str | None, typer.Option(metavar="DIR", help="Upload this folder of your own code.")] = None,
+    requirements: Annotated[str | None, typer.Option(metavar="FILE", help="Packages that pods install.")] = None,
     count: Annotated[int | None, typer.Option(min=1, max=MAX_SAMPLES, help="For sample: samples to draw.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
     companions: Annotated[
@@ -86,22 +98,23 @@ def submit(
       genk8s submit sample RUN [--with RUN2] [--count N] [--out DIR]
       genk8s submit eval RUN
     """
-    from genk8s.submission import batch
+    from genk8s.submission import batch, settings
     from genk8s.submission.app import to_app
-    from genk8s.submission.component import train
     from genk8s.submission.flags import Flags
     from genk8s.submission.scheduler import Genk8sScheduler
 
     config = str(config_file) if config_file else None
-    flags = Flags(preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volume, grace, code)
+    flags = Flags(
+        preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volume, grace, code, requirements
+    )
     task = family if family in batch.USAGES else "train"
     model = batch.ModelFlags(count, source, step, run_family, companions)
     batch.refuse_other_flags(task, flags, model)
     if task == "train":
-        described = train(*(overrides or ()), family=family, **dataclasses.asdict(flags))
+        described = to_app(settings.training_spec(flags, family, overrides or (), ctx.meta["args"]))
     else:
         find = functools.partial(find_run, namespace=namespace, context=context)
-        described = to_app(batch.batch_spec(task, overrides or (), flags, model, find))
+        described = to_app(batch.batch_spec(task, [*(overrides or ()), *ctx.meta["args"]], flags, model, find))
     options = {
         "namespace": namespace,
         "context": context,
@@ -128,12 +141,39 @@ def submit(
             note(f"shown without the namespace's defaults. {missed}")
         if code:
             note("a dry run uploads no code, so these objects would not find it.")
+        if requirements:
+            note("a dry run does not resolve --requirements, so these objects would not install them.")
         print_verbatim(shown)
         return
     scheduler.schedule(planned)
     print(_describe(planned.request, namespace, context), flush=True)
     if follow:
         follow_job(Cluster(namespace, context), planned.request.job.name)
+
+
+@app.command()
+def upload(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A script, or FILE.py:Name.")],
+    code: Annotated[str, typer.Option(metavar="DIR", help="The folder to upload, which holds it.")],
+    out: Annotated[str, typer.Option(metavar="RUN", help="The job's run: an s3:// URL.")],
+    requirements: Annotated[str | None, typer.Option(metavar="FILE", help="Packages that pods install.")] = None,
+    image: Annotated[str | None, typer.Option(help="The job's image, if it is not the platform's.")] = None,
+) -> None:
+    """Store your code in a run as `submit` would, and print the values with which the job chart runs it."""
+    from genk8s.submission.defaults import Defaults
+    from genk8s.submission.flags import Flags
+    from genk8s.submission.uploads import gather_uploads
+
+    flags = Flags(None, None, "1", 0, None, None, image, out, None, None, None, None, GRACE_SECONDS, code, requirements)
+    # Only the kind of the platform's image matters here, and not its registry.
+    platform = Defaults(image_registry="platform")
+    spec = flags.to_spec(file, ()).completed(platform, None)
+    uploads = gather_uploads(spec, platform, checks_imports=True)
+    uploads.store(spec)
+    spec = dataclasses.replace(spec, lock_key=uploads.lock.key if uploads.lock else "")
+    values = {"family": not spec.is_script and spec.family, "file": spec.family_file, "image": image, "out": spec.out}
+    values |= {"code": spec.code_url, "requirements": spec.lock_url}
+    print_verbatim(yaml.safe_dump({name: value for name, value in values.items() if value}, sort_keys=False))
 
 
 @app.command()

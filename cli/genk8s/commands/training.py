@@ -8,11 +8,21 @@ from typing import Annotated
 import typer
 import yaml
 
-from genk8s.commands.options import AsJson, ConfigFile, FamilyName, Overrides, needs_training_extra, print_json
+from genk8s.commands.options import (
+    AsJson,
+    ConfigFile,
+    FamilyName,
+    FamilyOrScript,
+    Overrides,
+    WithArgs,
+    needs_training_extra,
+    print_json,
+)
 from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET, family_names, find_family
 from genk8s_trainers.family.run_spec import DEFAULT_PRESET_HELP, resolve_run_spec
+from genk8s_trainers.family.script import OUTPUT_VARIABLE
 from genk8s_trainers.secrets import mask_values
 from genk8s_trainers.utils.logging import log_to_stdout, print_verbatim
 
@@ -57,9 +67,10 @@ def config(
         print_verbatim(yaml.safe_dump(mask_values(values), sort_keys=False, allow_unicode=True))
 
 
-@app.command()
+@app.command(cls=WithArgs)
 def run(
-    family: FamilyName,
+    ctx: typer.Context,
+    family: FamilyOrScript,
     overrides: Overrides = None,
     preset: Annotated[str | None, typer.Option(help=DEFAULT_PRESET_HELP)] = None,
     config_file: ConfigFile = None,
@@ -67,15 +78,23 @@ def run(
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default runs/FAMILY-PRESET.")] = None,
 ) -> None:
     """Train on this machine, under the same launcher as a pod. The same command again resumes."""
-    spec = resolve_run_spec(family, preset, config_file, overrides or (), out)
+    spec = resolve_run_spec(family, preset, config_file, overrides or (), out, args=ctx.meta["args"])
     needs_training_extra()
     from genk8s_trainers.launcher.agent import AgentOptions, launch
 
     log_to_stdout()
-    outcome = launch(spec, AgentOptions(procs))
+    outcome = launch(spec, AgentOptions(procs, is_attended=True))
     if outcome is None:
-        raise Genk8sError("Interrupted. The same command goes on from the last saved step.")
+        saved = "the stored output" if spec.is_script else "the last saved step"
+        raise Genk8sError(f"Interrupted. The same command goes on from {saved}.")
     if not outcome.succeeded:
         raise (UserError if outcome.is_users_mistake else Genk8sError)(outcome.message)
+    if spec.is_script:
+        version = spec.open_run().output.newest()
+        if version and version.files:
+            print(f"{outcome.message} Get its files with: genk8s output {shlex.quote(spec.out)} --to DIR")
+        else:
+            print(f"{outcome.message} The script wrote nothing to '${OUTPUT_VARIABLE}', so the run has only its log.")
+        return
     ending, *failures = outcome.message.split("\n")
     print(*failures, f"{ending} Draw from it with: genk8s sample {shlex.quote(spec.out)}", sep="\n")

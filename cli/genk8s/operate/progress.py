@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import time
+from typing import Any
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
@@ -11,7 +12,7 @@ from genk8s.operate.pod_logs import read_log
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.causes import COMPLETE
-from genk8s_trainers.runs.run import StartupFailure
+from genk8s_trainers.runs.run import StartupFailure, is_script
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import is_remote
 
@@ -25,6 +26,7 @@ _STEP = re.compile(r"\[rank 0\] \S+ step (\d+)/(\d+) .*s/step  (.+) left")
 _LOSS = re.compile(r"  loss (-?\d[\d.e+-]*) ")
 _SAVED = re.compile(r"\[rank \d+\] \S+ (?:warning: )?Saved step (\d+)")
 _BEGUN = re.compile(r"\[rank \d+\] \S+ Rank \d+ of \d+ trains on \S+ from step (\d+) to (\d+)")
+_SCRIPT_BEGUN = re.compile(r"\S+ Starting .*\. GENK8S_OUTPUT is ")
 _ATTEMPT = re.compile(r"\S+ Attempt (\d+) (of|ended)")
 
 
@@ -35,6 +37,8 @@ class JobProgress:
     loss: float | None = None
     seconds_left: float | None = None
     durable_step: int | None = None
+    output: dict[str, Any] | None = None
+    """What a script has stored: its `files`, `bytes` and `time`."""
     restarts: int | None = None
     """How often the job's group of processes has been formed again."""
     is_training: bool = False
@@ -52,6 +56,10 @@ class JobProgress:
     """Why the run could not be read. If it is set, the other fields come from the pods' logs."""
 
 
+def runs_script(job: Job) -> bool:
+    return is_script(job.annotations.get(labels.FAMILY, ""))
+
+
 def open_run_of(job: Job) -> Run:
     if not job.run:
         raise UserError(f"The job {job.name} trains no run.")
@@ -66,7 +74,7 @@ def read_progress(cluster: Cluster, job: Job, workers: list[Pod]) -> JobProgress
     try:
         return stored_progress(job)
     except Genk8sError as error:
-        return dataclasses.replace(_logged_progress(cluster, workers), unread=str(error))
+        return dataclasses.replace(_logged_progress(cluster, workers, runs_script(job)), unread=str(error))
 
 
 def stored_progress(job: Job) -> JobProgress:
@@ -91,6 +99,10 @@ def stored_progress(job: Job) -> JobProgress:
     progress.is_complete = bool(own) and own[-1]["cause"] in COMPLETE
     progress.began = max((attempt["started"] for attempt in own if attempt["end_step"] is not None), default=0.0)
     progress.seconds_left = summary["seconds_left"] if progress.is_training else None
+    if "output" in summary:
+        # A script has no first step, so it counts as training from the start of its attempt.
+        progress.output, progress.began = summary["output"], own[-1]["started"] if own else 0.0
+        progress.is_training = bool(own) and own[-1]["cause"] is None
     if own and summary["checkpoint_error"]:
         progress.trouble = f"The latest save failed: {summary['checkpoint_error']}"
     elif ended and ended[-1]["error"] and not progress.is_training:
@@ -100,11 +112,11 @@ def stored_progress(job: Job) -> JobProgress:
     return progress
 
 
-def _logged_progress(cluster: Cluster, workers: list[Pod]) -> JobProgress:
+def _logged_progress(cluster: Cluster, workers: list[Pod], of_script: bool) -> JobProgress:
     """Search the pods' logs for progress. Only rank 0 logs steps, and it is in one of the oldest running pods."""
     best = JobProgress()
     for pod in sorted((pod for pod in workers if pod.has_log), key=lambda pod: not pod.is_running)[:_MOST_PODS_READ]:
-        progress = parse_log([line.text for line in read_log(cluster, pod, tail=_TAIL_LINES)])
+        progress = parse_log([line.text for line in read_log(cluster, pod, tail=_TAIL_LINES)], of_script)
         progress.is_training &= pod.is_running
         if progress.loss is not None:
             return progress
@@ -112,8 +124,9 @@ def _logged_progress(cluster: Cluster, workers: list[Pod]) -> JobProgress:
     return best
 
 
-def parse_log(lines: list[str]) -> JobProgress:
-    progress = JobProgress()
+def parse_log(lines: list[str], of_script: bool = False) -> JobProgress:
+    # The start of a script that prints much is no longer among the last lines.
+    progress = JobProgress(is_training=of_script and any(line.startswith("[rank ") for line in lines[:1]))
     for line in lines:
         if step := _STEP.match(line):
             progress.step, progress.total_steps, progress.is_training = int(step[1]), int(step[2]), True
@@ -125,6 +138,8 @@ def parse_log(lines: list[str]) -> JobProgress:
         elif begun := _BEGUN.match(line):
             progress.step, progress.total_steps, progress.is_training = int(begun[1]), int(begun[2]), True
             progress.durable_step = progress.step or None
+        elif _SCRIPT_BEGUN.match(line):
+            progress.is_training = True
         elif attempt := _ATTEMPT.match(line):
             progress.restarts, progress.is_training, progress.seconds_left = int(attempt[1]) - 1, False, None
     return progress

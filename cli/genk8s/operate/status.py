@@ -4,6 +4,7 @@ import dataclasses
 import time
 from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
+from typing import Any
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster
@@ -52,6 +53,7 @@ class JobStatus:
     loss: float | None
     seconds_left: float | None
     durable_step: int | None
+    output: dict[str, Any] | None
     restarts: int | None
     store_error: str | None
     is_users_mistake: bool
@@ -105,6 +107,7 @@ def assess(snapshot: JobSnapshot, progress: JobProgress) -> JobStatus:
         loss=progress.loss,
         seconds_left=progress.seconds_left if state == JobState.RUNNING else None,
         durable_step=progress.durable_step,
+        output=progress.output,
         restarts=progress.restarts,
         store_error=progress.unread,
         is_users_mistake=state == JobState.FAILED and _is_users_mistake(snapshot, progress),

@@ -11,6 +11,7 @@ import jinja2
 
 from genk8s.report import curves
 from genk8s.report.previews import Preview, previews_of
+from genk8s.terminal.run_summary import describe_output
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.secrets import mask_values
@@ -36,7 +37,7 @@ def render(runs: Sequence[Run]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("genk8s.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"duration": duration, "moment": _moment, "value": _value}
+    environment.filters |= {"duration": duration, "moment": _moment, "value": _value, "output": describe_output}
     return environment.get_template("page.html").render(
         runs=shown,
         charts=_charts(shown),

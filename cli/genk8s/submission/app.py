@@ -8,6 +8,7 @@ from torchx.specs import AppDef, Resource, Role, VolumeMount, macros
 from genk8s.cluster import labels
 from genk8s.submission.job_spec import JobSpec
 from genk8s_trainers.family import MAIN_PRESET
+from genk8s_trainers.family.run_spec import split_args
 
 _SPEC_KEY = "genk8s.io/work"
 _UNSET = -1
@@ -39,20 +40,23 @@ def spec_of(app: AppDef) -> JobSpec | None:
 
 
 def completed(app: AppDef, spec: JobSpec) -> AppDef:
-    """Fill in the image and `--out`. They may come from the namespace's defaults, which only the scheduler reads."""
+    """Fill in the image, `--out` and the packages' lock, which only the scheduler may know."""
     roles = []
     for role in app.roles:
-        out = [] if "--out" in role.args else _out(spec, role.name)
-        roles.append(dataclasses.replace(role, image=role.image or spec.image, args=role.args + out))
+        own, _ = split_args(role.args)
+        places = {flag: url for flag, url in _places(spec, role.name).items() if flag not in own}
+        args = [*own, *_as_arguments(places), *role.args[len(own) :]]
+        roles.append(dataclasses.replace(role, image=role.image or spec.image, args=args))
     return dataclasses.replace(app, roles=roles)
 
 
 def _role(spec: JobSpec, name: str, arguments: list[str]) -> Role:
+    script_args = ["--", *map(_literal, spec.args)] if spec.args and name == labels.WORKER else []
     return Role(
         name=name,
         image=spec.image,
         entrypoint="python",
-        args=arguments + _out(spec, name),
+        args=[*arguments, *_as_arguments(_places(spec, name)), *script_args],
         env={variable: _literal(value) for variable, value in spec.env.items()},
         mounts=[VolumeMount(volume["claim"], volume["path"], volume["readOnly"]) for volume in spec.volumes],
     )
@@ -83,12 +87,14 @@ def _family(spec: JobSpec) -> str:
     return _literal(spec.family_file or spec.family)
 
 
-def _out(spec: JobSpec, role: str) -> list[str]:
-    """The arguments that depend on where the job's results go."""
-    if not spec.out:
-        return []
-    code = ["--code", _literal(f"{spec.code_home}/{spec.code_key}")] if spec.code_key and role == labels.WORKER else []
-    return ["--out", _literal(spec.out), *code]
+def _places(spec: JobSpec, role: str) -> dict[str, str]:
+    """By flag, the URLs that depend on where the job's results go."""
+    of_workers = {"--code": spec.code_url, "--requirements": spec.lock_url} if role == labels.WORKER else {}
+    return {flag: url for flag, url in ({"--out": spec.out} | of_workers).items() if spec.out and url}
+
+
+def _as_arguments(places: dict[str, str]) -> list[str]:
+    return [word for flag, url in places.items() for word in (flag, _literal(url))]
 
 
 def _literal(text: str) -> str:

@@ -11,6 +11,8 @@ from genk8s_trainers.config.merge import refuse_secret
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, from_file
 from genk8s_trainers.family.code_bundle import pack_code, reference_in
+from genk8s_trainers.family.script import find_script
+from genk8s_trainers.runs.run import is_script
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,24 +31,29 @@ class Flags:
     volumes: list[str] | None
     grace: int
     code: str | None
+    requirements: str | None = None
 
     @property
     def config_file(self) -> Path | None:
         return Path(self.config) if self.config else None
 
     def to_spec(self, family: str, overrides: Sequence[str], task: str = "train") -> JobSpec:
-        """`family` is a name, or `path/to/file.py:Name`."""
+        """`family` is a name, `path/to/file.py:Name`, or a script."""
         for key, _, value in (override.partition("=") for override in overrides):
             refuse_secret(key, value)
         min_nodes, max_nodes = flag_parsing.node_range(self.nodes)
+        found = None
+        if is_script(family):
+            found = find_script(family) if task == "train" else find_family(family)
         folder, key, file = self._code_of(family)
-        family = find_family(family).name if file else family
+        family = (found or find_family(family)).name if file else family
         return JobSpec(
             task=task,
             family=family,
             family_file=file,
             code_folder=folder,
             code_key=key,
+            requirements_file=str(Path(self.requirements).expanduser()) if self.requirements else "",
             preset=self.preset or "",
             overrides=list(overrides),
             out=flag_parsing.location(self.out or ""),
@@ -66,7 +73,7 @@ class Flags:
     def _code_of(self, family: str) -> tuple[str, str, str]:
         if not from_file.is_reference(family):
             if self.code:
-                raise UserError(f"--code is for a family in a file, and {family} is not. Give it as file.py:Name.")
+                raise UserError(f"--code is for your own code, and {family} is not. Give file.py:Name, or a script.")
             return "", "", ""
         if not self.code:
             raise UserError(f"The pods do not have {family}. Add --code with its folder, to upload that.")

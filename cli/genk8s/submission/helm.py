@@ -18,12 +18,14 @@ from genk8s.submission.pods import JobPlan
 from genk8s_trainers.errors import Genk8sError, UserError
 
 _PACKAGE = Path(__file__).parents[1]
-# The chart only trains installed families, so it has no values for these fields of a `JobSpec`.
+# The chart only trains, and takes URLs in the place of local files, so it lacks these fields of a `JobSpec`.
 _OF_OTHER_TASKS = (
     "task",
     "family_file",
     "code_folder",
     "code_key",
+    "requirements_file",
+    "lock_key",
     "source",
     "companions",
     "step",
@@ -41,7 +43,7 @@ def chart_folder(name: str) -> Path:
 def chart_values(job: JobPlan) -> dict[str, Any]:
     spec = job.spec
     if spec is None:
-        raise UserError("The job chart runs only the component genk8s.train. Leave out via=helm.")
+        raise UserError("The job chart runs only genk8s's own components. Leave out via=helm.")
     values = dataclasses.asdict(spec) | dataclasses.asdict(job.placement)
     for name in ("name", "is_named", "min_nodes", "max_nodes", *_OF_OTHER_TASKS):
         del values[name]
@@ -49,6 +51,10 @@ def chart_values(job: JobPlan) -> dict[str, Any]:
     del defaults["autoscaling"]
     # The client has already checked the config, perhaps for a family that the chart does not know.
     values |= {"nodes": spec.nodes, "check_settings": False, "platform": _camel_keys(defaults)}
+    values |= {"file": spec.family_file, "code": spec.code_url, "requirements": spec.lock_url}
+    if spec.is_script:
+        # The chart takes the name from the file, as it need not be one that a family could have.
+        del values["family"]
     return _camel_keys(values)
 
 

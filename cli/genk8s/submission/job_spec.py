@@ -10,6 +10,7 @@ from genk8s.submission.defaults import INSTALL_HINT, Defaults
 from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import usual_data_path
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.store import is_remote
 
 GRACE_SECONDS = 120
@@ -28,9 +29,14 @@ class JobSpec:
     task: str = "train"
     family: str
     family_file: str = ""
-    """`./file.py:Name` within `code_folder`, for a family that is not installed."""
+    """`./file.py:Name` within `code_folder`, for a family that is not installed; or `./script.py`."""
+    args: list[str] = dataclasses.field(default_factory=list)
+    """A script's own arguments."""
     code_folder: str = ""
     code_key: str = ""
+    requirements_file: str = ""
+    lock_key: str = ""
+    """Of the packages that pods install. The scheduler fills it in."""
     source: str = ""
     """The files to prepare, or the run to sample or score."""
     companions: list[str] = dataclasses.field(default_factory=list)
@@ -64,12 +70,12 @@ class JobSpec:
             raise UserError(f"Something else is already mounted at {taken}. Give --volume another path.")
         if self.gpus and self.procs > self.gpus:
             raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
-        text = "".join([*self.overrides, *self.env.values(), self.out, self.source, *self.companions])
+        text = "".join([*self.overrides, *self.args, *self.env.values(), self.out, self.source, *self.companions])
         if re.search("[\0\ud800-\udfff]", text):
             raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
         if len(text.encode()) > _MOST_TEXT_BYTES:
             raise UserError(
-                f"The settings and --env are over {_MOST_TEXT_BYTES} bytes. Put large values in the bucket."
+                f"The settings, arguments and --env are over {_MOST_TEXT_BYTES} bytes. Put large values in the bucket."
             )
 
     @property
@@ -79,6 +85,23 @@ class JobSpec:
     @property
     def trains(self) -> bool:
         return self.task == "train"
+
+    @property
+    def is_script(self) -> bool:
+        return is_script(self.family)
+
+    @property
+    def image_kind(self) -> str:
+        """Which of the platform's images it runs in by default."""
+        return _BASE_IMAGE if self.family_file else self.family
+
+    @property
+    def code_url(self) -> str:
+        return self.code_key and f"{self.code_home}/{self.code_key}"
+
+    @property
+    def lock_url(self) -> str:
+        return self.lock_key and f"{self.code_home}/{self.lock_key}"
 
     @property
     def local_family(self) -> str:
@@ -102,13 +125,14 @@ class JobSpec:
             raise UserError(f"Namespace {namespace} has no default bucket. Pass --out, or {INSTALL_HINT}.")
         data = self.data_name and usual_data_path(defaults.bucket, self.data_name)
         out = self.out or data or default_run(defaults.bucket, self.name)
-        image = self.image or defaults.image(_BASE_IMAGE if self.family_file else self.family)
+        image = self.image or defaults.image(self.image_kind)
         spec = dataclasses.replace(self, image=image, out=out, is_named=bool(self.out))
-        if spec.family_file and not is_remote(spec.code_home):
-            raise UserError(f"--code is uploaded to {spec.code_home}, which this machine cannot reach. Use s3://.")
+        if (spec.family_file or spec.requirements_file) and not is_remote(spec.code_home):
+            flag = "--code" if spec.family_file else "--requirements"
+            raise UserError(f"{flag} is uploaded to {spec.code_home}, which this machine cannot reach. Use s3://.")
         return spec
 
 
 def new_name(family: str) -> str:
-    stem = re.sub("[^a-z0-9]+", "-", family.lower()).lstrip("-0123456789")[:30].rstrip("-")
+    stem = re.sub("[^a-z0-9]+", "-", family.lower().removesuffix(".py")).lstrip("-0123456789")[:30].rstrip("-")
     return f"{stem or 'train'}-{secrets.token_hex(3)}"

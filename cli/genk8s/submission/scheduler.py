@@ -20,12 +20,11 @@ from genk8s.submission import creation, helm, manifests, torchx_status
 from genk8s.submission.app import completed, spec_of
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.defaults import Defaults
-from genk8s.submission.job_spec import JobSpec, new_name
+from genk8s.submission.job_spec import new_name
 from genk8s.submission.placement import OPTIONS, Placement
 from genk8s.submission.pods import JobPlan
 from genk8s.terminal.run_summary import note, printable
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.family.code_bundle import pack_code, upload_code
 
 _QUICK_LOOKUP_SECONDS = 3.0
 
@@ -37,6 +36,7 @@ class Submission:
     options: Mapping[str, Any]
     missed_defaults: Genk8sError | None
     """Why the namespace's defaults could not be read. The objects can then be shown, but not created."""
+    app: AppDef
 
 
 class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types.
@@ -61,8 +61,8 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
             if placement.kind not in ("", "job"):
                 raise UserError(f"A job that is to {spec.task} is always a plain Job. Leave --kind out.")
             placement = dataclasses.replace(placement, kind="job")
-        if spec and (spec.family_file or not spec.trains) and cfg.get("via") == "helm":
-            raise UserError("The job chart only trains installed families. Leave --via out.")
+        if spec and not spec.trains and cfg.get("via") == "helm":
+            raise UserError("The job chart only trains. Leave --via out.")
         name = spec.name if spec else new_name(app.name)
         labels.check_job_name(name, placement.kind or "job")
         namespace, defaults, missed = cfg.get("namespace"), Defaults(), None
@@ -84,7 +84,7 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
             app = completed(app, spec)
         job = JobPlan(name, spec.job_id if spec else secrets.token_hex(8), namespace, spec, placement, defaults)
         objects = manifests.render(job, app)
-        return AppDryRunInfo(Submission(job, objects, cfg, missed), _as_yaml)
+        return AppDryRunInfo(Submission(job, objects, cfg, missed, app), _as_yaml)
 
     def schedule(self, dryrun_info: AppDryRunInfo[Submission]) -> str:
         submission = dryrun_info.request
@@ -93,10 +93,10 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         job = submission.job
         cluster = Cluster(job.namespace, submission.options.get("context"))
         _check(cluster, submission)
-        if job.spec and job.spec.code_key:
-            _upload_code(job.spec)
+        if job.spec:
+            _upload(submission)
         if submission.options.get("via") == "helm":
-            helm.install(cluster, job, submission.objects)
+            helm.install(cluster, submission.job, submission.objects)
         else:
             creation.create(cluster, submission.objects)
         self._context = cluster.context
@@ -149,11 +149,18 @@ def _check(cluster: Cluster, submission: Submission) -> None:
         note(f"warning: {warning}")
 
 
-def _upload_code(spec: JobSpec) -> None:
-    code = pack_code(Path(spec.code_folder))
-    if code.key != spec.code_key:
-        raise UserError(f"A file in {spec.code_folder} changed just now. Submit again; if it is a log, git-ignore it.")
-    upload_code(code, spec.code_home)
+def _upload(submission: Submission) -> None:
+    """Store the job's code and packages, and point its objects to the lock, whose name is known only now."""
+    from genk8s.submission.uploads import gather_uploads
+
+    job = submission.job
+    assert job.spec is not None
+    uploads = gather_uploads(job.spec, job.defaults, checks_imports=not submission.options.get("skip_checks"))
+    uploads.store(job.spec)
+    if uploads.lock:
+        spec = dataclasses.replace(job.spec, lock_key=uploads.lock.key)
+        submission.job = dataclasses.replace(job, spec=spec)
+        submission.objects = manifests.render(submission.job, completed(submission.app, spec))
 
 
 def _as_yaml(submission: Submission) -> str:

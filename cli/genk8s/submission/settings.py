@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from genk8s.submission.flags import Flags
 from genk8s.submission.job_spec import METRICS_PORT, JobSpec
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.files import read_config_file
@@ -14,13 +15,18 @@ from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
+from genk8s_trainers.family.script import find_script, refuse_family_options
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.runs.settings import latest_settings
 from genk8s_trainers.store import is_remote
 
 
 def resolve(spec: JobSpec, own: Mapping[str, Any] | None, config_file: Path | None = None) -> Config:
     """The checked config. `own` holds the settings of the run, if that exists already."""
+    if spec.is_script:
+        refuse_family_options(spec.preset, config_file)
+        return find_script(spec.local_family).configure(spec.overrides, spec.args)
     config = find_family(spec.local_family).resolve(spec.preset or MAIN_PRESET, config_file, spec.overrides, own)
     if spec.trains:
         config.check_world_size(spec.max_nodes * spec.procs)
@@ -36,7 +42,7 @@ def with_checked_settings(spec: JobSpec, config_file: Path | None) -> JobSpec:
         config = resolve(spec, None, config_file)
     except UserError:
         # Settings that conflict with the preset may be valid for the existing run, so try again with the run's own.
-        if not (spec.trains and (own := _stored_settings(spec))):
+        if spec.is_script or not (spec.trains and (own := _stored_settings(spec))):
             raise
         config = resolve(spec, own, config_file)
 
@@ -47,6 +53,15 @@ def with_checked_settings(spec: JobSpec, config_file: Path | None) -> JobSpec:
         # Both the scheduler and the chart take the container's metrics port from this override.
         given["metrics.port"] = _as_override(config.metrics.port)
     return dataclasses.replace(spec, overrides=[f"{key}={value}" for key, value in given.items()])
+
+
+def training_spec(flags: Flags, family: str, overrides: Sequence[str], args: Sequence[str] = ()) -> JobSpec:
+    """`args` followed `--`. They are a script's own arguments, or more overrides of a family."""
+    if is_script(family):
+        spec = dataclasses.replace(flags.to_spec(family, overrides), args=list(args))
+    else:
+        spec = flags.to_spec(family, [*overrides, *args])
+    return with_checked_settings(spec, flags.config_file)
 
 
 def _stored_settings(spec: JobSpec) -> dict[str, Any] | None:

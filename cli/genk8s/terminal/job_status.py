@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from genk8s.operate.status import JobStatus
-from genk8s.terminal.run_summary import printable
+from genk8s.terminal.run_summary import describe_output, printable
 from genk8s_trainers.utils.formatting import counted, duration
 
 _MOST_PODS_SHOWN = 10
@@ -63,6 +63,8 @@ def _progress(status: JobStatus) -> Iterator[tuple[str, str]]:
         yield "time left", duration(status.seconds_left)
     if status.durable_step is not None:
         yield "saved step", str(status.durable_step)
+    if status.output:
+        yield "output", describe_output(status.output)
     if status.restarts is not None and (status.restarts or status.step is not None):
         yield "restarts", str(status.restarts)
 

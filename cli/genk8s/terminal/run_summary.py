@@ -1,6 +1,7 @@
 """A run's summary as text for a terminal."""
 
 import re
+import shlex
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -51,9 +52,12 @@ def describe_run(summary: Mapping[str, Any]) -> str:
 
 def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "run", summary["run"]
-    yield "family", summary["family"]
+    yield "script" if "output" in summary else "family", summary["family"]
     left = f", {duration(summary['seconds_left'])} left" if summary["seconds_left"] is not None else ""
     yield "state", summary["state"] + left + (f": {summary['reason']}" if summary["reason"] else "")
+    if "output" in summary:
+        yield from _facts_of_script(summary)
+        return
     if summary["step"] is None:
         yield "saved step", "none yet"
     else:
@@ -81,6 +85,20 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if metrics := summary["metrics"]:
         yield "latest", ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
     yield "goodput", describe_goodput(summary["goodput"])
+
+
+def _facts_of_script(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "arguments", shlex.join(summary["settings"].get("args", ())) or "none"
+    yield "output", describe_output(summary["output"])
+    if summary["checkpoint_error"]:
+        yield "FAILED", f"Storing the output: {summary['checkpoint_error']}"
+
+
+def describe_output(output: Mapping[str, Any] | None) -> str:
+    if output is None:
+        return "none stored"
+    stored = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(output["time"]))
+    return f"{counted(output['files'], 'file')}, {output['bytes']:,} bytes, stored {stored}"
 
 
 def _number(value: float | None) -> str:

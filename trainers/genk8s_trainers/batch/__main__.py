@@ -16,9 +16,11 @@ from genk8s_trainers.data.format import read_manifest
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
 from genk8s_trainers.family.code_bundle import use_code
+from genk8s_trainers.family.requirements import use_requirements
 from genk8s_trainers.family.run_spec import Parser
 from genk8s_trainers.inputs import default_data_path
 from genk8s_trainers.store import open_store
+from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
 from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
 
@@ -44,6 +46,7 @@ def _parser() -> Parser:
     parser.add_argument("--procs", type=int, help="Processes here; by default one for each GPU, or one.")
     parser.add_argument("--gpus", type=int, default=0, help="GPUs that this pod must have; it never works without.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
+    parser.add_argument("--requirements", help="The URL of the packages' lock, as `submit --requirements` stored it.")
     parser.add_from_environment("--job-id", "GENK8S_JOB_ID", "The same in all pods, and new for each submission.")
     parser.add_from_environment("--bucket", "GENK8S_BUCKET", "The platform's bucket, where pretrained files lie.")
     return parser
@@ -90,11 +93,15 @@ def main() -> int:
     # Leaving by an exception gives the claimed part back at once.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(LEFT))
     log_to_stdout()
+    handle_breakpoints(None)
     try:
+        options = _parser().parse_intermixed_args()
+        # The packages come first, as they may replace some that the next imports load.
+        if options.requirements:
+            use_requirements(options.requirements)
         from genk8s_trainers.batch.processes import count_processes, helped_by
         from genk8s_trainers.distributed.world import require_gpus
 
-        options = _parser().parse_intermixed_args()
         if options.code:
             use_code(options.code)
         work, device = _work(options)

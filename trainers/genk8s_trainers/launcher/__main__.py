@@ -14,13 +14,14 @@ import traceback
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import LOCAL_PRESET
 from genk8s_trainers.family.code_bundle import use_code
+from genk8s_trainers.family.requirements import use_requirements
 from genk8s_trainers.family.run_spec import Parser, resolve_run_spec, split_args
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.launcher.agent import AgentOptions, launch
-from genk8s_trainers.launcher.debugger import handle_breakpoints
 from genk8s_trainers.launcher.rendezvous.protocol import DEFAULT_PORT
 from genk8s_trainers.launcher.startup_failures import start_with_retries
 from genk8s_trainers.runs.run import Outcome
+from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
 from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
 
@@ -39,6 +40,7 @@ def _parser() -> Parser:
     parser.add_argument("--default-preset", default=LOCAL_PRESET, help="For a new run without --preset.")
     parser.add_argument("--grace", type=float, help="Seconds from SIGTERM until workers that still save are killed.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
+    parser.add_argument("--requirements", help="The URL of the packages' lock, as `submit --requirements` stored it.")
     return parser
 
 
@@ -71,6 +73,8 @@ def _run(arguments: argparse.Namespace, args: list[str]) -> Outcome | None:
     options = _options(arguments)
 
     def start() -> Outcome | None:
+        if arguments.requirements:
+            use_requirements(arguments.requirements)
         if arguments.code:
             use_code(arguments.code)
         spec = resolve_run_spec(

@@ -5,8 +5,8 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from genk8s_trainers.launcher.debugger import PROMPT
 from genk8s_trainers.monitoring.status import WorkerStatus
+from genk8s_trainers.utils.debugger import PROMPT
 from genk8s_trainers.utils.formatting import duration
 from genk8s_trainers.utils.logging import say
 

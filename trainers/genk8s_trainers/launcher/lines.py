@@ -5,8 +5,8 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from genk8s_trainers.launcher.debugger import PROMPT
 from genk8s_trainers.secrets import LineMasker
+from genk8s_trainers.utils.debugger import PROMPT
 
 LINES_KEPT = 200
 """How many of a process's last lines go into the record of its failure."""

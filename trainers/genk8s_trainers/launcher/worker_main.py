@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.family import find_family
 from genk8s_trainers.family.pinning import PinnedCode
-from genk8s_trainers.launcher.debugger import handle_breakpoints, seconds_since_pause
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt, Ending
 from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.store import StoreError
+from genk8s_trainers.utils.debugger import handle_breakpoints, seconds_since_pause
 from genk8s_trainers.utils.extras import needing_extra
 from genk8s_trainers.utils.logging import log_to_stdout
 

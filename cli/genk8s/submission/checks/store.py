@@ -35,7 +35,7 @@ _Inputs = tuple[Config | None, Mapping[str, str | None]]
 """The job's config, or None if the client cannot read it, and the locations that the job reads."""
 
 
-class _StoreAccess:
+class StoreAccess:
     """Tries the store from the client.
 
     The pods have their own credentials and network, so no access is only a warning.
@@ -65,7 +65,7 @@ class _StoreAccess:
 
 
 def check_bucket(defaults: Defaults) -> Iterator[Finding]:
-    access = _StoreAccess(defaults.endpoint)
+    access = StoreAccess(defaults.endpoint)
     try:
         is_writable = access.ask(lambda: probe(open_store(defaults.bucket, _RETRY_SECONDS)))
     except UserError as error:
@@ -77,7 +77,7 @@ def check_bucket(defaults: Defaults) -> Iterator[Finding]:
 def check_run_and_data(spec: JobSpec, defaults: Defaults, pod: KubeObject) -> Iterator[Finding]:
     """Raises `UserError` at the first mistake."""
     environment = defaults.environment() | spec.env
-    access, unchecked = _StoreAccess(environment.get("AWS_ENDPOINT_URL")), []
+    access, unchecked = StoreAccess(environment.get("AWS_ENDPOINT_URL")), []
     check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(spec.task, _model_inputs)
     config, inputs = check(spec, access, environment.get("GENK8S_BUCKET"))
     if is_remote(spec.out) and not access.ask(lambda: probe(open_store(spec.out, _RETRY_SECONDS))):
@@ -99,7 +99,7 @@ def check_run_and_data(spec: JobSpec, defaults: Defaults, pod: KubeObject) -> It
         yield access.warning(" and ".join(unchecked))
 
 
-def _training_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
+def _training_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
     run = Run(spec.out, _RETRY_SECONDS)
     is_visible = is_remote(spec.out) and access.ask(run.exists)
     config = settings.resolve(spec, latest_settings(run, spec.family) if is_visible else None)
@@ -113,7 +113,7 @@ def _training_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) ->
     return config, inputs
 
 
-def _preparing_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
+def _preparing_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
     config = settings.resolve(spec, None)
     default_data_path(config, bucket)
     unread = ("data.path", "lpips.")
@@ -121,7 +121,7 @@ def _preparing_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -
     return config, {"SOURCE": spec.source} | others
 
 
-def _model_inputs(spec: JobSpec, access: _StoreAccess, bucket: str | None) -> _Inputs:
+def _model_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
     def stored(location: str, flag: str, step: int | None = None, overrides: Sequence[str] = ()) -> Config | None:
         run = Run(location, _RETRY_SECONDS)
         if not (is_remote(location) and access.ask(run.exists)):

@@ -107,8 +107,8 @@ class OutputKeeper:
         is_meant = watcher.rest is not None or any(rank.has_ended_itself for rank in ranks)
         if has_finished or (is_whole and is_meant):
             # A node that fell silent may owe its share of a save that the others go on to write.
-            is_final = all(rank.has_finished or (rank.report and not rank.has_own_error) for rank in ranks)
-            rest = Rest(watcher.rest.since if watcher.rest else now, _FOR_EVER if is_final or has_finished else now)
+            is_final = all((rank.report or rank.has_ended_itself) and not rank.has_own_error for rank in ranks)
+            rest = Rest(watcher.rest.since if watcher.rest else now, _FOR_EVER if is_final else now)
             self._last_look = Look(self._folder.scan(), cut, set(), rest, is_confirmed=True)
         else:
             self._last_look = watcher.latest
@@ -190,7 +190,7 @@ class OutputKeeper:
                 self._sent_at, self._sent = time.monotonic(), (*uploads[-1][:2], has_ended)
             self.is_done = self.has_done_its_share = has_ended
             return None
-        if is_due or has_ended:
+        if is_due or (has_ended and not self.has_done_its_share):
             self._attempt.check_current()
             progress = AttemptProgress(time.time(), checkpoint_failures=self.failures, checkpoint_error=self.error)
             self._attempt.write_progress(progress)

@@ -45,7 +45,7 @@ class Rank:
         self._on_line, self._on_change = on_line, on_change
         self._pid: int | None = None
         self._code: int | None = None
-        self._was_terminated = self._was_terminated_at_rest = False
+        self._was_terminated = self._was_terminated_at_rest = self._has_handled_sigterm = False
         self._lines: collections.deque[str] = collections.deque(maxlen=LINES_KEPT)
 
     async def start(self, command: Sequence[str], environment: Mapping[str, str], has_keyboard: bool) -> None:
@@ -91,7 +91,7 @@ class Rank:
         """Whether its own code ended it, without having lost its peers."""
         if self.report:
             return not self.report.has_lost_peers
-        return self._code is not None and self._code >= 0
+        return self._has_handled_sigterm or (self._code is not None and self._code >= 0)
 
     @property
     def has_own_error(self) -> bool:
@@ -158,7 +158,8 @@ class Rank:
                     self._pid = message["pid"]
                 elif "code" in message:
                     self._code, self.cut = message["code"], message["cut"]
-                    self._was_terminated |= message["was_terminated"]
+                    self._has_handled_sigterm = message["has_handled_sigterm"]
+                    self._was_terminated |= self._has_handled_sigterm
                 else:
                     self.report = report = Report(**message["report"])
                     if report.error:

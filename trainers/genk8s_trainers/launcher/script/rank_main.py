@@ -5,6 +5,7 @@ the script's own command line. This module imports little, so that the script st
 """
 
 import ast
+import atexit
 import builtins
 import contextlib
 import ctypes
@@ -22,9 +23,9 @@ import types
 from pathlib import Path
 from typing import Any, NoReturn
 
-from genk8s_trainers.launcher.debugger import handle_breakpoints
 from genk8s_trainers.launcher.script.file_kinds import is_log
 from genk8s_trainers.launcher.script.process_tree import descendants, open_for_writing
+from genk8s_trainers.utils.debugger import handle_breakpoints
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STRAGGLER_SECONDS = 5.0
@@ -68,7 +69,7 @@ def _look_after(script: int, control: int, signals: int, folder: Path) -> NoRetu
     deadline = time.monotonic() + (_STRAGGLER_SECONDS if code == 0 else 0)
     while (cut := open_for_writing(descendants([os.getpid()]), folder)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    _send(control, code=code, cut=list(cut), was_terminated=signal.SIGTERM in handled)
+    _send(control, code=code, cut=list(cut), has_handled_sigterm=signal.SIGTERM in handled)
     with contextlib.suppress(ChildProcessError):
         while True:
             _kill_all(script)
@@ -95,13 +96,16 @@ def _run(command: list[str], control: int, folder: Path) -> None:
     except BaseException as error:
         error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         if os.getpid() == own_pid:
+            # The stack takes a while to examine, and until then no file may be taken for whole.
+            _send(control, report={"was_saving": True})
             _send(control, report=_report(error, folder))
         if isinstance(error, SystemExit):
             raise
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+    # Its threads may work on, and Python calls this only when they have ended.
     if os.getpid() == own_pid:
-        _send(control, report={})
+        atexit.register(_send, control, report={})
 
 
 def _report(error: BaseException, folder: Path) -> dict[str, Any]:
