@@ -10,6 +10,7 @@ import textwrap
 
 import psutil
 import pytest
+import torch
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
@@ -233,4 +234,6 @@ def test_the_accelerate_example_resumes_after_a_kill(start, tmp_path):
     again = start(*command, "--epochs", done + 10)
     assert again.exit_code() == 0 and f"Resumed after epoch {done}\n" in again.output
     assert {"final/model.safetensors", f"epoch_{done + 10:06d}/optimizer.bin"} < set(stored(out))
-    assert float(re.findall(r"loss (\S+)", again.output)[-1]) < 0.8
+    invoke("output", out, "--to", tmp_path / "got")
+    optimizer = torch.load(tmp_path / f"got/epoch_{done + 10:06d}/optimizer.bin", weights_only=True)
+    assert optimizer["state"][0]["step"] == (done + 10) * 2048 // (2 * 64)
