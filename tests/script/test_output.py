@@ -191,6 +191,7 @@ def rests(events, seconds):
 def test_a_save_is_over_when_its_last_file_has_settled():
     assert rests([(10, 20, "a/model.pt"), (40, 600, "a/optimizer.pt")], 70) == [630]
     assert rests([(10 * n, 10 * n + 1, f"a/part_{n}.bin") for n in range(1, 7)], 12) == [91]
+    assert rests([(10 * n, 10 * n + 1, f"step_5/model_{n}.bin") for n in range(1, 7)], 12) == [91]
 
 
 def test_logs_and_other_files_that_stay_open_delay_no_save():

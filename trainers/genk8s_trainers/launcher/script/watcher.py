@@ -12,7 +12,8 @@ from genk8s_trainers.launcher.script.file_kinds import is_log, is_weights, witho
 LOOK_SECONDS = 0.1
 LONG_OPEN, PATIENCE = 10, 100
 """In units of the settling time: when an open file counts as a log, and when a script has been waited for enough."""
-_COUNTER = re.compile(r"(^|step|epoch|iter|ckpt|checkpoint|model|snapshot)s?[-_=]?\d+(?!\d|-of-)", re.IGNORECASE)
+_STEP = re.compile(r"(step|epoch|iter)s?[-_=]?\d+", re.IGNORECASE)
+_COUNTER = re.compile(r"(ckpt|checkpoint|model|snapshot)[-_=]?\d+(?!\d|-of-)", re.IGNORECASE)
 
 
 class Stamp(NamedTuple):
@@ -120,6 +121,10 @@ def _three() -> collections.deque[float]:
 def _series(path: str) -> str:
     """A name that the same file has in every save."""
     folder, name = posixpath.split(path)
-    if re.search(r"\d", folder) and not re.search("rank|shard|node", folder):
+    name = _STEP.sub(r"\1#", name)
+    # Within a numbered folder, files such as model_1 and model_2 belong to one save.
+    if not re.search(r"\d", folder):
+        name = _COUNTER.sub(r"\1#", name)
+    elif not re.search("rank|shard|node", folder):
         folder = without_numbers(folder)
-    return posixpath.join(folder, _COUNTER.sub(r"\1#", name))
+    return posixpath.join(folder, name)
