@@ -8,7 +8,7 @@ from torchx.components import dist, utils
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.patch import read_patch
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.launcher.__main__ import _parser, _placement
+from genk8s_trainers.launcher.__main__ import _options, _parser
 from tests.cli.submission.plans import as_the_kubelet_passes, container_of, plan, plan_app, pod_of
 
 KINDS = ("pytorchjob", "job", "trainjob")
@@ -59,7 +59,7 @@ def test_the_bare_command_takes_the_rest_from_the_platform(kind):
     assert {"name": "GENK8S_BUCKET", "value": "s3://team/ml"} in container["env"]
     assert {"name": "shared-memory", "emptyDir": {"medium": "Memory"}} in pod_of(submission)["volumes"]
     assert (options.out, options.preset, options.default_preset) == ("s3://team/ml/runs/r", None, "main")
-    placement = _placement(options)
+    placement = _options(options)
     assert (placement.min_nodes, placement.max_nodes, placement.procs) == (4, 4, 8)
     assert placement.rendezvous == ("r-rdzv", 29400)
     assert placement.grace_seconds < pod_of(submission)["terminationGracePeriodSeconds"]
