@@ -10,10 +10,10 @@ from torch import nn
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.schedules import lr_factor
-from genk8s_trainers.engine.updater import Updater
+from genk8s_trainers.families import RecordList
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.config import FlowConfig, FlowSrConfig, RestorationConfig
-from genk8s_trainers.families.flowsr.datasets import Crops, Tiles
+from genk8s_trainers.families.flowsr.datasets import Crops
 from genk8s_trainers.families.flowsr.degrading import enlarged, mirrored, perturbed, shrunk
 from genk8s_trainers.families.flowsr.losses import times_of
 from genk8s_trainers.families.flowsr.model import Flow
@@ -24,6 +24,7 @@ from genk8s_trainers.families.flowsr.tiling import tiles
 from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.networks.pixels import as_images
 from tests.support.lpips import write_lpips_files
+from tests.support.updating import configured_updater
 from tests.support.vectors import Vector, shapes_file, shapes_of
 
 SECTIONS = {"img_size": "dataset", "num_classes": "dataset", "use_cond": "fm_model"}
@@ -148,11 +149,11 @@ def test_optimisers(name):
     config = translated(theirs | {"optim.optimizer": name, "network.ema_rate": vector.config["ema_rate"]})
     model = nn.ModuleDict({"a": nn.Linear(3, 4)})
     model.load_state_dict(vector.weights())
-    updater, ema, rows = Updater(model, FlowSrTask(config, {}).decays, config), Ema(model, config.ema), []
+    updater, ema, rows = configured_updater(model, FlowSrTask(config, {}).decays, config), Ema(model, config.ema), []
     for step in range(8):
         for key, parameter in model.named_parameters():
             parameter.grad = vector[f"grad/{key}"][step].clone()
-        updater.apply(step, config.optim.lr * lr_factor(config.schedule, step, 8, config.optim.lr))
+        updater.apply(step, lr_factor(config.schedule, step, 8, config.optim.lr))
         ema.update(step)
         kinds = {"param": model.state_dict(), "ema": ema.tensors}
         rows.append({f"{kind}/{key}": value.clone() for kind, state in kinds.items() for key, value in state.items()})
@@ -218,5 +219,5 @@ def test_resizing_and_the_centre_crop(size):
     vector = Vector("flowsr", "data")
     pixels = vector.arrays["rgb_u8"]
     records = list(records_of(area_resized(pixels, size) if size else pixels, 0, is_whole=True))
-    crops = Crops(Tiles(lambda numbers: [records[n] for n in numbers], 1, ""), 8, is_random=False, has_labels=False)
+    crops = Crops(RecordList(records, ""), 8, is_random=False, has_labels=False)
     vector.check(f"resize_{size}", as_images(crops.batch(np.array([0]), None)["pixels"])[0])

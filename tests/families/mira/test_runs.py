@@ -106,8 +106,8 @@ def test_a_image_gives_a_video_and_meshes_as_its_padded_copy_on_white_does(run, 
     assert trimesh.load(tmp_path / "plain/000000-mesh.glb", force="mesh").volume > 0.1
 
 
-def test_a_job_writes_the_desks_files_and_a_broken_image_keeps_its_number(run, tmp_path):
-    (source := tmp_path / "pictures").mkdir()
+def test_a_job_writes_the_same_files_as_the_client_and_a_broken_image_keeps_its_number(run, tmp_path):
+    (source := tmp_path / "images").mkdir()
     Image.new("L", (5, 9), 90).save(source / "a.png")
     (source / "b.png").write_bytes(b"x")
     Image.new("RGB", (9, 5), "red").save(source / "c.png")
@@ -137,14 +137,16 @@ def test_an_empty_field_gives_a_message_and_no_mesh(run, caplog):
     assert "has no mesh" in caplog.text and "sample.mesh_threshold" in caplog.text
 
 
-def test_the_originals_recipe_resumes_bit_for_bit_and_stores_nothing_frozen(tmp_path, clip):
+def test_the_originals_recipe_resumes_bit_for_bit_and_stores_nothing_frozen(tmp_path, clip, monkeypatch):
+    # A real encoder is far above the size up to which frozen weights are stored.
+    monkeypatch.setattr("genk8s_trainers.engine.frozen._SMALL_BYTES", 0)
     recipe = (
         *("optim.name=adamw8bit", "train.precision=fp16", "model.decoder_hidden_dim=32", "data.min_crop_area=0.5"),
         *("loss.lpips_weight=2", f"lpips.folder={write_lpips_files(tmp_path, 'alex').folder}", f"encoder.name={clip}"),
         *("render.size=31", "render.chunk_points=4000", "data.views=1", "train.global_batch=1", "train.steps=4"),
     )
     whole = train_tiny(tmp_path / "whole", *recipe).training
-    assert whole.updater.skipped()["nonfinite"] < 2
+    assert whole.updaters.skipped()["nonfinite"] < 2
     assert any(tensor.dtype == torch.uint8 for tensor in whole.state.groups["optimizer"].values())
     train_tiny(tmp_path / "resumed", *recipe, "train.stop_at=2")
     train_tiny(tmp_path / "resumed", *recipe)
@@ -200,6 +202,6 @@ def test_an_export_and_a_checkpoint_of_the_original_import_as_the_same_weights(r
         ("sample.camera=[0,0,2]", "off the z axis"),
     ],
 )
-def test_settings_that_cannot_work_fail_at_the_desk(override, message):
+def test_settings_that_cannot_work_fail_in_the_client(override, message):
     with pytest.raises(UserError, match=message):
         tiny(override)

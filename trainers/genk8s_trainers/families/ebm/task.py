@@ -1,4 +1,4 @@
-"""The ebm family as the engine sees it."""
+"""The ebm family's `Task`, through which the engine trains, samples and scores it."""
 
 import functools
 import logging
@@ -10,30 +10,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from genk8s_trainers.engine.task import Batch, Companion, Dataset, File, IndexedTask
+from genk8s_trainers.engine.datasets import Dataset
+from genk8s_trainers.engine.task import Batch, Companion, File, IndexedTask
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm.config import PLANE_FACTORS, EbmConfig
 from genk8s_trainers.families.ebm.convert import original_settings
-from genk8s_trainers.families.ebm.datasets import ImageData, about_labels
+from genk8s_trainers.families.ebm.datasets import ImageData, label_metadata
 from genk8s_trainers.families.ebm.metadata import FACTOR, DataMetadata
 from genk8s_trainers.families.ebm.model import Denoiser, ImageDenoiser, PlaneDenoiser
 from genk8s_trainers.families.ebm.outputs import ImageSampler
 from genk8s_trainers.families.ebm.plane import FreshPoints, hit_rate
 from genk8s_trainers.families.ebm.prepare import LabelledPreparer
-from genk8s_trainers.families.ebm.scatter import scatter_png
 from genk8s_trainers.families.ebm.terms import Member
-from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.viz.charts import scatter_png
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png
 
 log = logging.getLogger(__name__)
 
 _PREFIX = "network."
 _PLAIN: dict[str, Any] = {"labels": [], "operation": "product", "sampler": "reverse", "target_acceptance": None}
-"""Sampling with nothing composed."""
+"""The sample settings of a preview, which composes nothing."""
 
 
 class EbmTask(IndexedTask[EbmConfig]):
+    import_settings = staticmethod(original_settings)
+
     def __init__(self, config: EbmConfig, derived: Mapping[str, Tensor]) -> None:
         super().__init__(config, derived)
         self.metadata = DataMetadata.of(derived)
@@ -102,9 +104,8 @@ class EbmTask(IndexedTask[EbmConfig]):
         panels = {}
         for name, points in zip(self.metadata.names, batch["points"].double().cpu().unbind(1), strict=True):
             panels[f"{name}: data"] = points.numpy()
-            panels[f"{name}: samples"] = self.sampler(model, **_PLAIN | {"labels": [name]}).points(
-                len(points), "reverse"
-            )
+            sampler = self.sampler(model, **_PLAIN | {"labels": [name]})
+            panels[f"{name}: samples"] = sampler.points(len(points), "reverse")
         return scatter_png("Each density by reverse diffusion", panels)
 
     def score(self, model: nn.Module) -> Mapping[str, float]:
@@ -118,14 +119,10 @@ class EbmTask(IndexedTask[EbmConfig]):
         sampler = self.sampler(model) if guidance is None else self.sampler(model, guidance=guidance)
         labels = None
         if self.metadata.encoder not in ("none", "class") and not self.config.sample.labels:
-            # Such labels cannot be taken in turn, so those of real images stand in.
+            # Positions and attributes cannot be cycled through like classes, so take the labels of real images.
             real = self._images.train
             labels = real.batch(indices % len(real), np.random.default_rng(0))["label"]
         return torch.cat([pixels for pixels, _ in sampler.pixels(indices.tolist(), labels)])
-
-    @classmethod
-    def import_settings(cls, original: Original) -> Mapping[str, Any]:
-        return original_settings(original)
 
     @classmethod
     def derive_imported(cls, config: EbmConfig, weights: Weights) -> dict[str, Tensor]:
@@ -135,7 +132,7 @@ class EbmTask(IndexedTask[EbmConfig]):
             return cls.derive(config)
         if config.model.label_encoder != "none" and not config.model.num_classes:
             raise UserError("Weights with labels need model.num_classes. Add it, or set model.label_encoder=none.")
-        return about_labels(config, config.model.num_classes).as_derived()
+        return label_metadata(config, config.model.num_classes).as_derived()
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return {_PREFIX + name.removeprefix(_PREFIX): tensor for name, tensor in weights.tensors.items()}

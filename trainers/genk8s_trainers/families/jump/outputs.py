@@ -11,7 +11,7 @@ from scipy import sparse
 from genk8s_trainers.families.jump.metadata import DOCUMENTS, TABLE, DataMetadata
 from genk8s_trainers.families.jump.sources.table import Matrix
 from genk8s_trainers.families.jump.statistics import Values, shares_not_zero, sums
-from genk8s_trainers.viz.histograms import Histogram
+from genk8s_trainers.viz.charts import Histogram
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _SHOWN_COLUMNS = 6
@@ -19,21 +19,26 @@ _ROWS_AT_ONCE = 1024
 
 
 def in_users_units(x: NDArray[np.float32], metadata: DataMetadata) -> Matrix:
-    """What the network's values stand for, within the data's bounds and whole where they were."""
+    """Convert samples to the data's units, clip them to the data's bounds, and round the integer columns."""
     values = x * np.array(metadata.scales or 1, np.float32)
     values = values.clip(-np.inf if metadata.floor is None else metadata.floor, metadata.ceiling)
-    # A prediction is never quite 0, so stray jumps would spoil the zeros that rounding does not restore.
+    # A predicted rate is never exactly 0, so a few stray jumps occur. Set values below half the smallest real one to 0.
     values[np.abs(values) < np.array(metadata.gaps or 0) / 2] = 0
     return sparse.csr_array(np.where(metadata.whole or False, values.round(), values))
 
 
 def as_text(name: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    """Guard against CSV injection: a spreadsheet runs a cell that starts like a formula, unless an apostrophe comes
+    first.
+    """
     return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) or name.startswith(("\t", "\r")) else name
 
 
 def as_csv(rows: Matrix, metadata: DataMetadata, numbers: Sequence[int]) -> bytes:
-    """A table as it came. Documents and ratings, which are mostly 0, get a line for each other value."""
+    """Write a table with its own columns.
+
+    Documents and ratings are mostly 0, so they get one line per non-zero value.
+    """
     file = io.StringIO()
     writer = csv.writer(file)
     names = [as_text(metadata.name(column)) for column in range(rows.shape[1])]

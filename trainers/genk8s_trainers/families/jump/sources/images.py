@@ -16,8 +16,6 @@ from genk8s_trainers.data.images.crops import center_crop
 from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import MAX_UNPACKED_BYTES, content_of, damaged
 
-"""[channels, height, width]"""
-
 _IDX_HEADER, _IDX_IMAGES = struct.Struct(">4I"), 2051
 _CIFAR_BYTES = 3 * 32 * 32
 _CELEBA_SIZE, _CELEBA_FACE = (178, 218), (25, 57, 153, 185)
@@ -38,7 +36,7 @@ def read_images(layout: str, file: SourceFile, side: int) -> Iterator[Pixels]:
 
 
 def read_sprites(file: SourceFile) -> NDArray[np.uint8]:
-    """As bits, [count, 1, 64, 8]: as bytes they take 3 GB. The file's other arrays, one a pickle, are not touched."""
+    """Read dSprites as packed bits [count, 1, 64, 8], as bytes would take 3 GB. Nothing is unpickled."""
     try:
         with zipfile.ZipFile(io.BytesIO(content_of(file))) as archive, archive.open("imgs.npy") as array:
             np.lib.format.read_magic(array)
