@@ -77,13 +77,15 @@ def _of_script(run: Run, attempts: list[AttemptRecord], outcome: Outcome | None)
     """A script has arguments and output in the place of steps and checkpoints."""
     settings, version = flatten(attempts[-1].claim.config) if attempts else {}, run.output.newest()
     state = _STATES.get(attempts[-1].cause, "interrupted") if attempts else "interrupted"
-    stored = version and version.files and {"files": len(version.files), "bytes": version.size, "time": version.time}
+    stored = None
+    if version and version.files:
+        stored = {"files": len(version.files), "bytes": version.size, "time": version.time}
     return {
         "state": state if outcome is None else "finished" if outcome.succeeded else "failed",
         "settings": {key: settings[key] for key in ("args", *SCRIPT_KEYS) if key in settings},
         "changes": [],
         "attempts": [_describe_attempt(record) | {"args": record.claim.config.get("args")} for record in attempts],
-        "output": stored or None,
+        "output": stored,
     }
 
 

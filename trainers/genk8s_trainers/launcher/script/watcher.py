@@ -107,8 +107,8 @@ class Watcher:
     def _pause(self, path: str) -> float:
         """How long after this file the save is over. A script that saves often is never still for the settling time."""
         pauses = [self._settle]
-        for saves in (self._saves.get(_series(path), ()), self._saves.get(without_numbers(path), ())):
-            if len(saves) == 3:
+        for series in (_series(path), without_numbers(path)):
+            if (saves := self._saves.get(series)) and len(saves) == 3:
                 first, second, third = saves
                 pauses.append(max(second - first, third - second) / 3)
         return min(pauses) if min(pauses) >= LOOK_SECONDS else 0.0
