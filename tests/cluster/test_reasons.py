@@ -65,7 +65,8 @@ def test_the_bare_command_waits_for_its_gpus(researcher, needs_kind):
 def test_too_few_gpus(researcher, needs_kind, eight_gpus, tmp_path):
     needs_kind("pytorchjob")
     # The one pod that is scheduled would find no device and leave, so it is made to wait as if it had them.
-    (tmp_path / "wait.yaml").write_text("spec: {containers: [{command: [sh, -c, 'trap exit TERM; sleep 600 & wait']}]}")
+    waiting = "{name: worker, command: [sh, -c, 'trap exit TERM; sleep 600 & wait']}"
+    (tmp_path / "wait.yaml").write_text(f"spec: {{containers: [{waiting}]}}")
     name = submit_the_main_job(researcher, "--cpu", "50m", "--memory", "1Gi", "--pod-patch", tmp_path / "wait.yaml")
     told = researcher.why(name, "Waiting for 24 GPUs")
     assert "3 of 4 pods found no node with 8 free" in told
