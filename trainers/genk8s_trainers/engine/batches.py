@@ -15,6 +15,7 @@ Scalars = dict[str, Tensor]
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """Apply `change` to all that is nested in dictionaries, lists, tuples and dataclasses, and keep their types."""
+    changed: Any
     if isinstance(value, MutableMapping):
         changed = copy.copy(value)
         for key, item in value.items():

@@ -10,7 +10,7 @@ _OURS = Path(__file__).parents[1]
 
 def own_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """The frames in a family's files, outermost first."""
-    others = [_OURS, sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    others = [str(_OURS), sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
 
     def is_own(path: Path) -> bool:
         is_elsewhere = path.is_absolute() and not any(path.is_relative_to(folder) for folder in others)
