@@ -37,8 +37,6 @@ class JobProgress:
     loss: float | None = None
     seconds_left: float | None = None
     durable_step: int | None = None
-    output: dict[str, Any] | None = None
-    """What a script has stored: its `files`, `bytes` and `time`."""
     restarts: int | None = None
     """How often the job's group of processes has been formed again."""
     is_training: bool = False
@@ -52,6 +50,8 @@ class JobProgress:
     failure: str | None = None
     """Why the run gave up."""
     is_users_mistake: bool = False
+    output: dict[str, Any] | None = None
+    """What a script has stored: its `files`, `bytes` and `time`."""
     unread: str | None = None
     """Why the run could not be read. If it is set, the other fields come from the pods' logs."""
 
