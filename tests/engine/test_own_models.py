@@ -12,8 +12,10 @@ from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.building import build_model
 from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.engine.updater import Updaters
+from genk8s_trainers.engine.warm_start import copy_weights
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.inference.load import load_trained
+from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.manifest import DataOrigin
 from genk8s_trainers.utils.tracebacks import located, own_frames_first
@@ -191,6 +193,16 @@ def test_a_snapshot_has_the_average_under_both_names_of_a_tied_weight():
     model[0].weight.data += 1
     snapshot = training.state.averaged["model"]
     assert snapshot["1.weight"].equal(snapshot["0.weight"]) and not snapshot["1.weight"].equal(model[1].weight)
+
+
+def test_fine_tuning_begins_from_the_average_of_a_tied_weight():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[1].weight = model[0].weight
+    # A checkpoint has the weight under both names, and its average under the first.
+    stored = {"0.weight": torch.ones(2, 2), "1.weight": torch.zeros(2, 2)}
+    with torch.no_grad():
+        copy_weights(stored, model, Weights(stored))
+    assert model[1].weight.eq(1).all()
 
 
 def test_a_parameter_that_thaws_without_an_optimiser_is_an_error():

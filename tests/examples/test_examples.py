@@ -1,5 +1,6 @@
 """The families in examples/. They are short here; `make chaos` also kills and resizes them."""
 
+import pytest
 import torch
 from diffusers import UNet2DModel
 from peft import PeftModel
@@ -8,6 +9,7 @@ from sklearn.datasets import load_digits
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, ResNetConfig
 
 import genk8s
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
 from tests.support.programs import ROOT, invoke
 from tests.support.training import train
@@ -60,7 +62,8 @@ def test_the_resnet_is_fine_tuned_scored_and_loads_in_transformers(tmp_path):
         "resnet", tmp_path / "run", "train.steps=80", "optim.lr=0.01", f"base={tmp_path}/base", "eval.every_steps=80"
     )
     assert list(Run(str(tmp_path / "run")).history())[-1]["eval/accuracy"] > 0.5
-    assert "no `sample` method" in invoke("sample", tmp_path / "run", "--out", tmp_path / "samples").stderr
+    with pytest.raises(UserError, match="no `sample` method"):
+        invoke("sample", tmp_path / "run", "--out", tmp_path / "samples")
     invoke("export", tmp_path / "run", "--out", tmp_path / "tuned")
     pixels, theirs = torch.randn(2, 3, 48, 48), AutoModelForImageClassification.from_pretrained(tmp_path / "tuned")
     assert genk8s.load(tmp_path / "run").model(pixels).logits.equal(theirs(pixels).logits)

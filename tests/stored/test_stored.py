@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 from genk8s_trainers.data import PreparedData
 from genk8s_trainers.inference.import_export import exported
@@ -51,3 +52,11 @@ def test_a_run_with_frozen_random_weights_keeps_them_under_another_seed(tmp_path
     training = train(run.url, "train.seed=4").training
     assert (training.restored.step, training.config.optim.lr) == (10, 0.02)
     assert load_trained(run).model.frozen.weight.equal(drawn)
+
+
+def test_a_run_with_phases_and_its_own_optimisers_resumes(tmp_path):
+    family = f"{FOLDER.parent}/engine/own_families.py:Phased"
+    resumed = train(shutil.copytree(FOLDER / "phases-run-v2", tmp_path / "run"), family=family).training
+    assert resumed.restored.step == 6
+    whole = train(tmp_path / "whole", family=family).training
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())

@@ -24,6 +24,7 @@ from genk8s.terminal.run_summary import describe_run
 from genk8s_trainers.config.schema import MAX_SAMPLES, PER_INVOCATION
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.family import MAIN_PRESET
+from genk8s_trainers.family.requirements_lock import latest_lock, upload_lock
 from genk8s_trainers.family.run_spec import complete_paths
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
@@ -93,6 +94,9 @@ def fork(
     own = {key: value for key, value in flatten(manifest.config).items() if key not in PER_INVOCATION}
     config = family.resolve(MAIN_PRESET, config_file, overrides or (), own)
     complete_paths(config)
+    lock = latest_lock(source.url)
     forking.fork(source, manifest, config, Run(out))
+    if lock:
+        upload_lock(lock, out, is_latest=True)
     command = shlex.join(["genk8s", "run", family.reference, "--out", out])
     print(f"Forked step {manifest.step}. Train on with: {command}")

@@ -97,4 +97,8 @@ def run(
             print(f"{outcome.message} The script wrote nothing to '${OUTPUT_VARIABLE}', so the run has only its log.")
         return
     ending, *failures = outcome.message.split("\n")
-    print(*failures, f"{ending} Draw from it with: genk8s sample {shlex.quote(spec.out)}", sep="\n")
+    if find_family(family).can_sample:
+        use = f"Draw from it with: genk8s sample {shlex.quote(spec.out)}"
+    else:
+        use = f"Load it in Python with: genk8s.load({spec.out!r}).model"
+    print(*failures, f"{ending} {use}", sep="\n")

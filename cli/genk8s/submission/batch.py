@@ -63,6 +63,8 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     family = find_family(spec.local_family)
     if given.get("sample.input") not in NULLS:
         check_takes_input(family)
+    if task == "sample" and not family.can_sample:
+        raise family.load_task().no_sampler()
     out = spec.out or (f"{run}/samples/{spec.name}" if task == "sample" else run)
     others = [flag_parsing.location(find(other)).rstrip("/") for other in model.companions or ()]
     return dataclasses.replace(spec, source=run, companions=others, step=model.step, count=model.count, out=out)

@@ -166,8 +166,8 @@ def _explain(error: PipError, file: Path, present: Mapping[str, ImagePackage], p
             f"{error}, on Linux with Python {python}.{newest}\nCorrect its name or version in {file}, or add its index."
         )
     if re.search("subprocess-exited-with-error|BackendUnavailable", error.output):
-        name = re.findall(r"^Collecting (\S+)", error.output, re.MULTILINE) or ["a package"]
-        return f"{name[-1]} has no wheel, and its build fails: {error}.\nGive a wheel's URL, or build an image."
+        names = re.findall(r"^Collecting (\S+)", error.output, re.MULTILINE) or ["a package"]
+        return f"{names[-1]} has no wheel, and its build fails: {error}.\nGive a wheel's URL, or build an image."
     return f"pip cannot resolve {file}: {error}.\nCorrect the file, or build an image."
 
 

@@ -60,6 +60,7 @@ def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weight
     }
     wanted |= {name: tensor for name, tensor in frozen_tensors(model).items() if name in tensors}
     check_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, wanted, origin.source)
-    for name, tensor in wanted.items():
+    # Only the first name of tied weights has an average, so that one is copied last.
+    for name, tensor in reversed(wanted.items()):
         if not tensor.copy_(tensors[name]).isfinite().all():
             raise UserError(f"{name} of {origin.source} is not finite. Take a checkpoint from before it diverged.")

@@ -61,6 +61,11 @@ class Family:
         files = self.preset_folder.glob("*.yaml") if self.preset_folder else ()
         return sorted({path.stem for path in files} | set(self.preset_values))
 
+    @property
+    def can_sample(self) -> bool:
+        """A family whose task is not loaded yet is taken to have a sampler, since asking would import torch."""
+        return self.task.partition(":")[0] not in sys.modules or self.load_task().can_sample()
+
     def preset(self, name: str) -> Mapping[str, Any]:
         name = self.main_preset if name == MAIN_PRESET else name
         if name in self.preset_values:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from genk8s.cluster.client import KubeObject
 from genk8s.submission import settings
 from genk8s.submission.checks.finding import Finding, Level
+from genk8s.submission.checks.own_task import try_own_task
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.job_spec import JobSpec
 from genk8s.submission.pods import mount_of
@@ -107,6 +108,8 @@ def _training_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> 
     if is_visible:
         check_is_idle(run)
         check_resumable(run, spec.family, config, spec.is_named)
+    if not spec.is_script:
+        try_own_task(find_family(spec.local_family), config)
     inputs = training_inputs(config, run if is_visible else None)
     if (first := inputs.get("init.path")) and is_remote(first):
         access.ask(lambda: check_first_weights(first, config.init.step))
