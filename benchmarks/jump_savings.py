@@ -1,6 +1,7 @@
 """The `gamma` preset's training step and sampler vs. the plain way, in processor time on one thread.
 
-Ours runs the time's path once for each step instead of each row, and predicts once for each distinct count. The step is
+genk8s embeds each diffusion timestep once, and the plain version once for each row. In sampling, genk8s runs the
+network once for each distinct count, and the plain version once for each sample. The training step is
 the median of 30, with the optimiser. The plain sampler is timed on 1,000 samples and multiplied by 100.
 """
 

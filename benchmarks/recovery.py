@@ -1,8 +1,8 @@
 """Losing one of three nodes: the time until the other two finish a step, vs. torchrun, and the steps that are lost.
 
 Both run the same worker, on a toy model at 0.2 s a step. There are 2 turns, in shuffled order. Under genk8s, with its
-default settings, the killed node is that of rank 0. Under torchrun it is never the node that hosts the store, whose
-loss would end the job. torchrun is tuned with `last_call_timeout=5`, `keep_alive_interval=3` and
+default settings, the killed node is that of rank 0. Under torchrun it is never the node that hosts its TCPStore,
+whose loss would end the job. torchrun is tuned with `last_call_timeout=5`, `keep_alive_interval=3` and
 `keep_alive_max_attempt=3`. It also gets the restarts and `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1` that it needs to
 recover at all. A pre-emption is a SIGTERM to the node of rank 0.
 """

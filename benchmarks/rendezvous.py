@@ -1,6 +1,6 @@
 """How long a group takes to form, to form again without its first member, and to take in a newcomer.
 
-Agents without workers share one process, and talk to a real rendezvous over loopback. Each row has the three
+The launchers run without workers, in one process, and talk to a real rendezvous over loopback. Each row has the three
 times in that order.
 """
 
@@ -18,4 +18,4 @@ def measure(folder):
             *seconds, _ = asyncio.run(form_and_reform(job.id, job.port, count))
         finally:
             job.rendezvous.kill()
-        yield f"{count} agents", ", ".join(f"{value:.2f} s" for value in seconds)
+        yield f"{count} launchers", ", ".join(f"{value:.2f} s" for value in seconds)

@@ -47,10 +47,10 @@ def test_the_lora_learns_samples_and_loads_in_peft(tmp_path):
 
 
 def test_the_gans_samples_come_to_resemble_the_digits(tmp_path):
-    trained("gan", tmp_path / "run", "train.steps=150", "ema.decay=0.9")
+    trained("gan", tmp_path / "run", "train.steps=1200", "ema.decay=0.9")
     loaded = genk8s.load(tmp_path / "run")
     real = torch.tensor(load_digits().data).float()
-    # An untrained generator is 0.6 from the mean digit.
+    # An untrained generator is 0.5 from the mean digit.
     assert (loaded.model.draw(500).mean(0) - (real.mean(0) / 8 - 1)).abs().mean() < 0.2
     assert list(loaded.sample(2)) == ["row.png"]
 

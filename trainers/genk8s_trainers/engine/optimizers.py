@@ -57,9 +57,8 @@ def _build(groups: ParamGroups, optim: OptimConfig) -> Any:
         return _with_state(torch.optim.SGD(groups, lr=0.0, momentum=optim.beta1, fused=True))
     if optim.name == "radam":
         return _with_state(torch.optim.RAdam(groups, foreach=True, **options))
-    return _with_state(
-        (torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam)(groups, fused=True, **options)
-    )
+    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}[optim.name]
+    return _with_state(kind(groups, fused=True, **options))
 
 
 def _with_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
