@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -11,6 +12,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A shell's `&` starts pytest deaf to Ctrl-C, which every process of a test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# A gloo thread that wakes up spins on a lock of the thread that it has just displaced. With more ranks than cores that
+# wastes a third of the time. Under this policy, which every process of a test inherits, no thread displaces another.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session", autouse=True)

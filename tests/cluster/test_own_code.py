@@ -13,6 +13,7 @@ from genk8s_trainers.runs import Run
 from tests.cluster.researcher import NODE_IP, SECONDS, SMALL
 from tests.support.package_index import PackageIndex
 from tests.support.programs import ROOT, wait_for
+from tests.support.training import copy_toy
 
 pytestmark = pytest.mark.cluster
 
@@ -79,7 +80,7 @@ class Packaged(Toy):
 
 def test_a_family_with_requirements_finishes_by_the_helm_route(bare_researcher, index, tmp_path):
     researcher = bare_researcher
-    shutil.copy(ROOT / "tests/support/toy.py", tmp_path / "code")
+    copy_toy(tmp_path / "code")
     (tmp_path / "code/family.py").write_text(FAMILY)
     index.add("tiny-package", "1.5")
     index.require("tiny-package")

@@ -9,12 +9,13 @@ from genk8s_trainers.family import find_family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from tests.support.job import causes
-from tests.support.programs import ROOT, genk8s
+from tests.support.programs import genk8s
+from tests.support.training import TOY
 
 FAMILY = """
 from genk8s_trainers.family import find_family
 
-Base = find_family("{toy}:Toy").load_task()
+Base = find_family("{toy}").load_task()
 
 class Mine(Base):
     def build_model(self):
@@ -32,7 +33,7 @@ def project(tmp_path):
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/scale.py").write_text("FACTOR = 1\n")
     (tmp_path / "parts/unused.py").write_text("")
-    (tmp_path / "mine.py").write_text(FAMILY.format(toy=ROOT / "tests/support/toy.py"))
+    (tmp_path / "mine.py").write_text(FAMILY.format(toy=TOY))
     return tmp_path
 
 

@@ -1,5 +1,6 @@
 """Workers that raise, crash and hang."""
 
+import re
 import signal
 import time
 
@@ -21,7 +22,8 @@ def test_an_exception_a_segfault_and_a_hang_are_recorded_and_survived(new_job, o
     summary = job.finish()
     assert causes(summary) == ["error", "crash", "hang", "finished"]
     raised, crashed, hung = (attempt["error"] for attempt in summary["attempts"][:3])
-    assert (raised["rank"], raised["message"]) == (1, "ZeroDivisionError: the toy was told to <fail>")
+    assert raised["rank"] == 1
+    assert re.fullmatch(r"ZeroDivisionError: the toy was told to <fail> \(\S+/toy\.py, line \d+\)", raised["message"])
     assert raised["step"] == summary["attempts"][1]["start_step"]
     assert "in forward" in raised["traceback"]
     assert crashed["rank"] == 0

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pty
-import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +11,8 @@ import time
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
 from tests.support.job import causes
-from tests.support.programs import ROOT, genk8s, wait_for
+from tests.support.programs import genk8s, wait_for
+from tests.support.training import copy_toy
 
 FAMILY = """
 import itertools, os
@@ -65,7 +65,7 @@ def at_prompt(process):
 
 
 def test_a_family_stops_at_a_breakpoint_and_an_error_that_recurs_ends_the_run(tmp_path):
-    shutil.copy(ROOT / "tests/support/toy.py", tmp_path)
+    copy_toy(tmp_path)
     (tmp_path / "family.py").write_text(FAMILY)
     settings = ("recovery.hang_seconds=1", "recovery.max_failures=9", "metrics.port=null", "--out", "run")
     with on_terminal(tmp_path, "family.py:Stopping", *settings) as process:

@@ -1,7 +1,6 @@
 """A family that trains in milliseconds, uses every kind of state, and misbehaves when a file tells it to."""
 
 import ctypes
-import dataclasses
 import os
 import time
 import traceback
@@ -9,19 +8,12 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from toy_family import PRESETS, ToyConfig
 
-from genk8s_trainers.config import Config, setting
 from genk8s_trainers.engine.task import Task
 
 SWITCHES_VARIABLE = "TOY_SWITCHES"
 MICRO_BATCH_SECONDS = 0.1
-
-
-@dataclasses.dataclass
-class ToyConfig(Config):
-    width: int = setting(16, "Hidden units.", fixed=True)
-    points: int = setting(100, "Size of the training set.")
-    ballast_mib: int = setting(0, "Makes the checkpoint larger.", fixed=True)
 
 
 def _switch(name):
@@ -81,16 +73,7 @@ class Regressor(nn.Module):
 
 
 class Toy(Task[ToyConfig]):
-    presets = {  # noqa: RUF012
-        "demo": {
-            "train": {"steps": 30, "global_batch": 16, "micro_batch": 4},
-            "optim": {"lr": 0.01, "weight_decay": 0.01},
-            "schedule": {"name": "cosine", "warmup_steps": 3},
-            "ema": {"decay": 0.9},
-            "log": {"every_steps": 1},
-            "metrics": {"port": None},
-        }
-    }
+    presets = PRESETS
 
     @classmethod
     def derive(cls, config):

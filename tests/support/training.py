@@ -1,13 +1,20 @@
 """Training the toy family inside the test's own process."""
 
 import functools
+import shutil
 import tempfile
 from pathlib import Path
 
 from genk8s_trainers.family.run_spec import resolve_run_spec
 from genk8s_trainers.runs import Run
 
-TOY = f"{Path(__file__).with_name('toy.py')}:Toy"
+TOY = f"{Path(__file__).with_name('toy_family.py')}:FAMILY"
+
+
+def copy_toy(folder):
+    """Put the toy among a user's files, for `from toy import Toy`."""
+    for name in ("toy.py", "toy_family.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
 
 
 def train(out, *overrides, family=TOY, preset="demo"):

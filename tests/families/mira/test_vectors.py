@@ -208,7 +208,7 @@ def test_three_clipped_steps_of_8_bit_adam():
 def test_the_cosine_advances_with_every_step():
     config = FAMILY.resolve("base")
     Vector("mira", "schedule").check(
-        "lr_by_step", [lr_factor(config.schedule, step, 40, config.optim.lr) for step in range(40)]
+        "lr_by_step", [config.optim.lr * lr_factor(config.schedule, step, 40, config.optim.lr) for step in range(40)]
     )
 
 

@@ -23,6 +23,7 @@ from genk8s_trainers.store import open_store
 from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
 from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
+from genk8s_trainers.utils.process import exit_without_collecting
 
 if TYPE_CHECKING:
     from genk8s_trainers.batch.prepare import Prepare
@@ -98,6 +99,7 @@ def _leave(*_: object) -> None:
 def main() -> int:
     signal.signal(signal.SIGTERM, _leave)
     log_to_stdout()
+    exit_without_collecting()
     handle_breakpoints(None)
     try:
         options = _parser().parse_intermixed_args()

@@ -64,7 +64,9 @@ def _shortened(family: Family, config: Config) -> Config:
 
 def _verdicts(common: tuple[Any, ...], size: int) -> Iterator[tuple[Check | None, str | None]]:
     """Rank 0's verdicts, or the first error of any rank without a check."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    # The trials' processes then share one import of torch. None of the family's code runs in the server.
+    context.set_forkserver_preload(["genk8s_trainers.conformance.trials", "torch._dynamo"])
     processes = {}
     try:
         for rank in range(size):
@@ -92,6 +94,7 @@ def _verdicts(common: tuple[Any, ...], size: int) -> Iterator[tuple[Check | None
 def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answer: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["OMP_NUM_THREADS"] = "1"
+    multiprocessing.set_start_method("fork", force=True)
     # What the family prints must not end up in the report.
     os.dup2(2, 1)
     mask_output()

@@ -24,6 +24,7 @@ from genk8s_trainers.runs.run import Outcome
 from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
 from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
+from genk8s_trainers.utils.process import exit_without_collecting
 
 log = logging.getLogger("genk8s_trainers")
 
@@ -102,6 +103,7 @@ def main() -> int:
     # As a container's first process, it would ignore a signal that has no handler yet.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(LEFT))
     log_to_stdout()
+    exit_without_collecting()
     handle_breakpoints(None)
     try:
         own, args = split_args(sys.argv[1:])

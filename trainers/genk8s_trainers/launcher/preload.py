@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that a worker starts in milliseconds instead of seconds."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -20,3 +21,5 @@ for _module in ("launcher.worker_main", "store.s3", "engine.worker"):
 importlib.import_module("torch._dynamo")
 gc.freeze()
 gc.enable()
+# The server holds the launcher's output open until it has gone, and taking torch apart would take it a second.
+atexit.register(os._exit, 0)

@@ -1,6 +1,8 @@
 """What the system gives this process: its cores, its open files and its signals."""
 
+import atexit
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -27,6 +29,11 @@ def usable_cores() -> int:
 def stop_signals(*from_terminal: signal.Signals) -> list[signal.Signals]:
     """SIGTERM, and those of `from_terminal` that this process does not ignore, as it would under `nohup` or `&`."""
     return [signal.SIGTERM, *(number for number in from_terminal if signal.getsignal(number) != signal.SIG_IGN)]
+
+
+def exit_without_collecting() -> None:
+    """Skip Python's last search for garbage, which takes half a second once torch is loaded."""
+    atexit.register(gc.freeze)
 
 
 def check_process_count(count: int) -> None:
