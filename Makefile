@@ -6,7 +6,7 @@ VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
 MODELS := .tools/models/.installed
 
-.PHONY: charts docs test-install help install demo test lint format chaos bench quality lock
+.PHONY: charts docs test-install help install programs demo test lint format chaos bench quality lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -18,6 +18,8 @@ $(VENV): pyproject.toml requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint requirements.lock --editable '.[dev]'
 	touch $@
+
+programs: $(PROGRAMS) ## Install the servers and tools that the tests use in .tools
 
 $(PROGRAMS): scripts/install-programs.sh
 	scripts/install-programs.sh .tools

@@ -52,7 +52,7 @@ def test_the_accelerate_script_finishes_after_losing_a_pod(bare_researcher, inde
     publish_installed(index, "accelerate")
     index.require("accelerate")
     job = ["--name", "ring", "--nodes", "2", "--kind", "job", *SMALL, *OWN, "output.settle_seconds=0.3"]
-    args = ["--output-dir", "$GENK8S_OUTPUT", "--epochs", "300", "--save-every", "30"]
+    args = ["--output-dir", "$GENK8S_OUTPUT", "--epochs", "200", "--save-every", "10"]
     researcher.genk8s("submit", "code/accelerate_script.py", *job, "--", *args)
     status = researcher.wait("ring", lambda status: status.output)
     assert (status.state, status.step) == ("running", None)
@@ -62,8 +62,8 @@ def test_the_accelerate_script_finishes_after_losing_a_pod(bare_researcher, inde
     assert researcher.wait("ring", lambda status: status.has_ended).state == "finished"
     assert "Resumed after epoch" in researcher.genk8s("logs", "ring", "--stored").stdout
     files = researcher.json("output", "ring")
-    assert {"final/model.safetensors", "epoch_000300/random_states_1.pkl"} < files.keys()
-    assert {path.partition("/")[0] for path in files} == {"final", "epoch_000270", "epoch_000300"}
+    assert {"final/model.safetensors", "epoch_000200/random_states_1.pkl"} < files.keys()
+    assert {path.partition("/")[0] for path in files} == {"final", "epoch_000190", "epoch_000200"}
 
 
 FAMILY = """

@@ -1,6 +1,5 @@
 """`submit prepare|sample|eval` and `--code`, as far as the desk decides them."""
 
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,9 +11,8 @@ from genk8s.submission.manifests import worker_template
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.store import open_store
 from tests.cli.submission.plans import as_the_kubelet_passes
-from tests.support import toy
 from tests.support.programs import invoke
-from tests.support.training import train
+from tests.support.training import copy_toy, train
 
 
 @pytest.fixture
@@ -31,7 +29,8 @@ def submit(bucket, minio, tmp_path, monkeypatch):
     monkeypatch.setattr(creation, "create", lambda _, objects: created.append(objects))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/model.py").write_text(Path(toy.__file__).read_text().replace("class Toy(", "class Sent("))
+    copy_toy(tmp_path / "mine")
+    (tmp_path / "mine/model.py").write_text("from toy import Toy\n\nclass Sent(Toy): ...\n")
 
     def run(line):
         invoke("submit", *line.replace("B/", f"{bucket}/").split(), "--name", "j")
