@@ -32,7 +32,7 @@ RUN hatchling build --target wheel \
 
 FROM family
 # torch asks for the user's name, which a numeric user has only through USER.
-ENV HOME=/tmp USER=genk8s PYTHONUNBUFFERED=1
+ENV HOME=/tmp USER=genk8s PYTHONUNBUFFERED=1 PYTHONHASHSEED=0
 WORKDIR /tmp
 USER 1000:1000
 EXPOSE 9400

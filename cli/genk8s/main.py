@@ -10,7 +10,6 @@ from genk8s.commands import data, jobs, monitoring, originals, output, runs, sub
 from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.utils.logging import mask_output
-from genk8s_trainers.utils.process import exit_without_collecting
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for group in (training, runs, output, data, originals, monitoring, submit, jobs):
@@ -30,12 +29,11 @@ def _options(
     """Train generative models here or on Kubernetes: kill any pod, resize the job, get the same model."""
 
 
-def main() -> None:
+def run_command() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not end a command.
         sys.stdout.reconfigure(errors="backslashreplace")
     mask_output()
-    exit_without_collecting()
     try:
         app(prog_name="genk8s")
     except Genk8sError as error:

@@ -3,20 +3,24 @@
 import collections
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate, random_split
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.batches import on_device, run_model, scalars_in
 from genk8s_trainers.engine.datasets import as_dataset
+from genk8s_trainers.engine.held_out import load_held_out
 from genk8s_trainers.engine.loader import load_steps
 from genk8s_trainers.engine.sampler import micro_batches_of
+from genk8s_trainers.engine.setup import load_dataset
 from genk8s_trainers.errors import UserError
 from tests.engine.own_families import Augmented, Plain
+from tests.support.programs import genk8s
 
 CPU = torch.device("cpu")
 TASK = Plain(Config(), {})
@@ -126,3 +130,28 @@ def test_the_loss_is_found_in_the_usual_results_and_only_scalars_are_logged():
         scalars_in({"logits": logits})
     with pytest.raises(UserError, match=r"shape \[3\]"):
         scalars_in(logits)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda part: random_split(torch.arange(80.0).view(40, 2), [30, 10])[part],
+        lambda part: np.split(np.random.permutation(np.arange(80.0).reshape(40, 2)), [30])[part],
+        lambda part: torch.randn((32, 16)[part], 2),
+    ],
+    ids=["random_split", "permutation", "drawn"],
+)
+def test_random_training_and_held_out_sets_share_no_sample(load):
+    task = type("Mine", (Plain,), {"load_data": lambda _: load(0), "load_held_out": lambda _: load(1)})(Config(), {})
+    training, held_out = (
+        {tuple(row) for row in each.batch(np.arange(len(each)), np.random.default_rng(0)).tolist()}
+        for each in (load_dataset(task), load_held_out(task))
+    )
+    assert held_out and training.isdisjoint(held_out)
+
+
+def test_a_set_of_labels_has_the_same_order_in_every_command(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    (tmp_path / "labels.py").write_text("raise ValueError(list(set('abcdefghijklmnop')))")
+    first, second = (genk8s("config", f"{tmp_path}/labels.py:Labels", check=False).stderr for _ in range(2))
+    assert "'p'" in first and first == second

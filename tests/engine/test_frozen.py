@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from genk8s_trainers.engine.frozen import enter_training_mode
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inference.import_export import exported
 from genk8s_trainers.inference.load import load_trained
@@ -24,6 +25,16 @@ def family(name):
 
 def same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_batch_norm_keeps_its_statistics_frozen_only_if_it_alone_was_put_in_eval_mode():
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+
+    model = torch.nn.Sequential(as_loaded := block().eval(), deliberate := block())
+    deliberate[1].eval()
+    enter_training_mode(model)
+    assert (as_loaded[1].training, deliberate[1].training) == (True, False)
 
 
 def test_a_frozen_part_keeps_its_mode_through_previews_and_the_rest_trains(tmp_path):

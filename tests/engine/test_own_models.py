@@ -144,6 +144,7 @@ def test_one_sample_is_too_few_for_batch_norm(tmp_path):
         (lambda m: {"a": [torch.optim.SGD(m.parameters())] * 2}, "twice in the phase a"),
         (lambda m: torch.optim.SGD(copy.deepcopy(m).parameters()), "no parameter of the model"),
         (lambda m: (o := torch.optim.SGD(m.parameters()), torch.optim.lr_scheduler.StepLR(o, 1)), "StepLR(?s:.*)lr_f"),
+        (lambda m: torch.optim.lr_scheduler.StepLR(torch.optim.SGD(m.parameters()), 1).optimizer, "torch scheduler"),
         (lambda m: {}, "gave dict"),
         (lambda m: [], "holds a trainable"),
     ],

@@ -115,6 +115,15 @@ class Diffusion(Plain):
         return model
 
 
+class RandomHead(Plain):
+    def build_model(self):
+        from peft import LoraConfig, get_peft_model
+
+        base = tiny_gpt()
+        base.lm_head = nn.Linear(8, 8, bias=False)
+        return Holder(lm=get_peft_model(base, LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)))
+
+
 class Conditioned(Holder):
     def __init__(self):
         super().__init__(unet=tiny_unet(), text=tiny_gpt())

@@ -88,6 +88,12 @@ def test_of_a_peft_model_only_the_adapter_is_written(run_of, tmp_path):
     assert is_same(PeftModel.from_pretrained(own.tiny_gpt(), tmp_path), ours) and not is_same(own.tiny_gpt(), ours)
 
 
+def test_a_frozen_head_that_was_drawn_at_random_is_written_beside_the_adapter(run_of, tmp_path):
+    assert export(run_of("RandomHead"), tmp_path)["other_tensors"] == [name := "lm.base_model.model.lm_head.weight"]
+    written = safetensors.torch.load_file(tmp_path / "other_tensors.safetensors")
+    assert written[name].equal(genk8s.load(run_of("RandomHead")).model.get_parameter(name))
+
+
 def test_an_added_adapter_is_written_with_what_trained_beside_it(run_of, tmp_path):
     from peft import PeftModel
 

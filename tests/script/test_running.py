@@ -125,6 +125,21 @@ def test_crashes_without_new_output_are_bounded(script):
     assert "failed 2 times without storing new output" in run_to_end("recovery.max_failures=2").stderr
 
 
+def test_a_log_that_is_open_at_a_preemption_keeps_its_whole_lines(script, start, tmp_path):
+    script("""
+        log, table = open(out / "loss.csv", "a"), open(out / "results.csv", "w")
+        for file in (log, table):
+            print("1,0.5\\n2,0.", end="", file=file, flush=True)
+        print("written", flush=True)
+        time.sleep(600)
+    """)
+    process = start("train.py", "metrics.port=null")
+    wait_for(lambda: "written" in process.output, "the lines")
+    process.terminate()
+    process.exit_code()
+    assert fetched(tmp_path / "got") == {"loss.csv": "1,0.5\n"}
+
+
 def test_a_save_on_sigterm_is_stored_and_exit_0_is_then_no_finish(script, start, tmp_path):
     script("""
         def leave(*_):

@@ -120,7 +120,7 @@ def _export_folder(run: Run, step: int | None, overrides: list[str], out: str, f
     lines = [f"Wrote {', '.join(parts)} of step {trained.step} to {out}"]
     if names := result.other_tensors:
         lines.append(
-            f"{OTHER_TENSORS} holds {counted(len(names), 'more trained tensor')}, which `from_pretrained` does not "
+            f"{OTHER_TENSORS} holds {counted(len(names), 'more tensor')}, which `from_pretrained` does not "
             f"load: {some_of(names)}"
         )
     if result.removed_secrets:

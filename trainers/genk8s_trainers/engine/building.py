@@ -64,11 +64,11 @@ def rebuild_model(task: Task[Any], device: torch.device, saved: Manifest, source
 
 def classify_frozen(task: Task[Any], model: nn.Module, seed: int, known: Mapping[str, str] | None = None) -> Frozen:
     """Which of the frozen tensors must be stored, of a model that was built with `seed`."""
+    return classify(model, lambda: build_with_another_seed(task, seed), known)
 
-    def build_again() -> nn.Module:
-        # The task may hold on to what it has built, or seed a generator of its own from the config.
-        config = copy.deepcopy(task.config)
-        config.train.seed += 1
-        return build_model(type(task)(config, task.derived), torch.device("cpu"), seed + 1)
 
-    return classify(model, build_again, known)
+def build_with_another_seed(task: Task[Any], seed: int) -> nn.Module:
+    # The task may hold on to what it has built, or seed a generator of its own from the config.
+    config = copy.deepcopy(task.config)
+    config.train.seed += 1
+    return build_model(type(task)(config, task.derived), torch.device("cpu"), seed + 1)

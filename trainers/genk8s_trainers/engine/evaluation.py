@@ -18,6 +18,7 @@ from genk8s_trainers.distributed.work_sharing import OverRanks, Sharing
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.batches import on_device
 from genk8s_trainers.engine.datasets import Dataset, as_dataset
+from genk8s_trainers.engine.held_out import load_held_out
 from genk8s_trainers.engine.previews import evaluating
 from genk8s_trainers.engine.seeding import seed_all, seed_of
 from genk8s_trainers.engine.task import Task
@@ -68,8 +69,8 @@ class Evaluator:
     @functools.cached_property
     def _sets(self) -> tuple[Dataset | None, Dataset | None]:
         """The held-out samples and the real images."""
+        held_out = load_held_out(self._task) if self._settings.held_out_count else None
         seed_all(self._seed, "evaluation")
-        held_out = self._open(self._task.load_held_out) if self._settings.held_out_count else None
         real = self._open(self._task.load_real_pictures) if self._settings.count else None
         if real is not None and min(len(real), self._settings.count) < FEWEST:
             raise UserError(f"Scoring needs {FEWEST} real images, not {len(real)}. Add some, or set eval.count=0.")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from genk8s_trainers.checkpoints.shards import TYPE_NAMES
 from genk8s_trainers.errors import UserError
@@ -26,8 +27,13 @@ _SMALL_BYTES, _LOOSE_BYTES = 4 * 2**20, 64 * 2**20
 
 
 def enter_training_mode(model: nn.Module) -> None:
-    """A part whose parameters are all frozen keeps the mode that `build_model` gave it."""
+    """A part whose parameters are all frozen keeps the mode that `build_model` gave it.
+
+    So does a BatchNorm in a module that is in training mode, since `eval()` on it alone is how statistics are frozen.
+    """
     modes = {module: module.training for part in _frozen_parts(model) for module in part.modules()}
+    children = (child for module in model.modules() if module.training for child in module.children())
+    modes |= {child: child.training for child in children if isinstance(child, _NormBase)}
     model.train()
     for module, mode in modes.items():
         module.training = mode

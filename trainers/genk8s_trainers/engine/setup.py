@@ -16,6 +16,7 @@ from genk8s_trainers.engine.building import build_model, classify_frozen, rebuil
 from genk8s_trainers.engine.datasets import Dataset, as_dataset
 from genk8s_trainers.engine.ema import AveragedParts, Ema
 from genk8s_trainers.engine.frozen import Frozen, check_frozen, enter_training_mode, saved_weights
+from genk8s_trainers.engine.held_out import seed_loading
 from genk8s_trainers.engine.sampler import origin_after, planned_steps, schedule_position
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.state import State
@@ -69,7 +70,7 @@ def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -
 
 
 def load_dataset(task: Task[Any]) -> Dataset:
-    seed_all(task.config.train.seed, "load")
+    seed_loading(task)
     dataset = as_dataset(task.load_data(), task.collate, "load_data")
     if not len(dataset):
         raise UserError("The training set is empty. Check data.path.")

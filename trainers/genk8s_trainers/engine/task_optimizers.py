@@ -44,6 +44,11 @@ class TaskOptimizers:
             raise UnusableOptimizerError(
                 f"{some_of(shared)} would be updated twice{where}. Give each parameter to one optimiser of a phase."
             )
+        if any(hasattr(optimizer.step, "_wrapped_by_lr_sched") for optimizer in optimizers):
+            raise UnusableOptimizerError(
+                f"An optimiser{where} has a torch scheduler, which would stay at its first rate, as nothing steps it.\n"
+                "Leave the scheduler out, and write the schedule as lr_factor."
+            )
         if not self.parameters:
             raise UnusableOptimizerError(f"No optimiser{where} holds a trainable parameter. Correct build_optimizer.")
 

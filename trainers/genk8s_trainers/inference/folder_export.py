@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from genk8s_trainers.engine.frozen import CHANGING, saved_weights
+from genk8s_trainers.engine.building import build_with_another_seed
+from genk8s_trainers.engine.frozen import CHANGING, STORED, digest_of, frozen_tensors, saved_weights
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inference.export_ledger import ExportLedger
 from genk8s_trainers.inference.load import Trained
@@ -25,7 +26,7 @@ class FolderExport:
     parts: dict[str, str] = dataclasses.field(default_factory=dict)
     """The subfolder of each model, tokenizer, processor and scheduler, by its name. The top is `.`."""
     other_tensors: list[str] = dataclasses.field(default_factory=list)
-    """What was trained outside those, and is in `OTHER_TENSORS`."""
+    """What was trained or drawn at random outside those, and is in `OTHER_TENSORS`."""
     removed_secrets: list[str] = dataclasses.field(default_factory=list)
     files: list[str] = dataclasses.field(default_factory=list)
 
@@ -61,7 +62,8 @@ def export_folder(trained: Trained, ledger: ExportLedger) -> FolderExport:
         for name, accessory in find_accessories([trained.task, *trained.model.modules()]).items():
             accessory.save_pretrained(folder := tempfile.mkdtemp(dir=scratch))
             place(name, Path(folder))
-        if others := {name: tensor for name, tensor in learned.items() if tensor.data_ptr() not in written}:
+        others = {name: tensor for name, tensor in learned.items() if tensor.data_ptr() not in written}
+        if others := others | _drawn_at_random(trained, written | memory):
             files[OTHER_TENSORS], result.other_tensors = Path(scratch, OTHER_TENSORS), list(others)
             safetensors.torch.save_file(untied(others), files[OTHER_TENSORS], {"format": "pt"})
         result.removed_secrets = remove_secrets(Path(scratch))
@@ -78,6 +80,21 @@ def _learned(trained: Trained) -> Mapping[str, Tensor]:
         name: tensor
         for name, tensor in saved_weights(trained.model, frozen).items()
         if name not in built or frozen.get(name) == CHANGING or not _is_same(tensor, built[name])
+    }
+
+
+def _drawn_at_random(trained: Trained, exported: Collection[int]) -> dict[str, Tensor]:
+    """The frozen tensors that loading the base model would not give again, such as a new head under an adapter."""
+    frozen = trained.manifest.frozen or {}
+    weights = saved_weights(trained.model, frozen).items()
+    left = {
+        name: tensor for name, tensor in weights if frozen.get(name) == STORED and tensor.data_ptr() not in exported
+    }
+    again = frozen_tensors(build_with_another_seed(trained.task, trained.manifest.build_seed)) if left else {}
+    return {
+        name: tensor
+        for name, tensor in left.items()
+        if name not in again or digest_of(tensor) != digest_of(again[name])
     }
 
 

@@ -35,7 +35,12 @@ from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt,
 from genk8s_trainers.runs.run import Outcome
 from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.formatting import counted
-from genk8s_trainers.utils.process import allow_many_open_files, check_process_count, stop_signals
+from genk8s_trainers.utils.process import (
+    allow_many_open_files,
+    check_process_count,
+    fix_hashes_of_children,
+    stop_signals,
+)
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +73,7 @@ class AgentOptions:
 def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
     """How the job ended, or None if this node was asked to leave before that."""
     allow_many_open_files()
+    fix_hashes_of_children()
     return asyncio.run(_Agent(spec, options).run())
 
 

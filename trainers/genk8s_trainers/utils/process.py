@@ -6,6 +6,7 @@ import gc
 import os
 import resource
 import signal
+import sys
 from pathlib import Path
 
 from genk8s_trainers.errors import UserError
@@ -29,6 +30,23 @@ def usable_cores() -> int:
 def stop_signals(*from_terminal: signal.Signals) -> list[signal.Signals]:
     """SIGTERM, and those of `from_terminal` that this process does not ignore, as it would under `nohup` or `&`."""
     return [signal.SIGTERM, *(number for number in from_terminal if signal.getsignal(number) != signal.SIG_IGN)]
+
+
+def fix_hashes_of_children() -> bool:
+    """Make a set of strings iterate in the same order in every Python started from here. False if that held already.
+
+    A data set that numbers its labels by such a set would otherwise number them anew on each node and each resume.
+    """
+    if os.environ.get("PYTHONHASHSEED"):
+        return False
+    os.environ["PYTHONHASHSEED"] = "0"
+    return True
+
+
+def restart_with_fixed_hashes() -> None:
+    """The same for this process. Python reads the variable only when it starts."""
+    if fix_hashes_of_children():
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def exit_without_collecting() -> None:

@@ -20,5 +20,10 @@ def is_log(path: str) -> bool:
     return bool(_LOG.search(path)) and not is_weights(path)
 
 
+def is_text_log(path: str) -> bool:
+    """Whether it grows by lines, so that it is whole at the end of each."""
+    return path.lower().endswith((".csv", ".err", ".jsonl", ".log", ".out", ".tsv"))
+
+
 def without_numbers(path: str) -> str:
     return re.sub(r"\d+", "#", path)

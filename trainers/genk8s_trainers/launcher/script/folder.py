@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import mmap
 import os
 import shutil
 import stat
@@ -58,6 +59,15 @@ class OutputFolder:
                     path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
         output.download(files, self.path, same)
         self.known = {path: (stamp, files[path]) for path, stamp in self.scan().items()}
+
+    def drop_partial_line(self, path: str) -> bool:
+        """Cut a log whose writer has died back to its last whole line. False if it has none."""
+        with contextlib.suppress(OSError, ValueError), (self.path / path).open("r+b") as file:
+            with mmap.mmap(file.fileno(), 0) as content:
+                end = content.rfind(b"\n") + 1
+            file.truncate(end)
+            return end > 0
+        return False
 
     def set_aside(self) -> Path:
         """Keep files that the run did not take from being removed."""

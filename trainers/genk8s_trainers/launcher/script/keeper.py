@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from genk8s_trainers.errors import Genk8sError, describe_error
 from genk8s_trainers.launcher.script.committer import Committer, NodeReport, report_key
-from genk8s_trainers.launcher.script.file_kinds import is_log
+from genk8s_trainers.launcher.script.file_kinds import is_log, is_text_log
 from genk8s_trainers.launcher.script.folder import OutputFolder
 from genk8s_trainers.launcher.script.process_tree import descendants, open_for_writing
 from genk8s_trainers.launcher.script.rank import Rank
@@ -109,6 +109,9 @@ class OutputKeeper:
             # A node that fell silent may owe its share of a save that the others go on to write.
             is_final = all((rank.report or rank.has_ended_itself) and not rank.has_own_error for rank in ranks)
             rest = Rest(watcher.rest.since if watcher.rest else now, _FOR_EVER if is_final else now)
+            if not has_finished:
+                logs = filter(is_text_log, cut & watcher.appended_to)
+                cut -= {path for path in logs if self._folder.drop_partial_line(path)}
             self._last_look = Look(self._folder.scan(), cut, set(), rest, is_confirmed=True)
         else:
             self._last_look = watcher.latest

@@ -53,6 +53,8 @@ class Watcher:
         self.latest = Look(stamps, set(), set(), self.rest, is_confirmed=True)
         self.is_quiet = True
         """Whether no save is under way."""
+        self.appended_to: set[str] = set()
+        """The files that have been open for appending, or for as long as only a log is."""
         self._rested_at = now
         self._settle, self.stamps = settle_seconds, stamps
         self._opened: dict[str, float] = {}
@@ -78,6 +80,8 @@ class Watcher:
 
         for path in (changed & stamps.keys()) | writing.keys():
             is_long_open = path in writing and (writing[path] or now - self._opened[path] > LONG_OPEN * self._settle)
+            if is_long_open:
+                self.appended_to.add(path)
             if is_log(path) or (not is_weights(path) and (is_long_open or self._pause(path) == 0)):
                 self._incidental.add(path)
             else:
@@ -91,6 +95,7 @@ class Watcher:
             self.rest.until = self._rested_at = now
             self.latest = Look(stamps, set(writing), set(self._incidental), self.rest)
         self._incidental &= stamps.keys() | writing.keys()
+        self.appended_to &= stamps.keys()
 
     def is_incidental(self, path: str) -> bool:
         return path in self._incidental or is_log(path)
