@@ -7,7 +7,7 @@ always has one thread a process. Here it has micro-batches of 16, so that one an
 
 A shared machine's speed changes from second to second, by more than these programs differ. So all five are started
 together, each in its own processes, and run one at a time for 0.5 s in shuffled order while the others are paused. Each
-is charged only for the time that it ran. After 10 steps to warm up, each of 3 turns is the mean of 20 steps.
+is charged only for the time that it ran. After 10 steps to warm up, each of 5 turns is the mean of 20 steps.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from genk8s_trainers.runs import Run
 from tests.support.programs import program
 from tests.support.stepping import stepping
 
-WARM_UP, TURNS = LOG_EVERY, 3
+WARM_UP, TURNS = LOG_EVERY, 5
 STEPS = WARM_UP + TURNS * SAVE_EVERY
 # The turns lie between these steps, so each holds one save.
 MARKS = range(WARM_UP, STEPS + 1, SAVE_EVERY)

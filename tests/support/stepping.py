@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 import time
 
 import torch
@@ -35,7 +36,7 @@ def stepping(out, family, preset, *overrides):
     loop = Loop(found, config, run, attempt, World.alone(pick_device(config.train.device)), Clock())
     try:
         batches = itertools.repeat(next(loop._start()))
-        yield loop, lambda: loop._step(batches)
+        yield loop, lambda: loop._step(batches, threading.Event())
     finally:
         loop.leave(is_orderly=True)
 

@@ -108,11 +108,20 @@ class World:
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raised it."""
+        return self.start_any(*flags)()
+
+    def start_any(self, *flags: bool) -> Callable[[], list[bool]]:
+        """The same in the background. A rank that needs the answer calls the result, which waits for it."""
         if self.size == 1:
-            return list(flags)
+            return lambda: list(flags)
         raised = torch.tensor(flags, dtype=torch.uint8)
-        dist.all_reduce(raised, dist.ReduceOp.MAX, group=self.group)
-        return [bool(flag) for flag in raised.tolist()]
+        work: Any = dist.all_reduce(raised, dist.ReduceOp.MAX, group=self.group, async_op=True)
+
+        def answer() -> list[bool]:
+            work.wait()
+            return [bool(flag) for flag in raised.tolist()]
+
+        return answer
 
     def barrier(self) -> None:
         self.any(False)

@@ -114,9 +114,12 @@ class Gradients(ABC):
                 for name, value in scalars.items():
                     shares[name].add_(value.detach(), alpha=weight)
             used_here = self._reduce(parameters, loss_scale)
-        for parameter, is_used in zip(parameters, self._world.any(*used_here), strict=True):
-            if not is_used:
-                parameter.grad = None
+        used_anywhere = self._world.start_any(*used_here)
+        # A rank that has used every parameter knows the answer already.
+        if not all(used_here):
+            for parameter, is_used in zip(parameters, used_anywhere(), strict=True):
+                if not is_used:
+                    parameter.grad = None
         self.waits.end()
         return shares
 

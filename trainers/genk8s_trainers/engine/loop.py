@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -71,11 +71,9 @@ class Loop:
         config, training, state, saver = self._config, self.training, self._state, self._saver
         steps, first_step = self._start(), state.step
         while state.step < training.last_step:
-            lr = self._step(steps)
+            lr, agreed = self._step(steps, stop)
             with self._clock.during(Phase.COMMUNICATION):
-                must_stop, is_superseded, any_overdue, any_busy, is_hopeless = self._world.any(
-                    stop.is_set(), bool(self.recorder.superseded), saver.is_overdue, saver.is_busy, saver.is_hopeless
-                )
+                must_stop, is_superseded, any_overdue, any_busy, is_hopeless = agreed()
                 if state.step == first_step + 1:
                     state.follow_changes(self._world)
                     state.check_can_be_saved()
@@ -166,9 +164,9 @@ class Loop:
         world.barrier()
         return itertools.chain([batches], steps)
 
-    def _step(self, steps: Iterator[list[Any]]) -> float:
-        """Train one step, and return the learning rate of the first parameter group."""
-        training, state, step = self.training, self._state, self._state.step
+    def _step(self, steps: Iterator[list[Any]], stop: threading.Event) -> tuple[float, Callable[[], list[bool]]]:
+        """Train one step. Returns the first parameter group's rate, and a function that gives all ranks' flags."""
+        training, state, saver, step = self.training, self._state, self._saver, self._state.step
         self._clock.enter(Phase.DATA)
         batches = next(steps)
         self._clock.enter(Phase.COMPUTE)
@@ -181,12 +179,16 @@ class Loop:
                 state.hold(updater)
                 norms.append(updater.apply(step, factor, closure))
                 continue
+            # The ranks have just met to sum their gradients, so flags that are sent now arrive during the update.
+            agreed = self._world.start_any(
+                stop.is_set(), bool(self.recorder.superseded), saver.is_overdue, saver.is_busy, saver.is_hopeless
+            )
             with state.advancing(self._config.train.global_batch):
                 norms.append(updater.apply(step, factor, closure))
                 training.ema.update(step)
         self._meter.add(over_phases(scalars), functools.reduce(torch.hypot, norms))
         self._clock.finish_step(is_redone=step < self._prior.highest_step)
-        return updaters[0].optimizer.learning_rate(factor)
+        return updaters[0].optimizer.learning_rate(factor), agreed
 
     def _compute_again(self, step: int, batches: list[Any], updater: Updater) -> float:
         self._gradients.compute(step, batches, updater.loss_scale, updater.phase)
