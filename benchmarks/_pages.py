@@ -41,7 +41,7 @@ each family's demo learns is on that family's page.
 
 A **time ratio** is genk8s's time divided by the other's, so below 1 genk8s is faster. It is the median over several
 turns, and their range follows in brackets. With four turns or more, the range leaves out the lowest and the highest
-quarter. **Parity** means that the range includes 1, or that the median is within 3% of 1.
+quarter. **Parity** means that the median is within 3% of 1, or that it is lower but the range reaches 1.
 """
 
 

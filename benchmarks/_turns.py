@@ -25,7 +25,8 @@ def ratio(ours, theirs):
     ratios = sorted(own / other for own, other in zip(ours, theirs, strict=True))
     middle, outliers = statistics.median(ratios), len(ratios) // 4
     low, high = ratios[outliers], ratios[-1 - outliers]
-    verdict = "parity" if low <= 1 <= high or abs(middle - 1) <= PARITY else f"{middle:.2f}x"
+    # A lead must show in nearly every turn to be claimed. A loss is shown however noisy the turns are.
+    verdict = "parity" if middle < 1 <= high or abs(middle - 1) <= PARITY else f"{middle:.2f}x"
     return f"{verdict} ({low:.2f} to {high:.2f})"
 
 
