@@ -42,7 +42,7 @@ test: $(VENV) $(PROGRAMS) $(MODELS) ## Run the tests that need no cluster
 test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the checkout, and use them (DEMO="family ..." adds demos)
 	$(BIN)/pytest tests/install/check.py $(PYTEST_FLAGS)
 
-chaos: $(VENV) $(PROGRAMS) ## Run every fault case, and random schedules of faults
+chaos: $(VENV) $(PROGRAMS) $(MODELS) ## Run every fault case, and random schedules of faults
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not cluster' tests/faults
 
 bench: $(VENV) $(PROGRAMS) $(MODELS) ## Run the benchmarks and write docs/benchmarks.md and the README's table (ONLY="name ..." picks some)
