@@ -144,7 +144,7 @@ class Task(ABC, Generic[C]):
 
     def sample_with(self, companions: Sequence[Companion]) -> None:
         """Keep the runs of `genk8s sample --with` for the `sample` that follows. The config has admitted them."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} has no `sample_with` method. Write one, or leave out --with.")
 
     def preview(self, model: nn.Module, batch: Any) -> Iterator[File]:
         """A few files that show how training goes. `batch` is always the same `preview.count` training samples."""
@@ -178,7 +178,9 @@ class Task(ABC, Generic[C]):
 
         If `guidance` is None, use the config's.
         """
-        raise NotImplementedError
+        raise UserError(
+            f"{type(self).__name__} has `load_real_pictures` but no `draw_pictures`. Write it, or set eval.count=0."
+        )
 
     @classmethod
     def import_settings(cls, original: "Original") -> Mapping[str, Any]:
