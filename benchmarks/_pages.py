@@ -9,7 +9,7 @@ PAGE, README = ROOT / "docs/benchmarks.md", ROOT / "README.md"
 START, END = "<!-- Figures: written by `make bench` -->\n", "<!-- End of figures -->\n"
 
 TOPICS = {
-    "The training step": ["step", "ddpm_step", "monitoring", "compiled"],
+    "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled"],
     "Checkpoints and recovery": ["checkpoint", "recovery", "rendezvous"],
     "Data": ["loader", "prepare"],
     "The model families": [

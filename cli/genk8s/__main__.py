@@ -1,10 +1,10 @@
 """The entry point of the `genk8s` command."""
 
-from genk8s_trainers.utils.process import exit_without_collecting, restart_with_fixed_hashes
+from genk8s_trainers.utils.process import apply_environment_defaults, exit_without_collecting
 
 
 def main() -> None:
-    restart_with_fixed_hashes()
+    apply_environment_defaults()
     exit_without_collecting()
     # The commands are imported after the restart, which would otherwise do that twice.
     from genk8s.main import run_command

@@ -101,6 +101,22 @@ def test_it_gets_torchruns_variables_and_its_arguments_as_typed(script, tmp_path
             invoke(*command.split(), "runs/train")
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"GENK8S_CORES": "1"}, "1 PASSIVE 1000"),
+        ({"GENK8S_CORES": "1", "OMP_NUM_THREADS": "3", "OMP_WAIT_POLICY": "ACTIVE"}, "3 ACTIVE None"),
+    ],
+)
+def test_a_single_rank_keeps_to_its_pods_cores_unless_the_user_chose(script, monkeypatch, variables, expected):
+    script("""print("Threads:", *map(os.environ.get, ["OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"]))""")
+    for name in ("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert f"Threads: {expected}" in run_to_end().stdout
+
+
 def test_retries_go_on_while_it_stores_new_output_and_end_when_the_error_recurs(script):
     script("""
         print(restarts, file=open(out / "train.log", "a"))

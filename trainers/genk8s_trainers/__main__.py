@@ -16,7 +16,7 @@ from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import begin_attempt
 from genk8s_trainers.utils.extras import needing_extra
 from genk8s_trainers.utils.logging import log_to_stdout
-from genk8s_trainers.utils.process import allow_many_open_files, restart_with_fixed_hashes
+from genk8s_trainers.utils.process import allow_many_open_files, apply_environment_defaults
 
 if TYPE_CHECKING:
     from genk8s_trainers.distributed.world import World
@@ -111,5 +111,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    restart_with_fixed_hashes()
+    apply_environment_defaults()
     main()

@@ -23,7 +23,7 @@ from genk8s_trainers.store import open_store
 from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
 from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
-from genk8s_trainers.utils.process import exit_without_collecting, restart_with_fixed_hashes
+from genk8s_trainers.utils.process import apply_environment_defaults, exit_without_collecting
 
 if TYPE_CHECKING:
     from genk8s_trainers.batch.prepare import Prepare
@@ -130,5 +130,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    restart_with_fixed_hashes()
+    apply_environment_defaults()
     sys.exit(main())

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import torch
 
 from genk8s_trainers.config.schema import TrainConfig
-from genk8s_trainers.utils.process import usable_cores
+from genk8s_trainers.utils.process import usable_threads
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
-    torch.set_num_threads(1 if train.exact else _threads(processes_here))
+    torch.set_num_threads(1 if train.exact else usable_threads(processes_here))
     _keep_freed_memory()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
     torch.backends.cudnn.benchmark = not train.exact
@@ -29,7 +29,7 @@ def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
 def configured_for_now(train: TrainConfig, device: torch.device) -> Iterator[None]:
     """The threads and the precision of `configure_torch`, in a process that is not ours and gets its own back."""
     with contextlib.ExitStack() as stack:
-        if (threads := _threads(1)) != torch.get_num_threads():
+        if (threads := usable_threads()) != torch.get_num_threads():
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         if device.type == "cuda":
@@ -51,13 +51,3 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
-
-
-def _threads(processes_here: int) -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal():
-        return max(1, int(asked))
-    # A pod may use all of its node's cores. But when the node is busy, threads beyond its reservation only spin and
-    # slow it down.
-    cores, reserved = usable_cores(), os.environ.get("GENK8S_CORES", "")
-    return max(1, min(cores, int(reserved) if reserved.isdecimal() else cores) // processes_here)

@@ -38,7 +38,7 @@ from genk8s_trainers.utils.formatting import counted
 from genk8s_trainers.utils.process import (
     allow_many_open_files,
     check_process_count,
-    fix_hashes_of_children,
+    set_environment_defaults,
     stop_signals,
 )
 
@@ -73,7 +73,7 @@ class AgentOptions:
 def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
     """How the job ended, or None if this node was asked to leave before that."""
     allow_many_open_files()
-    fix_hashes_of_children()
+    set_environment_defaults()
     return asyncio.run(_Agent(spec, options).run())
 
 

@@ -27,25 +27,36 @@ def usable_cores() -> int:
     return max(1, cores)
 
 
+def usable_threads(processes_here: int = 1) -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal():
+        return max(1, int(asked))
+    # A pod may use all of its node's cores, but when the node is busy, threads beyond its reservation slow it down.
+    cores, reserved = usable_cores(), os.environ.get("GENK8S_CORES", "")
+    return max(1, min(cores, int(reserved) if reserved.isdecimal() else cores) // processes_here)
+
+
 def stop_signals(*from_terminal: signal.Signals) -> list[signal.Signals]:
     """SIGTERM, and those of `from_terminal` that this process does not ignore, as it would under `nohup` or `&`."""
     return [signal.SIGTERM, *(number for number in from_terminal if signal.getsignal(number) != signal.SIG_IGN)]
 
 
-def fix_hashes_of_children() -> bool:
-    """Make a set of strings iterate in the same order in every Python started from here. False if that held already.
+def set_environment_defaults() -> None:
+    """Set the variables that Python and OpenMP read only when they start, for every process started from here."""
+    # A data set that numbers its labels by a set of strings would otherwise number them anew on each node and resume.
+    os.environ["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or "0"
+    # Idle threads would otherwise spin, and on a busy machine take the core from the thread that they wait for.
+    # GNU's OpenMP can spin briefly before it sleeps, which bridges the gap between two operators.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
-    A data set that numbers its labels by such a set would otherwise number them anew on each node and each resume.
-    """
-    if os.environ.get("PYTHONHASHSEED"):
-        return False
-    os.environ["PYTHONHASHSEED"] = "0"
-    return True
 
-
-def restart_with_fixed_hashes() -> None:
-    """The same for this process. Python reads the variable only when it starts."""
-    if fix_hashes_of_children():
+def apply_environment_defaults() -> None:
+    """The same for this process, which must not have loaded torch. It starts again if its hashes are not fixed."""
+    has_fixed_hashes = bool(os.environ.get("PYTHONHASHSEED"))
+    set_environment_defaults()
+    if not has_fixed_hashes:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 

@@ -4,6 +4,7 @@ import os
 
 from genk8s_trainers.launcher.rendezvous.protocol import Member, Round
 from genk8s_trainers.launcher.worker_main import gloo_variables
+from genk8s_trainers.utils.process import usable_threads
 
 
 def torchrun_environment(
@@ -14,8 +15,8 @@ def torchrun_environment(
     # Kubeflow's operators set these for a torchrun in the pod, from the size that the job had when the pod was made.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PET_", "TORCHELASTIC_"))}
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | gloo_variables(address)
-    if own.procs > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
+    # torchrun leaves this unset for a single rank, which would then start a thread for each core of the pod's host.
+    defaults["OMP_NUM_THREADS"] = "1" if own.procs > 1 else str(usable_threads())
     places = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
