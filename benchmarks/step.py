@@ -4,6 +4,7 @@ All train RandAR's demo on 32 digits a step, from the same weights, with the sam
 settings and DDP options. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log every
 10 steps and save every 20. genk8s also loads its batches, and has its launcher, guards and metrics on. Exact mode
 always has one thread a process. Here it has micro-batches of 16, so that one and two processes give the same weights.
+The peers' idle threads spin, which is faster on an idle machine; `busy` has both sides of that trade.
 
 A shared machine's speed changes from second to second, by more than these programs differ. So all five are started
 together, each in its own processes, and run one at a time for 0.5 s in shuffled order while the others are paused. Each
