@@ -78,6 +78,16 @@ def test_a_stopped_worker_is_named(new_job, out):
     assert summary["error"]["rank"] == 1
 
 
+def test_a_worker_that_freezes_in_its_first_step_is_named(new_job, out):
+    job = new_job(out, "recovery.hang_seconds=4")
+    job.switch("freeze-1").touch()
+    job.add_node(procs=2)
+    summary = job.finish()
+    assert causes(summary) == ["hang", "finished"]
+    assert summary["error"]["rank"] == 1
+    assert "its process does not answer" in summary["error"]["message"]
+
+
 @pytest.mark.chaos
 def test_workers_do_not_outlive_their_launcher(new_job, out):
     job = new_job(out)

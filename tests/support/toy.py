@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 import traceback
 from pathlib import Path
@@ -92,6 +93,12 @@ class Toy(Task[ToyConfig]):
         if _fires("raise-in-measure"):
             raise ZeroDivisionError("the toy cannot measure")
         return super().measure(model, batch)
+
+    def lr_factor(self, step, total_steps):
+        # Unlike `forward`, this is not called in the trial pass of the start-up.
+        if _fires("freeze"):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return super().lr_factor(step, total_steps)
 
     def build_model(self):
         return Regressor(self.config.width, self.derived["offset"])

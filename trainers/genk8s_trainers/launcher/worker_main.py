@@ -178,10 +178,13 @@ class _Link:
     """A worker's connection to its launcher. It sends heartbeats and its ending, and receives orders."""
 
     def __init__(self, control: socket.socket) -> None:
-        self._control, self._lock = control, threading.Lock()
+        self._control, self._lock = control, threading.RLock()
 
     def attend(self, worker: "Worker") -> None:
         self._worker = worker
+        # The launcher excuses silence during start-up. Unless it hears at once that this is over, it would blame a rank
+        # that waits for a frozen one.
+        worker.clock.on_started = self._heartbeat
         for target in (self._follow_orders, self._send_heartbeats):
             threading.Thread(target=target, name=target.__name__.strip("_"), daemon=True).start()
 
@@ -210,7 +213,9 @@ class _Link:
         clock, status = self._worker.clock, self._worker.status()
         # Time spent at a breakpoint is no hang.
         idle = min(clock.idle_seconds, seconds_since_pause())
-        self._send({"phase": clock.phase, "idle": idle, "status": status and vars(status)})
+        # The phase is read under the lock, so that an older one never arrives after a newer one.
+        with self._lock:
+            self._send({"phase": clock.phase, "idle": idle, "status": status and vars(status)})
 
     def _send(self, message: dict[str, Any]) -> None:
         with self._lock, contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 
 
@@ -31,6 +31,8 @@ class Clock:
 
     def __init__(self) -> None:
         self.phase = Phase.STARTUP
+        self.on_started: Callable[[], None] = lambda: None
+        """Called once start-up is over, before the next phase does any work."""
         self._lock = threading.Lock()
         self._entered = self._progressed = time.monotonic()
         self._phases: dict[str, float] = collections.defaultdict(float)
@@ -47,12 +49,14 @@ class Clock:
 
     def enter(self, phase: Phase) -> None:
         with self._lock:
-            is_held = self._is_held
+            is_held, was_starting = self._is_held, self.phase == Phase.STARTUP
             if self.phase != Phase.LEAVING and not is_held:
                 self._settle()
                 self.phase, self._progressed = phase, self._entered
         if is_held:
             threading.Event().wait()
+        if was_starting:
+            self.on_started()
 
     def hold_in(self, phase: Phase) -> bool:
         """If the worker is in this phase, block its main thread from leaving it, and return True.
