@@ -6,7 +6,7 @@ VENV := .venv/.installed
 PROGRAMS := .tools/programs/.installed
 MODELS := .tools/models/.installed
 
-.PHONY: charts docs test-install help install programs demo test lint format chaos bench quality lock
+.PHONY: charts docs test-install help install programs demo test test-gpu lint format chaos bench quality lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
@@ -38,6 +38,9 @@ demo: $(VENV) ## Train RandAR on handwritten digits and draw samples
 
 test: $(VENV) $(PROGRAMS) $(MODELS) ## Run the tests that need no cluster
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
+
+test-gpu: $(VENV) ## Run the tests that need a GPU, and time each main preset (ONLY="family ..." times only those)
+	$(BIN)/python -m benchmarks.gpu $(SETTINGS) $(if $(BUDGET),--budget $(BUDGET)) $(if $(ONLY),--only $(ONLY))
 
 test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the checkout, and use them (DEMO="family ..." adds demos)
 	$(BIN)/pytest tests/install/check.py $(PYTEST_FLAGS)

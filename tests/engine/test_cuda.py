@@ -9,7 +9,7 @@ from tests.support.programs import genk8s
 from tests.support.stepping import stepping
 from tests.support.training import TOY, train, undisturbed_weights, weights_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs, for NCCL")
 
 
