@@ -41,3 +41,5 @@ install_promtool() (
 
 install_from_conda_forge minio-server kubernetes-helm prometheus actionlint
 install_promtool
+# The pretend GPU has a part in C++.
+command -v g++ >/dev/null || install_from_conda_forge gxx
