@@ -10,7 +10,7 @@ START, END = "<!-- Figures: written by `make bench` -->\n", "<!-- End of figures
 
 TOPICS = {
     "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled"],
-    "Checkpoints and recovery": ["checkpoint", "recovery", "rendezvous"],
+    "Checkpoints and recovery": ["checkpoint", "recovery", "joining", "goodput", "rendezvous"],
     "Data": ["loader", "prepare"],
     "The model families": [
         *("randar_step", "randar_speed", "photographs", "ebm_step", "ebm_evaluations", "flowsr_step"),
@@ -20,7 +20,9 @@ TOPICS = {
 
 # Each row of the README's table, and the benchmark and measure that it is copied from.
 HEADLINES = {
-    "From a killed node to the next step, vs. tuned torchrun": ("recovery", "SIGKILL to the next step"),
+    "Time lost to a killed node, vs. tuned torchft": ("recovery", "Time lost to a SIGKILL, vs. torchft"),
+    "The same, vs. tuned torchrun": ("recovery", "Time lost to a SIGKILL, vs. torchrun"),
+    "Stall when a node joins, vs. a broadcast of the 1 GiB of state": ("joining", "Stall, vs. a broadcast"),
     "Stall for a checkpoint of 0.5 GiB, vs. `async_save`": ("checkpoint", "Stall, vs. `async_save`"),
     "A step with guards, metrics and saves, vs. a bare loop": ("step", "1 process, vs. a bare loop"),
     "The same with 2 processes, vs. a bare DDP loop": ("step", "2 processes, vs. a bare loop"),

@@ -22,6 +22,8 @@ from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
+from genk8s_trainers.engine.orders import Orders
+from genk8s_trainers.engine.save_stats import SaveStats
 from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.engine.updater import Updaters
@@ -57,7 +59,8 @@ def measure(folder):
             Writer(Run(f"{bucket}/ours"), 1, config, None, None, DataOrigin(1), 0),
             state,
             World.alone(torch.device("cpu")),
-            None,
+            SaveStats(),
+            Orders.for_attempt(1).attempt,
         )
 
         def plain_copy():

@@ -16,7 +16,7 @@ import torch
 from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data import Item, Preparer
 from genk8s_trainers.data.prepare import Preparation
-from genk8s_trainers.engine.loader import load_steps
+from genk8s_trainers.engine.loader import Loader
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.families.randar.metadata import Coding
 from genk8s_trainers.family import find_family
@@ -70,7 +70,8 @@ def ours(data, steps, *overrides):
     sizes = [f"train.global_batch={BATCH}", f"train.micro_batch={BATCH}"]
     config = family.resolve("tiny", None, [f"data.path={data}", *sizes, *overrides])
     dataset = family.load_task()(config, family.load_task().derive(config)).load_data()
-    return (batch for (batch,) in load_steps(dataset, config, micro_batches_of(config.train, 0, 1), range(steps), CPU))
+    loaded = Loader(dataset, config, CPU).load(range(steps), micro_batches_of(config.train, 0, 1))
+    return (batch for (batch,) in loaded)
 
 
 def a_file_each(folder):

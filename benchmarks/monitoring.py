@@ -14,12 +14,11 @@ import psutil
 import torch
 
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.gradients import FloatGradients
 from genk8s_trainers.engine.meter import Meter
 from genk8s_trainers.engine.worker import train_alone
 from genk8s_trainers.family import find_family
 from genk8s_trainers.family.run_spec import RunSpec
-from genk8s_trainers.launcher.worker_main import HEARTBEAT_SECONDS
+from genk8s_trainers.launcher.link import HEARTBEAT_SECONDS
 from genk8s_trainers.monitoring.exporter import Exporter
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.monitoring.trackers import Trackers
@@ -64,7 +63,8 @@ def _launcher_share(folder):
 def _tracker_costs(config, run):
     """Both trackers' seconds for a row, and their share of a core between rows."""
     config.track.wandb = config.track.tensorboard = True
-    trackers, row = Trackers(config, run, 1), {"loss": 1.0, "lr": 0.1, "grad_norm": 1.0, "step_seconds": 0.1}
+    trackers, row = Trackers(config, run), {"loss": 1.0, "lr": 0.1, "grad_norm": 1.0, "step_seconds": 0.1}
+    trackers.open(1)
     trackers.scalars(0, row)
     wait_for(lambda: any("wandb-core" in child.name() for child in psutil.Process().children(True)), "W&B")
     time.sleep(5)
@@ -84,7 +84,7 @@ def measure(folder):
     recorder = train_alone(family, config, out).recorder
     step = statistics.median(row["step_seconds"] for row in Run(out).history())
     world, clock, one = World.alone(torch.device("cpu")), Clock(), torch.ones(())
-    meter = Meter(world, clock, FloatGradients(torch.nn.Linear(1, 1), config.train, world, clock))
+    meter = Meter(world, clock)
     exporter, registry = Exporter(RunSpec(family, config, out), None), prometheus_client.CollectorRegistry()
     exporter.update(recorder.status(), 0)
     registry.register(exporter)
@@ -99,7 +99,7 @@ def measure(folder):
 
     def flush():
         recorder.scores({})
-        recorder.close()
+        recorder.stand_in()
 
     shares = {
         "Timers, means and history": _each(log_window) / config.log.every_steps / step,

@@ -1,97 +1,73 @@
-"""Losing one of three nodes: the time until the other two finish a step, vs. torchrun, and the steps that are lost.
+"""Losing one of three nodes: the time that is lost, vs. torchft and torchrun, and the steps that are lost.
 
-Both run the same worker, on a toy model at 0.2 s a step. There are 2 turns, in shuffled order. Under genk8s, with its
-default settings, the killed node is that of rank 0. Under torchrun it is never the node that hosts its TCPStore,
-whose loss would end the job. torchrun is tuned with `last_call_timeout=5`, `keep_alive_interval=3` and
-`keep_alive_max_attempt=3`. It also gets the restarts and `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1` that it needs to
-recover at all. A pre-emption is a SIGTERM to the node of rank 0.
+All train the same toy model, which sleeps for 0.2 s a step on three nodes. A node is killed 0.1 s into a step. The
+**time lost** runs from the SIGKILL to the end of the first new step on two nodes, less the median of the next 5 steps.
+So it includes what the survivors still spend on the broken step. There are 2 turns, in shuffled order.
+
+genk8s has its default settings, and loses the node of rank 0. So does torchft 0.2.0, which has one replica a node and
+forms its quorum during the forward pass. It is tuned with a heartbeat every 20 ms, heartbeat and join timeouts of
+200 ms, a quorum tick of 10 ms, and 1 s for a collective. It goes on without the lost node's samples, while the others
+share them out. torchrun runs genk8s's worker, and never loses the node that hosts its TCPStore, which would end the
+job. It is tuned with `last_call_timeout=5`, `keep_alive_interval=3` and `keep_alive_max_attempt=3`. It also gets the
+restarts and `TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1` that it needs to recover at all.
+
+Two rows compare genk8s with itself. The 1 GiB of state is 256 MiB of parameters, their two moments and their average.
+They are reduced in every step, but the loss does not use them. The compiled toy has micro-batches of the same shape on
+two nodes as on three. A pre-emption is a SIGTERM to the node of rank 0.
 """
 
-import contextlib
 import functools
-import io
-import os
-import signal
-import time
-import uuid
 
-import psutil
-
+from benchmarks._jobs import CONTENDERS, HEAVY_TOY, NODES, TimedJob, step_seconds
 from benchmarks._turns import comparison, take_turns
-from tests.support.job import RECIPE, Job
-from tests.support.programs import free_port, program, wait_for
-from tests.support.training import TOY
 
-TURNS = 2
-# With shorter timings torchrun takes busy nodes for dead, and its groups keep breaking up.
-TORCHRUN_TIMINGS = "last_call_timeout=5,keep_alive_interval=3,keep_alive_max_attempt=3"
-
-
-@contextlib.contextmanager
-def _job(folder, nodes):
-    name = uuid.uuid4().hex
-    job = Job(folder / name, folder / f"{name}-run", nodes=nodes)
-    try:
-        yield job
-    finally:
-        with contextlib.redirect_stdout(io.StringIO()):
-            job.close()
+TURNS, STEPS = 2, 5
+_VARIANTS = {
+    "With 1 GiB of state": functools.partial(TimedJob, family=HEAVY_TOY),
+    "Compiled": lambda folder: TimedJob(folder, "train.compile=true"),
+}
 
 
-def _steps_at_size(nodes, size):
-    parts = (part for node in nodes for part in node.output.split("Rank 0 of ")[1:])
-    return sum(part.count("  loss ") for part in parts if part.startswith(f"{size} "))
+def _around(steps, moment):
+    """The last step of the whole group, and those of the survivors. The loss of a node came at `moment`."""
+    after = [step for step in steps if step.end > moment and step.size < NODES]
+    return steps[steps.index(after[0]) - 1], after
 
 
-def _kill_node(node):
-    """torchrun's workers have sessions of their own, and a dead node takes them along."""
-    root = psutil.Process(node.popen.pid)
-    for process in [root, *root.children(recursive=True)]:
-        process.send_signal(signal.SIGKILL)
+def seconds_lost(steps, killed):
+    last, after = _around(steps, killed)
+    new = [step for step in after if step.number > last.number]
+    return new[0].end - killed - step_seconds(new[: STEPS + 1])
 
 
-def _seconds_to_next_step(nodes, victim):
-    wait_for(lambda: _steps_at_size(nodes, 3) >= 5, "training", 300)
-    before, begun = _steps_at_size(nodes, 2), time.perf_counter()
-    _kill_node(victim)
-    wait_for(lambda: _steps_at_size(nodes, 2) > before, "the next step", 300, pause=0.02)
-    return time.perf_counter() - begun
-
-
-def _under_genk8s(folder):
-    with _job(folder, "2:3") as job:
-        nodes = job.add_nodes(3)
-        return _seconds_to_next_step(nodes, job.wait_until_training(3).leader)
-
-
-def _under_torchrun(folder):
-    command = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", program("torchrun"), "--nnodes=2:3", "--nproc-per-node=1"]
-    command += ["--max-restarts=10", "--rdzv-id=peer", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
-    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    with _job(folder, "1") as job:
-        worker = ["-m", "genk8s_trainers", TOY, "--out", job.out, *RECIPE]
-        options = [f"--rdzv-conf=is_host={number == 0},{TORCHRUN_TIMINGS}" for number in range(3)]
-        nodes = [job.start(*command, option, *worker) for option in options]
-        try:
-            return _seconds_to_next_step(nodes, nodes[-1])
-        finally:
-            for node in nodes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    _kill_node(node)
+def _time_a_kill(make_job, folder):
+    with make_job(folder) as job:
+        job.add_nodes(NODES)
+        job.next_steps(STEPS, NODES)
+        killed = job.kill_during_a_step()
+        # A job that goes back to a checkpoint has not recovered until it has caught up.
+        highest = max(step.number for step in job.steps)
+        job.next_steps(1, NODES - 1)
+        while job.next_steps(1, NODES - 1)[0].number <= highest + STEPS + 1:
+            pass
+        return seconds_lost(job.steps, killed)
 
 
 def _steps_lost_to_preemption(folder):
-    with _job(folder, "2:3") as job:
-        job.add_nodes(3)
-        job.wait_until_training(3).leader.terminate()
-        job.wait_until_training(2)
-        *_, before, after = job.logged().values()
-    return before.steps[-1] + 1 - after.steps[0]
+    with TimedJob(folder) as job:
+        job.add_nodes(NODES)
+        moment = job.next_steps(STEPS, NODES)[-1].end
+        job.victim().popen.terminate()
+        job.next_steps(1, NODES - 1)
+        last, after = _around(job.steps, moment)
+        return last.number + 1 - after[0].number
 
 
 def measure(folder):
-    os.environ["OMP_NUM_THREADS"] = "1"
-    contenders = {"genk8s": _under_genk8s, "torchrun": _under_torchrun}
-    seconds = take_turns({name: functools.partial(recover, folder) for name, recover in contenders.items()}, TURNS)
-    yield comparison("SIGKILL to the next step", seconds["genk8s"], seconds["torchrun"])
+    jobs = CONTENDERS | _VARIANTS
+    seconds = take_turns({name: functools.partial(_time_a_kill, job, folder) for name, job in jobs.items()}, TURNS)
+    for peer in ("torchft", "torchrun"):
+        yield comparison(f"Time lost to a SIGKILL, vs. {peer}", seconds["genk8s"], seconds[peer])
+    for variant in _VARIANTS:
+        yield comparison(f"{variant}, vs. the plain toy", seconds[variant], seconds["genk8s"])
     yield "Steps lost to a pre-emption", _steps_lost_to_preemption(folder), "not measured", ""

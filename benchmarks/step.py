@@ -3,10 +3,11 @@
 All train RandAR's demo on 32 digits a step, from the same weights, with the same fused AdamW, threads, allocator
 settings and DDP options. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log every
 10 steps and save every 20. genk8s also loads its batches, and has its launcher, guards and metrics on. Exact mode
-always has one thread a process. Here it has micro-batches of 16, so that one and two processes give the same weights.
+has micro-batches of 16 here, and all threads in each process, so that one and two processes give the same weights. With
+two, it is also run with `train.threads` set to each one's share of the cores.
 The peers' idle threads spin, which is faster on an idle machine; `busy` has both sides of that trade.
 
-A shared machine's speed changes from second to second, by more than these programs differ. So all five are started
+A shared machine's speed changes from second to second, by more than these programs differ. So all are started
 together, each in its own processes, and run one at a time for 0.5 s in shuffled order while the others are paused. Each
 is charged only for the time that it ran. After 10 steps to warm up, each of 5 turns is the mean of 20 steps.
 """
@@ -24,6 +25,7 @@ from benchmarks._peers import CONFIG, LOG_EVERY, PEERS, SAVE_EVERY
 from benchmarks._time_sharing import Program, pause_at, take_turns_until
 from benchmarks._turns import comparison
 from genk8s_trainers.runs import Run
+from genk8s_trainers.utils.process import usable_threads
 from tests.support.programs import program
 from tests.support.stepping import stepping
 
@@ -32,6 +34,7 @@ STEPS = WARM_UP + TURNS * SAVE_EVERY
 # The turns lie between these steps, so each holds one save.
 MARKS = range(WARM_UP, STEPS + 1, SAVE_EVERY)
 MODES = {"normal": [], "exact": ["train.exact=true", f"train.micro_batch={CONFIG.train.global_batch // 2}"]}
+MODES["shared"] = [*MODES["exact"], f"train.threads={usable_threads(2)}"]
 SETTINGS = [f"train.steps={STEPS}", f"log.every_steps={LOG_EVERY}", f"checkpoint.every_steps={SAVE_EVERY}"]
 SETTINGS += ["schedule.name=constant", "preview.every_steps=0", "metrics.port=0"]
 SETTINGS += ["optim.spike_norm=100", "optim.spike_after=0"]
@@ -85,7 +88,10 @@ def measure(folder):
     workload = write_workload(folder)
     for procs, label in [(1, "1 process"), (2, "2 processes")][: torch.cuda.device_count() or 2]:
         out = folder / str(procs)
-        seconds = step_seconds({name: command_of(name, procs, out / name, workload) for name in (*MODES, *PEERS)}, out)
+        names = [name for name in (*MODES, *PEERS) if procs > 1 or name != "shared"]
+        seconds = step_seconds({name: command_of(name, procs, out / name, workload) for name in names}, out)
         for peer in PEERS:
             yield comparison(f"{label}, vs. {peer}", seconds["normal"], seconds[peer])
         yield comparison(f"{label}, exact vs. normal mode", seconds["exact"], seconds["normal"])
+        if procs > 1:
+            yield comparison("The same with a share of the threads", seconds["shared"], seconds["normal"])

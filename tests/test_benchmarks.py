@@ -34,7 +34,7 @@ def test_the_readme_has_every_headline_of_the_benchmarks_that_were_measured():
 
 
 def test_a_new_result_reaches_both_pages_and_each_machine_is_named_once():
-    row = comparison("SIGKILL to the next step", [2, 2], [16, 20])
+    row = comparison("Time lost to a SIGKILL, vs. torchrun", [2, 2], [16, 20])
     results = {name: {"machine": "an abacus", "rows": [["Time", "1 s"]]} for name in ("loader", "prepare")}
     results["recovery"] = {"machine": "a slide rule", "rows": [row]}
     page = _pages.page(results)

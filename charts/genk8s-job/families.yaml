@@ -1,10 +1,10 @@
 # Written by `make charts`.
 ebm:
   keys: [train.steps, train.epochs, train.stop_at, train.global_batch, train.micro_batch, train.seed, train.exact,
-    train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step, optim.name,
-    optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm, optim.spike_ratio,
-    optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio, schedule.cycles,
-    schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
+    train.threads, train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step,
+    optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
+    optim.spike_ratio, optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio,
+    schedule.cycles, schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
     checkpoint.keep_last, checkpoint.keep_trail, checkpoint.keep_every, checkpoint.keep_steps, checkpoint.snapshot_every,
     checkpoint.retry_seconds, recovery.max_failures, recovery.hang_seconds, recovery.long_hang_seconds, data.path,
     data.name, data.workers, data.allow_change, data.cache_gib, data.prepare_in, data.held_out, data.max_broken,
@@ -22,8 +22,8 @@ ebm:
   presets: [blender64, demo, notebook_mixture, notebook_negation, notebook_product, shapes, tiny]
 flowsr:
   keys: [train.steps, train.epochs, train.stop_at, train.global_batch, train.micro_batch, train.seed, train.exact,
-    train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step, init.name,
-    optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
+    train.threads, train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step,
+    init.name, optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
     optim.spike_ratio, optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio,
     schedule.cycles, schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
     checkpoint.keep_last, checkpoint.keep_trail, checkpoint.keep_every, checkpoint.keep_steps, checkpoint.snapshot_every,
@@ -43,10 +43,10 @@ flowsr:
   presets: [demo, ffhq, ffhq_noisy, ir_fm_DIV2K, ir_fm_ffhq, ir_fm_imagenet, tiny]
 jump:
   keys: [train.steps, train.epochs, train.stop_at, train.global_batch, train.micro_batch, train.seed, train.exact,
-    train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step, optim.name,
-    optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm, optim.spike_ratio,
-    optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio, schedule.cycles,
-    schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
+    train.threads, train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step,
+    optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
+    optim.spike_ratio, optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio,
+    schedule.cycles, schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
     checkpoint.keep_last, checkpoint.keep_trail, checkpoint.keep_every, checkpoint.keep_steps, checkpoint.snapshot_every,
     checkpoint.retry_seconds, recovery.max_failures, recovery.hang_seconds, recovery.long_hang_seconds, data.path,
     data.name, data.workers, data.allow_change, data.cache_gib, data.prepare_in, data.held_out, data.max_broken,
@@ -70,10 +70,10 @@ jump:
     fstudent, gamma, nbinom, nips_bow, nips_tfidf, poisson, tiny]
 mira:
   keys: [train.steps, train.epochs, train.stop_at, train.global_batch, train.micro_batch, train.seed, train.exact,
-    train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step, optim.name,
-    optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm, optim.spike_ratio,
-    optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio, schedule.cycles,
-    schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
+    train.threads, train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step,
+    optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
+    optim.spike_ratio, optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio,
+    schedule.cycles, schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
     checkpoint.keep_last, checkpoint.keep_trail, checkpoint.keep_every, checkpoint.keep_steps, checkpoint.snapshot_every,
     checkpoint.retry_seconds, recovery.max_failures, recovery.hang_seconds, recovery.long_hang_seconds, data.path,
     data.name, data.workers, data.allow_change, data.cache_gib, data.prepare_in, data.held_out, data.max_broken,
@@ -90,10 +90,10 @@ mira:
   presets: [base, demo, small, tiny]
 randar:
   keys: [train.steps, train.epochs, train.stop_at, train.global_batch, train.micro_batch, train.seed, train.exact,
-    train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step, optim.name,
-    optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm, optim.spike_ratio,
-    optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio, schedule.cycles,
-    schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
+    train.threads, train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step,
+    optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
+    optim.spike_ratio, optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio,
+    schedule.cycles, schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
     checkpoint.keep_last, checkpoint.keep_trail, checkpoint.keep_every, checkpoint.keep_steps, checkpoint.snapshot_every,
     checkpoint.retry_seconds, recovery.max_failures, recovery.hang_seconds, recovery.long_hang_seconds, data.path,
     data.name, data.workers, data.allow_change, data.cache_gib, data.prepare_in, data.held_out, data.max_broken,
@@ -111,10 +111,10 @@ randar:
   presets: [demo, randar_l_0.3b_llamagen, randar_l_0.3b_maskgit, randar_xl_0.7b_llamagen, tiny]
 vq:
   keys: [train.steps, train.epochs, train.stop_at, train.global_batch, train.micro_batch, train.seed, train.exact,
-    train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step, optim.name,
-    optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm, optim.spike_ratio,
-    optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio, schedule.cycles,
-    schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
+    train.threads, train.device, train.precision, train.tf32, train.compile, train.channels_last, init.path, init.step,
+    optim.name, optim.lr, optim.beta1, optim.beta2, optim.eps, optim.weight_decay, optim.clip_norm, optim.spike_norm,
+    optim.spike_ratio, optim.spike_after, schedule.name, schedule.warmup_steps, schedule.first_update, schedule.min_ratio,
+    schedule.cycles, schedule.decay_after, ema.decay, ema.warmup, ema.first_update, checkpoint.every_steps, checkpoint.every_seconds,
     checkpoint.keep_last, checkpoint.keep_trail, checkpoint.keep_every, checkpoint.keep_steps, checkpoint.snapshot_every,
     checkpoint.retry_seconds, recovery.max_failures, recovery.hang_seconds, recovery.long_hang_seconds, data.path,
     data.name, data.workers, data.allow_change, data.cache_gib, data.prepare_in, data.held_out, data.max_broken,

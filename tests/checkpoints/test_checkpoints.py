@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.checkpoints.shards import StagingBuffer, plan_shards, weights_sha256
-from genk8s_trainers.engine import saver
+from genk8s_trainers.engine import save_stats
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.runs import Run
@@ -172,13 +172,13 @@ def test_a_fork_that_broke_off_does_not_train_from_scratch_and_can_be_made_again
 
 def test_any_exception_in_an_upload_is_a_failed_save(tmp_path, monkeypatch, caplog):
     upload = Writer.upload
-    monkeypatch.setattr(Writer, "upload", lambda self, step, parts: upload(self, step, parts) if step > 5 else 1 / 0)
+    monkeypatch.setattr(Writer, "upload", lambda self, step, *more: upload(self, step, *more) if step > 5 else 1 / 0)
     train(tmp_path, "checkpoint.keep_steps=[5,10]")
     assert steps_of(tmp_path) == [10, 30]
     assert "CHECKPOINT OF STEP 5 FAILED. ZeroDivisionError" in caplog.text
 
 
 def test_a_job_saves_early_until_it_knows_that_it_can(tmp_path, monkeypatch):
-    monkeypatch.setattr(saver, "FIRST_SAVE_SECONDS", 0.0)
+    monkeypatch.setattr(save_stats, "FIRST_SAVE_SECONDS", 0.0)
     train(tmp_path, "checkpoint.every_seconds=0", "checkpoint.keep_last=30")
     assert steps_of(tmp_path) == [1, 30]

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from genk8s_trainers.launcher.worker_main import HEARTBEAT_SECONDS
+from genk8s_trainers.launcher.link import HEARTBEAT_SECONDS
 from genk8s_trainers.runs import Run
 from tests.support.programs import assert_refused, wait_for
 

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,6 @@ from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.compile_cache import CompiledCode
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.claiming import begin_attempt
 
 FAMILY = """
 import torch
@@ -65,15 +63,14 @@ def test_a_restart_on_a_bare_node_builds_no_kernel(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Begins an attempt on a run whose job `a` has stored one kernel from the node `own`."""
+    """Opens the cache of a run whose job `a` has stored one kernel from the node `own`."""
     config, run = Config(), Run(str(tmp_path / "run"))
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, "")
 
     def start(job, node):
         monkeypatch.setenv("GENK8S_CACHE", str(tmp_path / node))
-        attempt = begin_attempt(run, "toy", config, job, 1, time.time(), code={})
-        code = CompiledCode(attempt, World.alone(torch.device("cpu")), micro_batches_of(config.train, 0, 1))
+        code = CompiledCode(run.store, job, World.alone(torch.device("cpu")), micro_batches_of(config.train, 0, 1))
         return code, code._folder / "kernel.so"
 
     code, kernel = start("a", "own")

@@ -15,7 +15,7 @@ from genk8s_trainers.config.merge import merge
 from genk8s_trainers.engine.batches import on_device, run_model, scalars_in
 from genk8s_trainers.engine.datasets import as_dataset
 from genk8s_trainers.engine.held_out import load_held_out
-from genk8s_trainers.engine.loader import load_steps
+from genk8s_trainers.engine.loader import Loader
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.engine.setup import load_dataset
 from genk8s_trainers.errors import UserError
@@ -29,7 +29,7 @@ TASK = Plain(Config(), {})
 def batches_of(samples, steps, *, rank=0, size=1, collate=TASK.collate, **values):
     config = merge(Config, {"train.global_batch": 12} | {key.replace("__", "."): v for key, v in values.items()})
     dataset, parts = as_dataset(samples, collate, "load_data"), micro_batches_of(config.train, rank, size)
-    return [batch for step in load_steps(dataset, config, parts, steps, CPU) for batch in step]
+    return [batch for step in Loader(dataset, config, CPU).load(steps, parts) for batch in step]
 
 
 def rows_of(*arguments, **options):

@@ -1,6 +1,7 @@
 """A task's own optimisers and phases, and models with unused parameters, BatchNorm, tied weights or a teacher."""
 
 import copy
+import itertools
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.merge import merge
+from genk8s_trainers.distributed.world import GroupBrokenError
 from genk8s_trainers.engine.building import build_model
 from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.engine.updater import Updaters
@@ -22,6 +24,7 @@ from genk8s_trainers.utils.tracebacks import located, own_frames_first
 from tests.engine.own_families import FAIL_VARIABLE, Net, Plain
 from tests.engine.test_datasets import batches_of
 from tests.support.programs import genk8s, invoke
+from tests.support.stepping import stepping
 from tests.support.training import train, weights_of
 
 FILE = Path(__file__).with_name("own_families.py")
@@ -104,6 +107,29 @@ def test_a_step_that_breaks_between_its_phases_leaves_the_step_before_whole(tmp_
     assert located(raised.value).startswith(f"ZeroDivisionError: in the second phase ({FILE}, line ")
     own, _, whole = own_frames_first(raised.value).partition("\n\n")
     assert str(FILE) in own and "engine/loop.py" not in own and "engine/loop.py" in whole
+
+
+@pytest.mark.parametrize(("family", "overrides"), [(PHASED, ()), (f"{FILE}:Optimized", ("kind=LBFGS",))])
+def test_a_step_whose_group_breaks_after_an_update_is_rolled_back_and_done_again(tmp_path, family, overrides):
+    def state_after(name, breaks):
+        with stepping(tmp_path / name, family, "demo", *overrides) as (loop, step):
+            step()
+            if breaks:
+                world, passes = loop.share.world, itertools.count(1)
+                last = 2 * len(loop.share.micro_batches)
+
+                def check():
+                    if next(passes) == last:
+                        raise GroupBrokenError
+
+                world.check = check
+                with pytest.raises(GroupBrokenError):
+                    step()
+                assert loop.trainer.state.roll_back()
+            step()
+            return loop.trainer.state.groups
+
+    torch.testing.assert_close(state_after("broken", True), state_after("whole", False), rtol=0, atol=0)
 
 
 def test_unused_parameters_and_batch_norm_give_a_plain_loops_result_on_three_ranks(tmp_path):

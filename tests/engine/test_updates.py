@@ -9,13 +9,14 @@ from genk8s_trainers.config.merge import merge
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.flops import FlopCounter
-from genk8s_trainers.engine.gradients import ExactGradients, FloatGradients
+from genk8s_trainers.engine.gradients import Gradients, Share
 from genk8s_trainers.engine.previews import with_copies
+from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.monitoring.phase_clock import Clock
 from tests.support.updating import configured_updater
 
 CPU = World.alone(torch.device("cpu"))
-SUMS = pytest.mark.parametrize("summing", [FloatGradients, ExactGradients])
+SUMS = pytest.mark.parametrize("is_exact", [False, True])
 
 
 class Squares(nn.Linear):
@@ -30,11 +31,12 @@ def settings(**values):
     return merge(Config, {key.replace("__", "."): value for key, value in values.items()})
 
 
-def gradient(summing, model, inputs, loss_scale=None):
-    config = settings(train__global_batch=len(inputs), train__micro_batch=3, train__exact=summing is ExactGradients)
-    gradients = summing(model, config.train, CPU, Clock())
-    batches = [{"inputs": inputs[part.start : part.start + part.size]} for part in gradients.micro_batches]
-    return gradients.compute(0, batches, loss_scale)["loss"], model.weight.grad.clone()
+def gradient(is_exact, model, inputs, loss_scale=None):
+    config = settings(train__global_batch=len(inputs), train__micro_batch=3, train__exact=is_exact)
+    share = Share(CPU, Clock(), micro_batches_of(config.train, 0, 1))
+    batches = [{"inputs": inputs[part.start : part.start + part.size]} for part in share.micro_batches]
+    scalars, _ = Gradients(model, config.train).compute(share, 0, batches, loss_scale)
+    return scalars["loss"], model.weight.grad.clone()
 
 
 def update(updater, model, step, value):
@@ -45,11 +47,11 @@ def update(updater, model, step, value):
 
 @SUMS
 @pytest.mark.parametrize("loss_scale", [None, torch.tensor(2.0**30)])
-def test_uneven_slices_add_up_to_the_gradient_of_the_whole_batch(summing, loss_scale):
+def test_uneven_slices_add_up_to_the_gradient_of_the_whole_batch(is_exact, loss_scale):
     model, inputs = Squares(), torch.randn(10, 3)
     loss = model(inputs)
     torch.testing.assert_close(
-        gradient(summing, model, inputs, loss_scale), (loss, *torch.autograd.grad(loss, model.weight))
+        gradient(is_exact, model, inputs, loss_scale), (loss, *torch.autograd.grad(loss, model.weight))
     )
 
 
@@ -57,7 +59,7 @@ def test_uneven_slices_add_up_to_the_gradient_of_the_whole_batch(summing, loss_s
 def test_two_bad_slices_do_not_cancel_as_integers(value):
     inputs = torch.randn(6, 3)
     inputs[0, 0] = inputs[3, 0] = value
-    assert gradient(ExactGradients, Squares(), inputs)[1].isnan().all()
+    assert gradient(True, Squares(), inputs)[1].isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from genk8s_trainers.engine.gradients import forward
-from genk8s_trainers.engine.loader import load_steps
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.family import family_names
 from tests.support.stepping import host_waits, stepping
@@ -12,8 +11,8 @@ from tests.support.training import train, weights_of
 
 
 def gradient(loop, module):
-    training, device = loop.training, loop._world.device
-    (batch, *_) = next(load_steps(training.dataset, training.config, loop._gradients.micro_batches, range(1), device))
+    training, device = loop.training, loop.trainer.device
+    (batch, *_) = next(loop.trainer.loader.load(range(1), loop.share.micro_batches))
     training.model.zero_grad()
     seed_all("gradient")
     forward(module, batch, "fp32", device)["loss"].backward()

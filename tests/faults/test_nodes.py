@@ -15,19 +15,20 @@ chaos = pytest.mark.chaos
 EACH_OF_THREE = [0, pytest.param(1, marks=chaos), pytest.param(2, marks=chaos)]
 
 
-def node_of_rank(job, rank):
-    return next(node for node in job.nodes if f"Rank {rank} of 3 " in node.output)
-
-
 @pytest.mark.parametrize("rank", EACH_OF_THREE)
-def test_survivors_of_a_killed_node_save_the_last_step(new_job, out, rank):
+def test_survivors_of_a_killed_node_go_on_in_their_processes_and_from_memory(new_job, out, proxy, rank):
     job = new_job(out, nodes="2:3")
     job.add_nodes(3)
     job.wait_until_training(3)
-    victim = node_of_rank(job, rank)
+    victim = job.node_of_rank(rank)
+    survivors = [node for node in job.nodes if node is not victim]
+    workers = [node.workers() for node in survivors]
     victim.kill()
     job.wait_until_training(2)
+    assert [node.workers() for node in survivors] == workers
+    assert not any(".safetensors" in path for method, path in proxy.seen if method == "GET")
     summary = job.finish()
+    assert summary["attempts"][-2]["end_step"] == summary["attempts"][-1]["start_step"]
     assert victim.exit_code() == -signal.SIGKILL
     assert causes(summary)[-2:] == ["node_lost", "finished"]
     assert summary["error"] is None
@@ -39,7 +40,7 @@ def test_a_preempted_node_loses_no_step(new_job, out, rank):
     job = new_job(out, "recovery.max_failures=1", nodes="2:3")
     job.add_nodes(3)
     job.wait_until_training(3)
-    victim = node_of_rank(job, rank)
+    victim = job.node_of_rank(rank)
     victim.terminate()
     assert victim.exit_code() == 143
     job.wait_until_training(2)
@@ -165,3 +166,39 @@ def test_a_node_that_never_starts_gives_up(tmp_path):
             start_with_retries(*arguments)
     assert start_with_retries(*arguments) == Outcome(False, "A node keeps failing to start: at import")
     assert not Run(str(tmp_path)).outcome("job").succeeded
+
+
+def test_the_others_train_on_while_a_newcomer_builds(new_job, out):
+    job = new_job(out, nodes="1:2")
+    first = job.add_node()
+    job.wait_until_training(1)
+    workers = first.workers()
+    job.switch("hold-startup").touch()
+    job.add_node()
+    wait_for(job.switch("in-startup").exists, "the newcomer's start")
+    job.wait_for_steps(10)
+    assert len(job.logged()) == 1
+    job.switch("hold-startup").unlink()
+    job.wait_until_training(2)
+    assert first.workers() == workers
+    assert causes(job.finish()) == ["resized", "finished"]
+
+
+def test_a_run_that_went_on_in_place_starts_over_if_all_nodes_die_before_its_first_save(new_job, out):
+    job = new_job(out, nodes="1:2")
+    job.add_nodes(2)
+    job.wait_until_training(2).leader.kill()
+    leader = job.wait_until_training(1).leader
+    wait_for(lambda: job.summary()["attempts"][-1]["start_step"], "the record of the attempt in place")
+    leader.kill()
+    job.add_node()
+    assert job.finish(may_redo=True)["attempts"][-1]["start_step"] == 0
+
+
+def test_faults_do_not_end_a_job_that_keeps_its_steps_between_them(new_job, out):
+    job = new_job(out, "recovery.max_failures=1")
+    job.add_node(procs=2)
+    for rank in (0, 1, 0):
+        job.wait_until_training(2)
+        job.fire(f"segfault-{rank}")
+    assert causes(job.finish()) == ["crash"] * 3 + ["finished"]

@@ -131,21 +131,77 @@ def test_a_job_that_may_not_save_gives_up_at_its_first_save(new_job, out, proxy)
     assert (causes(job.summary()), job.step < 30) == (["error"], True)
 
 
-@pytest.mark.parametrize("event", ["join", "kill", pytest.param("preempt", marks=chaos)])
-def test_a_group_keeps_its_unsaved_steps_until_the_store_is_back(new_job, out, proxy, event):
-    job = new_job(out, "checkpoint.retry_seconds=0", "checkpoint.keep_steps=[2]", nodes="1:2")
-    nodes = [job.add_node("--grace", "2") for _ in range(1 if event == "join" else 2)]
-    job.wait_until_training(len(nodes))
+@pytest.mark.parametrize("event", ["kill", "crash", pytest.param("preempt", marks=chaos)])
+def test_a_job_recovers_while_the_store_is_down_and_its_record_is_completed_later(new_job, out, proxy, event):
+    job = new_job(out, "checkpoint.retry_seconds=0", nodes="1:2")
+    job.add_node("--grace", "2", procs=2), job.add_node("--grace", "2", procs=2)
+    leader = job.wait_until_training(4).leader
+    proxy.rule = lambda exchange: refusal(503, "SlowDown")
+    job.wait_for_steps(2)
+    {"kill": leader.kill, "crash": lambda: job.fire("segfault-0"), "preempt": leader.terminate}[event]()
+    job.wait_until_training(4 if event == "crash" else 2)
+    if event == "preempt":
+        leader.exit_code()
+    proxy.rule = lambda exchange: None
+    summary = job.finish()
+    cause = {"kill": "node_lost", "crash": "crash", "preempt": "preempted"}[event]
+    assert causes(summary)[-2:] == [cause, "finished"]
+    logged = {step for group in job.logged().values() for step in group.steps}
+    assert logged <= {row["step"] for row in Run(out).history()}
+
+
+def test_groups_that_come_and_go_in_one_outage_are_recorded_as_one_attempt(new_job, out, proxy):
+    job = new_job(out, "checkpoint.retry_seconds=0", nodes="1:3")
+    job.add_nodes(3)
+    leader = job.wait_until_training(3).leader
+    proxy.rule = lambda exchange: refusal(503, "SlowDown")
+    for size in (2, 1):
+        leader.kill()
+        leader = job.wait_until_training(size).leader
+    proxy.rule = lambda exchange: None
+    *_, before, after = job.finish()["attempts"]
+    assert (before["world_size"], after["world_size"], before["end_step"]) == (3, 1, after["start_step"])
+    logged = {step for group in job.logged().values() for step in group.steps}
+    assert logged <= {row["step"] for row in Run(out).history()}
+
+
+@pytest.mark.parametrize("event", ["kill", pytest.param("preempt", marks=chaos)])
+def test_a_job_below_its_least_size_keeps_its_steps_until_the_store_is_back(new_job, out, proxy, event):
+    job = new_job(out, "checkpoint.retry_seconds=0", "checkpoint.keep_steps=[2]", nodes="2")
+    nodes = [job.add_node("--grace", "2") for _ in range(2)]
+    job.wait_until_training(2)
     wait_for(lambda: job.summary()["step"], "a checkpoint")
     proxy.rule = lambda exchange: refusal(503, "SlowDown") if exchange.writes_checkpoint else None
     job.wait_for_steps(2)
-    {"join": job.add_node, "kill": nodes[-1].kill, "preempt": nodes[-1].terminate}[event]()
+    {"kill": nodes[1].kill, "preempt": nodes[1].terminate}[event]()
     job.wait_for_output("until the store takes it")
-    if event == "preempt":
-        nodes[-1].exit_code()
+    nodes[1].exit_code()
     proxy.rule = lambda exchange: None
-    job.wait_until_training(3 - len(nodes))
+    job.wait_for_output("the last that was finished")
+    nodes[0].kill()
+    job.add_nodes(2)
     assert job.finish()["checkpoint_failures"] >= 1
+
+
+def test_a_milestone_whose_upload_is_broken_off_is_made_up_for(new_job, out, proxy):
+    uploading, may_go_on = threading.Event(), threading.Event()
+
+    def hold(exchange):
+        if exchange.writes_checkpoint and "/0000000006-" in exchange.path:
+            uploading.set()
+            may_go_on.wait(120)
+
+    proxy.rule = hold
+    job = new_job(out, "checkpoint.keep_steps=[6]", "checkpoint.keep_last=1", nodes="2")
+    node = job.add_node()
+    job.add_node()
+    assert uploading.wait(120)
+    job.wait_for_steps(2)
+    node.workers()[0].kill()
+    job.wait_for_output("is kept in its place")
+    may_go_on.set()
+    kept, last = (checkpoint["step"] for checkpoint in job.finish()["checkpoints"])
+    assert (6 < kept < 30, last) == (True, 300)
 
 
 @chaos

@@ -61,17 +61,12 @@ def test_a_long_preview_is_not_a_hang(new_job, out):
     assert list(Run(out).previews()) == [300]
 
 
-def workers_of(node):
-    fork_server = next(child for child in psutil.Process(node.popen.pid).children() if child.children())
-    return sorted(fork_server.children(), key=lambda worker: worker.pid)
-
-
 @pytest.mark.chaos
 def test_a_stopped_worker_is_named(new_job, out):
     job = new_job(out, "recovery.hang_seconds=4")
     node = job.add_node(procs=2)
     job.wait_until_training(2)
-    workers_of(node)[1].send_signal(signal.SIGSTOP)
+    node.workers()[1].send_signal(signal.SIGSTOP)
     job.wait_until_training(2)
     summary = job.finish()
     assert causes(summary) == ["hang", "finished"]
@@ -93,10 +88,22 @@ def test_workers_do_not_outlive_their_launcher(new_job, out):
     job = new_job(out)
     node = job.add_node(procs=2)
     job.wait_until_training(2)
-    workers = workers_of(node)
+    workers = node.workers()
     node.popen.kill()
     assert len(workers) == 2
     assert psutil.wait_procs(workers, 30)[1] == []
+
+
+def test_a_stuck_data_loader_does_not_outlive_its_worker(new_job, out):
+    job = new_job(out, "data.workers=1")
+    node = job.add_node()
+    job.wait_until_training(1)
+    job.switch("hold-loader").touch()
+    wait_for(job.switch("in-loader").exists, "the loader to be stuck")
+    (worker,) = node.workers()
+    (loader,) = worker.children()
+    worker.kill()
+    wait_for(lambda: not loader.is_running() or loader.status() == psutil.STATUS_ZOMBIE, "the loader's end", 30)
 
 
 def test_a_network_that_cannot_be_set_up_is_an_error_and_not_a_lost_node(new_job, out, monkeypatch):

@@ -97,3 +97,56 @@ def test_nodes_of_another_kind_never_take_over_a_job_that_has_begun():
     for number in range(2, 6):
         rounds.hear(of_kind(number, "new"), 100)
     assert rounds.decide(200).round == running
+
+
+def after_a_round(rounds, size, **fields):
+    """Let `size` nodes train, lose the first, and have the others report these fields."""
+    for number in range(size):
+        rounds.hear(node_state(number), 0)
+    group = rounds.decide(LAST_CALL_SECONDS).round
+    rounds.lose("node-0")
+    for number in range(1, size):
+        rounds.hear(node_state(number, round=group, **fields), LAST_CALL_SECONDS)
+    return group
+
+
+def names_in(view):
+    return [member.node for member in view.round.members]
+
+
+def test_survivors_go_on_at_once_and_a_cold_node_joins_only_when_it_is_warm():
+    rounds = RoundPlanner()
+    after_a_round(rounds, 3, keeps_state=True)
+    rounds.hear(node_state(7, is_warm=False), LAST_CALL_SECONDS)
+    view = rounds.decide(LAST_CALL_SECONDS)
+    assert (names_in(view), view.round.is_in_place, view.goes_on) == (["node-1", "node-2"], True, True)
+    assert rounds.decide(100).round.ending is None
+    rounds.hear(node_state(7), 100)
+    assert rounds.decide(100).round.ending == Cause.RESIZED
+
+
+def test_a_job_below_its_least_size_must_save_and_takes_even_a_cold_node():
+    rounds = RoundPlanner()
+    after_a_round(rounds, 2, keeps_state=True)
+    assert (rounds.decide(100).round, rounds.decide(100).goes_on) == (None, False)
+    rounds.hear(node_state(0, is_warm=False), 100)
+    assert names_in(rounds.decide(100)) == ["node-1", "node-0"]
+
+
+def test_a_start_from_the_store_waits_for_the_last_save():
+    rounds = RoundPlanner()
+    group = after_a_round(rounds, 3, is_settling=True)
+    rounds.hear(node_state(1, round=group), 100)
+    assert rounds.decide(100).round is None
+    rounds.hear(node_state(2, round=group), 100)
+    assert not rounds.decide(100).round.is_in_place
+
+
+def test_the_state_of_a_node_that_was_left_behind_does_not_count():
+    rounds = RoundPlanner()
+    first = after_a_round(rounds, 3, keeps_state=True)
+    second = rounds.decide(100).round
+    rounds.lose("node-1")
+    rounds.hear(node_state(2, round=second), 100)
+    rounds.hear(node_state(0, round=first, keeps_state=True), 100)
+    assert not rounds.decide(200).round.is_in_place

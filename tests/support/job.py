@@ -8,9 +8,11 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 import uuid
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from genk8s_trainers.runs import Run
@@ -49,6 +51,11 @@ class Process:
             found.setdefault(sample.name, []).append(sample)
         return found
 
+    def workers(self):
+        """Its launcher's workers, the oldest first."""
+        children = psutil.Process(self.popen.pid).children()
+        return sorted((worker for child in children for worker in child.children()), key=lambda each: each.pid)
+
     def terminate(self):
         """As the kubelet does: only the first process gets the signal."""
         self.popen.terminate()
@@ -67,7 +74,7 @@ class Process:
 
 @dataclasses.dataclass
 class Logged:
-    """An attempt, as its rank 0 has logged it."""
+    """A group, as its rank 0 has logged it."""
 
     size: int
     steps: list
@@ -83,6 +90,7 @@ class Job:
         self._folder, self._recipe, self._range, self._family = folder, recipe, nodes, family
         self._overrides = [*recipe, *overrides]
         self.port, self._processes, self._seen = free_port(), [], 0
+        self._began = time.strftime("%H:%M:%S")
         self.switch("slow").touch()
         self.rendezvous = self.start_rendezvous() if nodes != "1" else None
 
@@ -109,17 +117,17 @@ class Job:
         return [self.add_node() for _ in range(count)]
 
     def logged(self):
-        attempts = {}
+        """The groups that have logged a step, numbered in their order. One in place trains before it is claimed."""
+        groups = []
         for process in self._processes:
-            for part in process.output.split(" Attempt ")[1:]:
-                begun = re.match(r"(\d+) of .*: (\d+) process", part)
-                steps = [int(step) for step in re.findall(r" step (\d+)/\d+  loss", part)]
-                if begun and steps:
-                    attempts[int(begun[1])] = Logged(int(begun[2]), steps, process)
-        return dict(sorted(attempts.items()))
+            _, *parts = re.split(r"(\S+) Rank 0 of (\d+) trains on \S+ from step (\d+)", process.output)
+            for clock, size, first, lines in zip(*[iter(parts)] * 4, strict=True):
+                if steps := [int(step) for step in re.findall(r" step (\d+)/\d+  loss", lines)]:
+                    groups.append(((clock < self._began, clock, int(first)), Logged(int(size), steps, process)))
+        return dict(enumerate((group for _, group in sorted(groups, key=lambda each: each[0])), 1))
 
     def wait_until_training(self, size):
-        """Wait for steps of a new attempt with this many ranks."""
+        """Wait for steps of a new group with this many ranks."""
 
         def found():
             number, latest = max(self.logged().items(), default=(0, None))
@@ -138,6 +146,11 @@ class Job:
 
     def wait_for_output(self, text):
         wait_for(lambda: any(text in process.output for process in self._processes), repr(text))
+
+    def node_of_rank(self, rank):
+        """In the latest group that each node has announced."""
+        ranks = {node: re.findall(r"Rank (\d+) of \d+ trains", node.output) for node in self.nodes if node.is_running}
+        return next(node for node, announced in ranks.items() if announced[-1:] == [str(rank)])
 
     def fire(self, switch):
         self.switch(switch).touch()

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import threading
 import time
 
 import torch
@@ -11,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from genk8s_trainers.distributed.torch_setup import configure_torch
 from genk8s_trainers.distributed.world import World, pick_device
-from genk8s_trainers.engine.loop import Loop
+from genk8s_trainers.engine.trainer import Job
+from genk8s_trainers.engine.worker import open_loop
 from genk8s_trainers.family import find_family
-from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import begin_attempt
 
@@ -33,12 +32,14 @@ def stepping(out, family, preset, *overrides):
     configure_torch(config.train)
     run = Run(str(out))
     attempt = begin_attempt(run, found.name, config, "stepping", 1, time.time())
-    loop = Loop(found, config, run, attempt, World.alone(pick_device(config.train.device)), Clock())
+    world = World.alone(pick_device(config.train.device))
+    loop = open_loop(Job("stepping", found, config, run, (1,)), attempt.number, world)
     try:
         batches = itertools.repeat(next(loop._start()))
-        yield loop, lambda: loop._step(batches, threading.Event())
+        yield loop, lambda: loop._step(batches)
     finally:
         loop.leave(is_orderly=True)
+        loop.recorder.finish()
 
 
 def host_waits(step):

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 import torch
+import torch.utils.data
 from torch import nn
 from toy_family import PRESETS, ToyConfig
 
@@ -17,22 +18,22 @@ SWITCHES_VARIABLE = "TOY_SWITCHES"
 MICRO_BATCH_SECONDS = 0.1
 
 
-def _switch(name):
+def switch(name):
     return Path(os.environ.get(SWITCHES_VARIABLE, "/nonexistent"), name)
 
 
-def _fires(fault):
+def fires(fault):
     """A switch named `FAULT-RANK` fires once, and `FAULT-always` for every rank until it is removed."""
-    once = _switch(f"{fault}-{os.environ.get('RANK', 0)}")
+    once = switch(f"{fault}-{os.environ.get('RANK', 0)}")
     if once.exists():
         once.unlink()
         return True
-    return _switch(f"{fault}-always").exists()
+    return switch(f"{fault}-always").exists()
 
 
-def _hold(place):
-    while _switch(f"hold-{place}").exists():
-        _switch(f"in-{place}").touch()
+def hold(place):
+    while switch(f"hold-{place}").exists():
+        switch(f"in-{place}").touch()
         time.sleep(0.05)
 
 
@@ -48,6 +49,8 @@ class Points:
         return len(self.inputs)
 
     def batch(self, indices, rng):
+        if torch.utils.data.get_worker_info():
+            hold("loader")
         inputs = self.inputs[indices] + torch.from_numpy(rng.normal(0, 0.01, (len(indices), 4))).float()
         return {"inputs": inputs, "targets": inputs.mean(1, keepdim=True).tanh()}
 
@@ -60,17 +63,17 @@ class Regressor(nn.Module):
         self.register_buffer("offset", offset.clone())
 
     def forward(self, inputs, targets):
-        if _switch("slow").exists():
+        if switch("slow").exists():
             time.sleep(MICRO_BATCH_SECONDS)
-        if _fires("raise"):
+        if fires("raise"):
             raise ZeroDivisionError("the toy was told to <fail>")
-        if _fires("segfault"):
+        if fires("segfault"):
             ctypes.string_at(0)
-        if _fires("hang"):
+        if fires("hang"):
             stuck_in_forward()
         errors = self.layers(self.frozen(inputs) + self.offset) - targets
         loss = errors.square().mean()
-        return {"loss": loss * torch.nan if _fires("nan") else loss, "error": errors.abs().mean()}
+        return {"loss": loss * torch.nan if fires("nan") else loss, "error": errors.abs().mean()}
 
 
 class Toy(Task[ToyConfig]):
@@ -81,22 +84,22 @@ class Toy(Task[ToyConfig]):
         return {"offset": torch.randn(4), "ballast": torch.ones(config.ballast_mib * 2**20, dtype=torch.uint8)}
 
     def load_data(self):
-        _hold("startup")
+        hold("startup")
         return Points(self.config.points)
 
     def load_held_out(self):
-        if _fires("raise-in-load"):
+        if fires("raise-in-load"):
             raise OSError("the toy cannot load")
         return Points(32)
 
     def measure(self, model, batch):
-        if _fires("raise-in-measure"):
+        if fires("raise-in-measure"):
             raise ZeroDivisionError("the toy cannot measure")
         return super().measure(model, batch)
 
     def lr_factor(self, step, total_steps):
         # Unlike `forward`, this is not called in the trial pass of the start-up.
-        if _fires("freeze"):
+        if fires("freeze"):
             os.kill(os.getpid(), signal.SIGSTOP)
         return super().lr_factor(step, total_steps)
 
@@ -106,7 +109,7 @@ class Toy(Task[ToyConfig]):
     def sample(self, model, count):
         # The trial of the preview at a job's start is let through.
         if all(frame.name != "try_out" for frame in traceback.extract_stack()):
-            _hold("preview")
-            if _fires("segfault-in-preview"):
+            hold("preview")
+            if fires("segfault-in-preview"):
                 ctypes.string_at(0)
         yield "outputs.txt", repr(model.layers(torch.randn(count, 4)).tolist()).encode()

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family.run_spec import Parser, RunSpec, resolve_run_spec
+from genk8s_trainers.monitoring.status import Standing
 from genk8s_trainers.runs.attempts import Attempt, Ending
 from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import begin_attempt
 from genk8s_trainers.utils.extras import needing_extra
 from genk8s_trainers.utils.logging import log_to_stdout
-from genk8s_trainers.utils.process import allow_many_open_files, apply_environment_defaults
+from genk8s_trainers.utils.process import allow_many_open_files, apply_environment_defaults, exit_at_once
 
 if TYPE_CHECKING:
     from genk8s_trainers.distributed.world import World
@@ -33,54 +34,64 @@ class _Unsupervised:
         self._spec, self._name, self._run = spec, name, spec.open_run()
         self._started = time.time()
         self._attempt: Attempt | None = None
-        self._exit_code = 1
         # Each start is a job of its own: whoever restarts the workers also decides when to give up.
         self._job, self._code = uuid.uuid4().hex, spec.family.pin_code()
         self._lease = contextlib.ExitStack()
 
-    def work(self) -> NoReturn:
+    def work(self) -> None:
         from genk8s_trainers.distributed.torch_setup import configure_torch
-        from genk8s_trainers.distributed.world import place_from_environment
+        from genk8s_trainers.distributed.world import count_gpus, place_from_environment, store_from_environment
         from genk8s_trainers.engine.preflight import preflight
+        from genk8s_trainers.engine.trainer import Job
         from genk8s_trainers.engine.worker import Worker
 
         spec = self._spec
         rank, size, local_rank = place_from_environment()
-        spec.config.check_world_size(size)
+        spec.fit_to_job(size, count_gpus(spec.config.train.device) > 0)
         self._code.install()
         configure_torch(spec.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         if rank == 0:
             spec.check(self._run, self._job)
             preflight(spec.family, spec.config, self._run, self._code.digests)
             self._lease.enter_context(self._run.leases.held(self._job))
-        self._worker = Worker(spec.family, spec.config, self._run, self._end, self._release)
+        self._worker = Worker(Job(self._job, spec.family, spec.config, self._run, (size,)), local_rank, self._end)
         if local_rank == 0:
             threading.Thread(target=self._export, name="metrics", daemon=True).start()
-        self._worker.work(rank, self._join)
+        self._worker.expect(self._worker.orders)
+        self._worker.take_part(rank, size, store_from_environment, self._claim)
+        # Another thread has reported in this one's place, and ends the process.
+        threading.Event().wait()
 
-    def _join(self) -> "tuple[World, Attempt]":
-        from genk8s_trainers.distributed.world import World
+    def _claim(self, world: "World") -> None:
+        from genk8s_trainers.distributed.torch_setup import configure_torch
 
         family, config = self._spec.family.name, self._spec.config
-        world = World.from_environment(config.train.device)
         if len(set(world.gather(self._code.digest))) > 1:
             raise UserError("The processes of this job have different code. Give every node the same files and genk8s.")
+        if config.train.exact:
+            config.train.threads = world.from_rank_0(lambda: config.train.threads)
+            configure_torch(config.train)
         details = (family, config, self._job, world.size, self._started, self._code.digests)
         number = world.from_rank_0(lambda: begin_attempt(self._run, *details).number)
         self._attempt = Attempt(self._run.store, number)
-        return world, self._attempt
+        self._worker.orders.attempt.set_result(number)
 
-    def _end(self, ending: Ending) -> None:
-        self._exit_code = 0 if ending.cause in COMPLETE else UserError.exit_code if ending.is_users_mistake else 1
-        if ending.failure and not ending.failure.traceback:
-            print(f"genk8s: {ending.failure.message}", file=sys.stderr)
-        if self._attempt:
-            with contextlib.suppress(Genk8sError):
-                self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure if ending.cause else None)
-
-    def _release(self) -> int:
-        self._lease.close()
-        return self._exit_code
+    def _end(self, ending: Ending | None, standing: Standing) -> NoReturn:
+        assert ending
+        try:
+            if ending.failure and not ending.failure.traceback:
+                print(f"genk8s: {ending.failure.message}", file=sys.stderr)
+            if self._attempt:
+                with contextlib.suppress(Genk8sError):
+                    self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure if ending.cause else None)
+            self._worker.prepare_rescue()()
+            self._worker.finish()
+            # Under torchrun, one rank's exit may end the whole job. So all wait until the run's record is complete.
+            self._worker.wait_for_peers()
+            self._lease.close()
+        except Exception:
+            log.exception("The attempt could not be wound up.")
+        exit_at_once(0 if ending.cause in COMPLETE else UserError.exit_code if ending.is_users_mistake else 1)
 
     def _export(self) -> None:
         from genk8s_trainers.monitoring.exporter import Exporter

@@ -14,6 +14,7 @@ from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import as_overrides, parse_overrides
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
+from genk8s_trainers.family.run_spec import may_choose_micro_batch
 from genk8s_trainers.family.script import find_script, refuse_family_options
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.run import is_script
@@ -28,6 +29,8 @@ def resolve(spec: JobSpec, own: Mapping[str, Any] | None, config_file: Path | No
         return find_script(spec.local_family).configure(spec.overrides, spec.args)
     config = find_family(spec.local_family).resolve(spec.preset or MAIN_PRESET, config_file, spec.overrides, own)
     if spec.trains:
+        if may_choose_micro_batch(own, config_file, spec.overrides):
+            config.train.cut_for(spec.max_nodes * spec.procs)
         config.check_world_size(spec.max_nodes * spec.procs)
     if config.train.device == "cuda" and not spec.gpus:
         raise UserError("train.device=cuda needs GPUs, and the job asks for none. Add --gpus.")

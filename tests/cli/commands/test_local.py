@@ -68,7 +68,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         (["run", "randar", "--config", "none.yaml"], ["none.yaml"]),
         (["run", "randar", "--out", "s3://no-such-bucket/a"], ["no bucket"]),
         (["run", "randar", "--out", "gs://bucket/a"], ["s3://"]),
-        (["run", "randar", "--preset", "tiny", "--procs", "5", "train.exact=true"], ["4 micro-batches"]),
+        (
+            ["run", "randar", "--preset", "tiny", "--procs", "5", "train.exact=true", "train.micro_batch=4"],
+            ["4 micro-batches"],
+        ),
         (["inspect", "./nowhere"], ["no run"]),
         (["inspect", "~nobodyx/run"], ["does not exist"]),
     ],

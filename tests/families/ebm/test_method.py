@@ -2,13 +2,11 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
-from torch.nn.parallel import DistributedDataParallel
 
-from genk8s_trainers.engine.gradients import compiled
+from genk8s_trainers.engine import compiling
 from genk8s_trainers.families.ebm import FAMILY
 from genk8s_trainers.families.ebm.annealing import anneal
 from genk8s_trainers.families.ebm.composition import Composition, Point, Term
@@ -163,7 +161,7 @@ def test_checkpointing_changes_no_gradient_at_a_size_that_needs_padding(form):
     torch.testing.assert_close(gradient_of(saving), gradient_of(model))
 
 
-def test_an_energy_of_several_buckets_compiles_under_ddp(tmp_path):
+def test_an_energy_of_several_buckets_compiles_for_several_ranks(monkeypatch):
     config = FAMILY.resolve("demo", None, ["model.mlp.n_layers=1", "model.mlp.h_dim=400"])
     model, points = PlaneDenoiser(config, DataMetadata(FACTOR, [1])), torch.randn(4, 1, 2)
     for parameter in model.parameters():
@@ -176,11 +174,8 @@ def test_an_energy_of_several_buckets_compiles_under_ddp(tmp_path):
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     expected = gradient(model)
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    try:
-        actual = gradient(compiled(DistributedDataParallel(model), "aot_eager"))
-    finally:
-        dist.destroy_process_group()
+    monkeypatch.setattr(compiling, "BUCKET_BYTES", 2**18)
+    actual = gradient(compiling.compiled(model, in_buckets=True, backend="aot_eager"))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
 

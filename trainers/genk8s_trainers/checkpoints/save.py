@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,6 +32,8 @@ class Position:
     frozen: dict[str, str] | None = None
     trouble_from: int | None = None
     is_first: bool = False
+    keep: bool = False
+    """Whether it is kept for good, even if its step is no milestone."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +51,11 @@ class Writer:
         every, steps = self.config.checkpoint.keep_every, self.config.checkpoint.keep_steps
         return step == 0 or step in steps or bool(every and step % every == 0)
 
-    def upload(self, step: int, buffers: list[StagingBuffer]) -> Written:
+    def upload(self, step: int, buffers: list[StagingBuffer], check: Callable[[], None]) -> Written:
+        """`check` is called before each file, and raises if the save is no longer wanted."""
+
         def store(buffer: StagingBuffer) -> ShardFile:
+            check()
             folder = checkpoint_folder(step, self.attempt, self.kind)
             self.run.store.write(folder + buffer.shard.name, buffer.content)
             return buffer.describe()
@@ -67,12 +72,12 @@ class Writer:
         for part in parts:
             files += [ShardFile(**file) for file in part.files]
             digests |= part.digests
+        keep = position.keep or self.kind == SNAPSHOTS or self.is_milestone(position.step)
         manifest = Manifest(
-            **vars(position),
+            **vars(dataclasses.replace(position, keep=keep)),
             attempt=self.attempt,
             total_steps=self.total_steps,
             time=time.time(),
-            keep=self.kind == SNAPSHOTS or self.is_milestone(position.step),
             config=dataclasses.asdict(self.config),
             data_fingerprint=self.data_fingerprint,
             code_version=__version__,
@@ -85,11 +90,17 @@ class Writer:
         self.run.catalog_of(manifest).commit(manifest)
         return manifest
 
-    def write_alone(self, position: Position, groups: Groups, prefix: str = "") -> Manifest:
-        """A whole checkpoint from one process, a file at a time so that it needs little memory."""
+    def write_alone(
+        self, position: Position, groups: Groups, prefix: str = "", check: Callable[[], None] = lambda: None
+    ) -> Manifest:
+        """A whole checkpoint from one process, a file at a time so that it needs little memory.
+
+        `check` is called after each copy of tensors, and raises if they may have changed.
+        """
         parts = []
         for shard in plan_shards(groups, 1, prefix):
-            buffer = StagingBuffer(shard)
+            # Pinning memory waits for the whole GPU, on which a collective may be stuck.
+            buffer = StagingBuffer(shard, may_pin=False)
             buffer.fill()
-            parts.append(self.upload(position.step, [buffer]))
+            parts.append(self.upload(position.step, [buffer], check))
         return self.commit(position, parts)

@@ -47,10 +47,8 @@ class Shard:
         return self.name, *((name, tensor.dtype, tensor.shape) for name, tensor in self.tensors.items())
 
 
-def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard]:
-    """The same plan on every rank, with about as many bytes for each. A tensor is never split."""
-    total = sum(tensor.nbytes for tensors in groups.values() for tensor in tensors.values())
-    target = min(_LARGEST_SHARD, max(_SMALLEST_SHARD, total // world_size))
+def cut_into_shards(groups: Groups, target: int = _SMALLEST_SHARD, prefix: str = "") -> list[Shard]:
+    """Shards of at most `target` bytes, except that a tensor is never split."""
     shards: list[Shard] = []
     for group, tensors in groups.items():
         room = -1
@@ -62,6 +60,13 @@ def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard
                 room = target
             shards[-1].tensors[name] = tensor
             room -= tensor.nbytes
+    return shards
+
+
+def plan_shards(groups: Groups, world_size: int, prefix: str = "") -> list[Shard]:
+    """The same plan on every rank, with about as many bytes for each."""
+    total = sum(tensor.nbytes for tensors in groups.values() for tensor in tensors.values())
+    shards = cut_into_shards(groups, min(_LARGEST_SHARD, max(_SMALLEST_SHARD, total // world_size)), prefix)
     loads = [0] * world_size
     for shard in sorted(shards, key=lambda shard: -shard.bytes):
         shard.rank = loads.index(min(loads))
@@ -75,7 +80,7 @@ class StagingBuffer:
     Writing it through the safetensors library would make two more copies.
     """
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, may_pin: bool = True) -> None:
         self.shard, self.layout = shard, shard.layout
         # The widest types come first, so that every tensor is aligned.
         ordered = sorted(shard.tensors.items(), key=lambda item: -item[1].element_size())
@@ -88,7 +93,7 @@ class StagingBuffer:
         head = len(text).to_bytes(8, "little") + text
         self._gpu = next((tensor.device for _, tensor in ordered if tensor.is_cuda), None)
         is_on_gpu = self._gpu is not None
-        file = torch.zeros(len(head) + end, dtype=torch.uint8, pin_memory=is_on_gpu)
+        file = torch.zeros(len(head) + end, dtype=torch.uint8, pin_memory=is_on_gpu and may_pin)
         self.content = file.numpy().data
         self.content[: len(head)] = head
         pieces = file[len(head) :].split([tensor.nbytes for _, tensor in ordered])

@@ -31,6 +31,12 @@ class TrainConfig:
     micro_batch: int = setting(64, "Most samples in one forward pass; the rest is accumulated.", minimum=1)
     seed: int = setting(0, "Decides the first weights, the order of the data and all noise.", minimum=0)
     exact: bool = setting(False, "Get the same weights, bit for bit, from any sequence of world sizes.")
+    threads: int | None = setting(
+        None,
+        "CPU threads a process. Null shares the cores out, but a new exact run takes all.",
+        minimum=1,
+        maximum=1024,
+    )
     device: str = setting(
         "auto", "Where to compute; `auto` takes a GPU if there is one.", choices=("auto", "cpu", "cuda")
     )
@@ -38,6 +44,12 @@ class TrainConfig:
     tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
     compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
     channels_last: bool = setting(False, "Compute convolutions with the channels last, which GPUs prefer.")
+
+    def cut_for(self, ranks: int) -> None:
+        """Lower `micro_batch` if exact mode would leave some of these ranks without one."""
+        if self.exact and -(-self.global_batch // self.micro_batch) < ranks <= self.global_batch:
+            even = -(-self.global_batch // ranks)
+            self.micro_batch = even if -(-self.global_batch // even) == ranks else self.global_batch // ranks
 
     def use_gpus(self, count: int) -> None:
         """A job that asked for GPUs never falls back to the CPU."""
@@ -98,7 +110,9 @@ class EmaConfig:
 @dataclass
 class CheckpointConfig:
     every_steps: int | None = setting(None, "Save at multiples of this step; 0 is off.", minimum=0)
-    every_seconds: float | None = setting(600.0, "Save when the last save is this old; 0 is off.", minimum=0)
+    every_seconds: float | None = setting(
+        None, "Save when the last save is this old; 0 is off. Null is 60, or more to keep the cost under 1%.", minimum=0
+    )
     keep_last: int = setting(3, "Newest checkpoints to keep.", minimum=1)
     keep_trail: bool = setting(True, "Also keep older checkpoints, ever fewer with age, to go back to after a blow-up.")
     keep_every: int | None = setting(None, "Also save multiples of this step, and keep them for good.", minimum=0)
@@ -111,7 +125,7 @@ class CheckpointConfig:
 
 @dataclass
 class RecoveryConfig:
-    max_failures: int = setting(3, "Failed attempts in a row without a newer checkpoint that fail the run.", minimum=1)
+    max_failures: int = setting(3, "Failed attempts with no new step kept that fail the run.", minimum=1)
     hang_seconds: float = setting(120.0, "A rank that spends this long on one part of a step has hung.", minimum=1)
     long_hang_seconds: float = setting(3600.0, "The same for start-up, a preview or a save.", minimum=1)
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from genk8s_trainers.engine.batches import map_leaves
 from genk8s_trainers.engine.frozen import digest_of
 from genk8s_trainers.engine.gradients import forward
-from genk8s_trainers.engine.loader import load_steps
+from genk8s_trainers.engine.loader import Loader
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.setup import Training
@@ -33,7 +33,7 @@ def behaviour_of(training: Training) -> dict[str, Any]:
     config, model, step = training.config, training.model, training.state.step
     attributes = dict(_attributes_of(model))
     parts = micro_batches_of(config.train, 0, 1)
-    batches = next(load_steps(training.dataset, config, parts, range(step, step + 1), _CPU))
+    batches = next(Loader(training.dataset, config, _CPU).load(range(step, step + 1), parts))
     data = _digest(batches)
     training.begin_step(step)
     seed_all("behaviour")

@@ -99,7 +99,7 @@ def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answ
     os.dup2(2, 1)
     mask_output()
     from genk8s_trainers.conformance.trials import Trials
-    from genk8s_trainers.distributed.world import is_peer_failure
+    from genk8s_trainers.distributed.world import GroupBrokenError
 
     try:
         family = find_family(reference)
@@ -107,8 +107,10 @@ def _try(reference: str, settings: Any, folder: Path, rank: int, size: int, answ
         for verdict in trials.together(rank, size) if size > 1 else trials.alone():
             if rank == 0:
                 answer.send(verdict)
+    except GroupBrokenError:
+        # The rank that failed gives the reason.
+        pass
     except Exception as error:
-        if not is_peer_failure(error):
-            answer.send((None, str(error) if isinstance(error, Genk8sError) else located(error)))
+        answer.send((None, str(error) if isinstance(error, Genk8sError) else located(error)))
     # An ordinary exit would wait for the threads of a trial that broke off.
     os._exit(0)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,10 +23,11 @@ from genk8s_trainers.engine.loop import Loop
 from genk8s_trainers.engine.previews import draw_previews
 from genk8s_trainers.engine.setup import Training, set_up
 from genk8s_trainers.engine.task import Task
+from genk8s_trainers.engine.trainer import Job
+from genk8s_trainers.engine.worker import open_loop
 from genk8s_trainers.family import Family
 from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.inference.samples import write_samples
-from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import Cause
@@ -75,7 +75,9 @@ class Trials:
     def together(self, rank: int, size: int) -> Iterator[Verdict]:
         if rank == 0:
             yield from self.resumed()
-        world = World.join(rank, size, _CPU, dist.FileStore(str(self._folder / "meeting"), size))
+        world = World(rank, size, _CPU)
+        world.meet(lambda: dist.FileStore(str(self._folder / "meeting"), size))
+        world.connect()
         model = self._train(self._set_up("ranks", world)).model
         first, *others = world.gather(_digests(model.state_dict()))
         apart = [name for name in first if any(other.get(name) != first[name] for other in others)]
@@ -87,7 +89,6 @@ class Trials:
             cause = self._cause or "Let nothing depend on the rank, or on which samples a process has seen before."
             advice = f"One process and {size} give other weights in exact mode. {cause}"
             yield Check.SIZE, None if self._weights("exact-alone") == self._weights("exact-together") else advice
-        dist.destroy_process_group()
 
     def resumed(self) -> Iterator[Verdict]:
         trained = load_trained(self._run("whole"), world=self._alone)
@@ -125,11 +126,12 @@ class Trials:
             lambda: begin_attempt(run, family.name, config, name, world.size, time.time()).number
         )
         self._attempt = Attempt(run.store, number)
-        return Loop(family, config, run, self._attempt, world, Clock())
+        return open_loop(Job(name, family, config, run, (world.size,)), number, world)
 
     def _train(self, loop: Loop) -> Training:
-        ending = loop.train(threading.Event())
+        ending = loop.train()
         loop.leave(is_orderly=True)
+        loop.recorder.finish()
         self._attempt.end(ending.cause or Cause.ERROR)
         return loop.training
 

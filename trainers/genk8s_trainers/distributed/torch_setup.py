@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
-    torch.set_num_threads(1 if train.exact else usable_threads(processes_here))
+    torch.set_num_threads(train.threads or (1 if train.exact else usable_threads(processes_here)))
     _keep_freed_memory()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
     torch.backends.cudnn.benchmark = not train.exact
@@ -39,6 +39,15 @@ def configured_for_now(train: TrainConfig, device: torch.device) -> Iterator[Non
                 stack.callback(torch.set_float32_matmul_precision, matmul)
                 stack.callback(setattr, torch.backends.cudnn, "allow_tf32", cudnn)
                 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+        yield
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if (threads := torch.get_num_threads()) > 1:
+            stack.callback(torch.set_num_threads, threads)
+            torch.set_num_threads(1)
         yield
 
 

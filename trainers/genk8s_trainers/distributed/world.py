@@ -1,23 +1,37 @@
 """The group of processes that share a step, and how they agree on small things."""
 
-import dataclasses
+import contextlib
+import copy
 import json
 import os
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from genk8s_trainers.distributed.transport import TRANSPORTS, Gloo, Pending, Transport
 from genk8s_trainers.errors import Genk8sError, MissingGpuError, UserError
 from genk8s_trainers.utils.formatting import counted
 from genk8s_trainers.utils.pod import node_name
+from genk8s_trainers.utils.threads import in_thread
 
 T = TypeVar("T")
 
 # Our launcher notices a hang long before this. The timeout matters only under another launcher, such as torchrun.
 DEFAULT_TIMEOUT = timedelta(hours=2)
+DEVICE_SECONDS = 5.0
+"""How long a device has to finish its own work after a fault, and to abort a group."""
+_POLL_SECONDS = 0.02
+
+
+class GroupBrokenError(BaseException):
+    """The group cannot go on. Like KeyboardInterrupt, it must pass through the handlers in a family's code."""
 
 
 def count_gpus(setting: str) -> int:
@@ -67,61 +81,124 @@ def is_peer_failure(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (type(error) is RuntimeError and any(s in str(error) for s in signs))
 
 
-@dataclasses.dataclass(frozen=True)
-class World:
-    """Gradients go over torch's default group. All methods here use a gloo group beside it, and pickle nothing."""
+def store_from_environment() -> Any:
+    """Torch's key-value store at MASTER_ADDR and MASTER_PORT."""
+    if "MASTER_ADDR" not in os.environ:
+        raise UserError("Several processes need a place to meet. Set MASTER_ADDR to the host of rank 0.")
+    os.environ.setdefault("MASTER_PORT", "29500")
+    rank, size, _ = place_from_environment()
+    return next(dist.rendezvous("env://", rank, size, timeout=DEFAULT_TIMEOUT))[0]
 
-    rank: int
-    size: int
-    device: torch.device
-    group: Any = None
-    timeout: timedelta = DEFAULT_TIMEOUT
+
+class World:
+    """The ranks of one attempt. Large tensors go over the device's own transport, and all else as JSON over gloo.
+
+    Every wait goes through `wait`, so that another thread can end it by setting `broken`.
+    """
+
+    def __init__(self, rank: int, size: int, device: torch.device, broken: threading.Event | None = None) -> None:
+        self.rank, self.size, self.device = rank, size, device
+        self._transport = TRANSPORTS.get(device.type, Gloo)(device)
+        self._host: Transport = Gloo(torch.device("cpu"))
+        self._hosts: list[Transport] = [self._host]
+        self._store: Any = None
+        self._is_connected = size == 1
+        self._broken = broken or threading.Event()
+        self._in_use: list[Tensor] = []
 
     @classmethod
     def alone(cls, device: torch.device) -> "World":
         return cls(0, 1, device)
 
-    @classmethod
-    def join(
-        cls, rank: int, size: int, device: torch.device, store: Any = None, timeout: timedelta = DEFAULT_TIMEOUT
-    ) -> "World":
-        """Meet the other ranks through `store`, or else at MASTER_ADDR and MASTER_PORT."""
-        if size == 1:
-            return cls.alone(device)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        return cls(rank, size, device, timeout=timeout).for_another_thread()
+    def meet(self, open_store: Callable[[], Any]) -> None:
+        """Wait until all ranks have come to torch's key-value store."""
+        if self.size > 1:
+            self._store = self._set_up(open_store)
+            self._connect_host()
 
-    @classmethod
-    def from_environment(cls, device_setting: str) -> "World":
-        rank, size, local_rank = place_from_environment()
-        if size > 1 and "MASTER_ADDR" not in os.environ:
-            raise UserError("Several processes need a place to meet. Set MASTER_ADDR to the host of rank 0.")
-        os.environ.setdefault("MASTER_PORT", "29500")
-        return cls.join(rank, size, pick_device(device_setting, local_rank))
+    def connect(self) -> None:
+        """Connect the devices, after `meet`."""
+        if self.size > 1:
+            self._connect(self._transport, "device")
+            # NCCL sets up more at its first collective, which should not come when memory is fullest.
+            self.wait(self.start_sum(torch.zeros(1, device=self.device)))
 
     def for_another_thread(self) -> "World":
-        """The same ranks with a group of their own, since a group's collectives must come in one order."""
-        if self.size == 1:
-            return self
-        return dataclasses.replace(self, group=dist.new_group(backend="gloo", timeout=self.timeout))
+        """The same ranks with a gloo group of their own, since a group's collectives must come in one order."""
+        other = copy.copy(self)
+        other._host, other._is_connected, other._in_use = Gloo(torch.device("cpu")), self.size == 1, []
+        self._hosts.append(other._host)
+        return other
+
+    def break_off(self) -> None:
+        """End every wait, now and later, with `GroupBrokenError`. Any thread may call it."""
+        self._broken.set()
+
+    def check(self) -> None:
+        if self._broken.is_set():
+            raise GroupBrokenError
+
+    def wait(self, *pending: Pending) -> None:
+        deadline = time.monotonic() + DEFAULT_TIMEOUT.total_seconds()
+        with self._breaking_with_peers():
+            for has_finished in pending:
+                while not has_finished(_POLL_SECONDS):
+                    self.check()
+                    if self.size > 1 and time.monotonic() > deadline:
+                        raise GroupBrokenError("The other ranks did not answer.")
+
+    def result(self, future: "futures.Future[T]") -> T:
+        """Wait for the work of another thread."""
+        while not futures.wait([future], _POLL_SECONDS).done:
+            self.check()
+        return future.result()
+
+    def pause(self, seconds: float) -> None:
+        self._broken.wait(seconds)
+        self.check()
+
+    def mark(self) -> Pending:
+        """The work that this rank has queued on its device so far."""
+        return self._transport.mark()
+
+    def abort(self) -> None:
+        """Give the group up. Call it only when every rank that lives has stopped waiting for it.
+
+        Raises `Genk8sError` if the device stays stuck, which only a new process can mend.
+        """
+        self.break_off()
+        aborting = in_thread(self._transport.abort)
+        if not futures.wait([aborting], DEVICE_SECONDS).done:
+            raise Genk8sError(f"Rank {self.rank} could not abort its broken group within {DEVICE_SECONDS:.0f} s.")
+        aborting.result()
+        self._in_use.clear()
+        for transport in (self._transport, *self._hosts):
+            in_thread(transport.release)
+
+    def start_sum(self, tensor: Tensor) -> Pending:
+        """Sum over the ranks in place. If the group breaks, the tensor may be written to at any later time."""
+        with self._breaking_with_peers():
+            return self._holding(tensor, self._transport.all_reduce(tensor))
+
+    def start_broadcast(self, tensor: Tensor, source: int) -> Pending:
+        """The same for a copy from rank `source`."""
+        with self._breaking_with_peers():
+            return self._holding(tensor, self._transport.broadcast(tensor, source))
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite the tensors with those of rank 0."""
+        for tensor in tensors if self.size > 1 else ():
+            shared = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+            self.wait(self.start_broadcast(shared, 0))
+            tensor.copy_(shared)
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raised it."""
-        return self.start_any(*flags)()
-
-    def start_any(self, *flags: bool) -> Callable[[], list[bool]]:
-        """The same in the background. A rank that needs the answer calls the result, which waits for it."""
         if self.size == 1:
-            return lambda: list(flags)
-        raised = torch.tensor(flags, dtype=torch.uint8)
-        work: Any = dist.all_reduce(raised, dist.ReduceOp.MAX, group=self.group, async_op=True)
-
-        def answer() -> list[bool]:
-            work.wait()
-            return [bool(flag) for flag in raised.tolist()]
-
-        return answer
+            return list(flags)
+        raised = torch.tensor(flags, dtype=torch.int32)
+        self.wait(self._connect_host().all_reduce(raised))
+        return [bool(count) for count in raised.tolist()]
 
     def barrier(self) -> None:
         self.any(False)
@@ -131,25 +208,71 @@ class World:
         if self.size == 1:
             return [value]
         content = json.dumps(value).encode()
-        longest = torch.tensor(len(content))
-        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self.group)
-        own = torch.frombuffer(bytearray(content.ljust(int(longest))), dtype=torch.uint8)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(parts, own, group=self.group)
-        return [json.loads(part.numpy().tobytes()) for part in parts]
+        longest = max(int(length) for length in self._all_gather(torch.tensor([len(content)])))
+        own = torch.frombuffer(bytearray(content.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(part.numpy().tobytes()) for part in self._all_gather(own)]
 
     def broadcast(self, content: bytes, source: int = 0) -> bytes:
         """The `content` of rank `source`, on every rank."""
         if self.size == 1:
             return content
         length = torch.tensor(len(content))
-        dist.broadcast(length, source, group=self.group)
+        self.wait(self._connect_host().broadcast(length, source))
         buffer = bytearray(content) if self.rank == source else bytearray(int(length))
         if buffer:
-            dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=self.group)
+            self.wait(self._host.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source))
         return bytes(buffer)
 
-    def from_rank_0(self, compute: Callable[[], T]) -> T:
-        """A JSON value that only rank 0 computes, on every rank."""
-        shared: T = json.loads(self.broadcast(json.dumps(compute()).encode() if self.rank == 0 else b""))
+    def from_rank(self, source: int, compute: Callable[[], T]) -> T:
+        """A JSON value that only one rank computes, on every rank."""
+        content = json.dumps(compute()).encode() if self.rank == source else b""
+        shared: T = json.loads(self.broadcast(content, source))
         return shared
+
+    def from_rank_0(self, compute: Callable[[], T]) -> T:
+        return self.from_rank(0, compute)
+
+    @contextlib.contextmanager
+    def _breaking_with_peers(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_peer_failure(error):
+                raise
+            self.break_off()
+            raise GroupBrokenError(str(error)) from None
+
+    def _all_gather(self, own: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self.wait(self._connect_host().all_gather(parts, own))
+        return parts
+
+    def _holding(self, tensor: Tensor, pending: Pending) -> Pending:
+        """Keep the tensor until the work has finished or been aborted, so that its memory is not given out again."""
+        self._in_use.append(tensor)
+
+        def has_finished(seconds: float) -> bool:
+            if is_done := pending(seconds):
+                self._in_use = [other for other in self._in_use if other is not tensor]
+            return is_done
+
+        return has_finished
+
+    def _connect_host(self) -> Transport:
+        self.check()
+        if not self._is_connected:
+            self._connect(self._host, f"host-{self._hosts.index(self._host)}")
+            self._is_connected = True
+        return self._host
+
+    def _connect(self, transport: Transport, name: str) -> None:
+        store = dist.PrefixStore(name, self._store)
+        self._set_up(lambda: transport.connect(store, self.rank, self.size, DEFAULT_TIMEOUT))
+
+    def _set_up(self, work: Callable[[], T]) -> T:
+        """Torch blocks until all ranks have come, and one may never come. So another thread does the waiting."""
+        try:
+            return self.result(in_thread(work))
+        except RuntimeError as error:
+            self.break_off()
+            raise GroupBrokenError(str(error)) from None

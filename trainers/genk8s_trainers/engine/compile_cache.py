@@ -20,8 +20,7 @@ from genk8s_trainers.data.format import digest_of
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.sampler import MicroBatch
 from genk8s_trainers.errors import Genk8sError
-from genk8s_trainers.runs.attempts import Attempt
-from genk8s_trainers.store import MissingKeyError
+from genk8s_trainers.store import MissingKeyError, Store
 from genk8s_trainers.utils.cache_dir import cache_folder
 
 log = logging.getLogger(__name__)
@@ -37,13 +36,11 @@ class CompiledCode:
     is used only by that job or on that machine. torch's own export of the cache lacks the CPU's built kernels.
     """
 
-    def __init__(self, attempt: Attempt, world: World, micro_batches: list[MicroBatch]) -> None:
-        self._store = attempt.store
-        self._folder = cache_folder("compiled") / digest_of(attempt.store.url)[:16]
+    def __init__(self, store: Store, job: str, world: World, micro_batches: list[MicroBatch]) -> None:
+        self._store = store
+        self._folder = cache_folder("compiled") / digest_of(store.url)[:16]
         self._folder.mkdir(parents=True, exist_ok=True)
-        record = attempt.read(is_latest=True)
-        assert record, "the attempt was claimed before its workers began"
-        self._secrets = (record.claim.job.encode(), _machine_key())
+        self._secrets = (job.encode(), _machine_key())
         kind = [torch.__version__, platform.python_version(), *_hardware(world.device)]
         self._key = f"compiled/v{FORMAT}-{digest_of([*kind, sorted({part.size for part in micro_batches})])[:16]}.bin"
         self._is_keeper = world.gather(self._key).index(self._key) == world.rank

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from torch import nn
 
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.flops import FlopCounter
@@ -15,12 +16,17 @@ from genk8s_trainers.utils.formatting import some_of
 log = logging.getLogger(__name__)
 
 
-def dry_run(training: Training, gradients: Gradients, batch: Any, world: World) -> int:
+def dry_run(training: Training, gradients: Gradients, batch: Any, device: torch.device) -> int:
     """Returns the FLOPs of one micro-batch, over all phases."""
-    model, counter = training.model, FlopCounter()
+    counter = FlopCounter()
     for phase in training.updaters.phases:
-        with counter, gradients.training_only(phase):
-            _forward_and_backward(training, batch, world.device, phase)
+        with counter, gradients.trying(phase):
+            _forward_and_backward(training, batch, device, phase)
+    return counter.flops
+
+
+def check_gradients(model: nn.Module, world: World) -> None:
+    """Judge the gradients that the dry runs of all ranks have left."""
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     used = world.any(*(parameter.grad is not None for parameter in trainable.values()))
     if not any(used):
@@ -28,7 +34,6 @@ def dry_run(training: Training, gradients: Gradients, batch: Any, world: World) 
     if not all(used) and world.rank == 0:
         unused = [name for name, is_used in zip(trainable, used, strict=True) if not is_used]
         log.warning("The first pass gave no gradient to %s. They train only in steps that use them.", some_of(unused))
-    return counter.flops
 
 
 def _forward_and_backward(training: Training, batch: Any, device: torch.device, phase: str | None) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from genk8s_trainers.distributed.work_sharing import RankFailedError, agree
-from genk8s_trainers.distributed.world import World, is_peer_failure
+from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.evaluation import evaluate, evaluator_of
 from genk8s_trainers.engine.previews import draw_previews, with_copies
 from genk8s_trainers.engine.recorder import Recorder
@@ -33,11 +33,16 @@ class EvalRunner:
 
     def try_out(self) -> None:
         """Fetch and try what they need, so that a mistake shows at the start and not hours later."""
+        if self._every:
+            with self._clock.during(Phase.STARTUP), self._training.state.dry_running(self._world):
+                self._try_out()
+
+    def _try_out(self) -> None:
         training, trials = self._training, dict[str, Callable[[], object]]()
         if PREVIEW in self._every:
             trials[PREVIEW] = functools.partial(self._preview, is_stored=False)
         if EVALUATION in self._every:
-            evaluator = evaluator_of(training.task, training.model, self._world, self._clock.touch)
+            evaluator = evaluator_of(training.task, training.model, self._world, self._note_progress)
             self._guard(evaluator.load_inputs, fatal=(UserError, ImportError))
             trials[EVALUATION] = evaluator.try_one_batch
         for kind, trial in trials.items():
@@ -74,9 +79,13 @@ class EvalRunner:
                 self._recorder.previews(files)
 
     def _evaluate(self, is_final: bool) -> None:
-        self._recorder.scores(evaluate(self._training.task, self._training.model, self._world, self._clock.touch))
-        if is_final and self._world.rank == 0:
+        self._recorder.scores(evaluate(self._training.task, self._training.model, self._world, self._note_progress))
+        if is_final:
             self._recorder.store_history()
+
+    def _note_progress(self) -> None:
+        self._clock.touch()
+        self._world.check()
 
     def _guard(self, work: Callable[[], object], fatal: tuple[type[Exception], ...] = ()) -> str | None:
         """Why `work` failed on any rank, if it did. The ranks wait for each other here, where that is not a hang."""
@@ -86,7 +95,7 @@ class EvalRunner:
                 with with_copies(training.model, training.ema.tensors if training.config.sample.ema else {}):
                     work()
             except (Exception, SystemExit) as error:
-                if isinstance(error, RankFailedError) or (self._world.size > 1 and is_peer_failure(error)):
+                if isinstance(error, RankFailedError):
                     raise
                 if isinstance(error, fatal):
                     raise UserError(

@@ -108,6 +108,15 @@ def classify(model: nn.Module, build_again: Callable[[], nn.Module], known: Mapp
     return frozen | {name: _SUMS + ",".join(map(repr, _sums_of(tensors[name]))) for name in described}
 
 
+def same_apart_from_changes(one: Frozen, other: Frozen) -> bool:
+    """Whether two builds store the same tensors and agree in the other parameters, but for those that change."""
+    kinds = ((one[name], other[name]) for name in one.keys() & other.keys())
+    return one.keys() == other.keys() and all(
+        first == second or CHANGING in (first, second) or (first.startswith(_SUMS) and second.startswith(_SUMS))
+        for first, second in kinds
+    )
+
+
 def differing(model: nn.Module, frozen: Mapping[str, str] | None) -> list[str]:
     """The frozen parameters that are known only by a digest, and do not match it."""
     digests = {name: kind for name, kind in (frozen or {}).items() if kind not in (STORED, CHANGING)}

@@ -1,5 +1,6 @@
 """Loading a rank's micro-batches of each step, ahead of time if there are loader processes."""
 
+import contextlib
 import dataclasses
 import signal
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ import torch.utils.data
 
 from genk8s_trainers.config import Config
 from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.distributed.torch_setup import one_thread
 from genk8s_trainers.engine.batches import map_tensors, on_device
 from genk8s_trainers.engine.datasets import Collated, Dataset
 from genk8s_trainers.engine.sampler import MicroBatch, sample_indices
@@ -28,15 +30,21 @@ class _Step:
         return _Step(map_tensors(torch.Tensor.pin_memory, self.batches))
 
 
+_Key = tuple[int, list[MicroBatch]]
+"""A step, and the micro-batches of it that are wanted."""
+
+
 @dataclasses.dataclass
 class _Steps(torch.utils.data.Dataset[_Step]):
     dataset: Dataset
     train: TrainConfig
-    micro_batches: list[MicroBatch]
     origin: DataOrigin | None
 
-    def __getitem__(self, step: int) -> _Step:
-        return _Step([self._batch(step, part) for part in self.micro_batches])
+    def __getitem__(self, key: _Key) -> _Step:
+        step, micro_batches = key
+        # A loader process has one thread, and a sum may round otherwise with more.
+        with one_thread() if self.train.exact else contextlib.nullcontext():
+            return _Step([self._batch(step, part) for part in micro_batches])
 
     def _batch(self, step: int, part: MicroBatch) -> Any:
         indices = sample_indices(self.train, len(self.dataset), step, part, self.origin)
@@ -48,27 +56,42 @@ class _Steps(torch.utils.data.Dataset[_Step]):
         return self.dataset.batch(indices, np.random.default_rng(seed))
 
 
-def load_steps(
-    dataset: Dataset,
-    config: Config,
-    micro_batches: list[MicroBatch],
-    steps: range,
-    device: torch.device,
-    origin: DataOrigin | None = None,
-) -> Iterator[list[Any]]:
-    source = _Steps(dataset, config.train, micro_batches, origin)
-    loaded: Iterable[_Step] = (source[step] for step in steps)
-    if config.data.workers or device.type == "cuda":
-        loaded = torch.utils.data.DataLoader(
-            source,
-            batch_size=None,
-            sampler=steps,
-            num_workers=config.data.workers,
-            pin_memory=device.type == "cuda",
-            worker_init_fn=_ignore_stop_signals,
-            multiprocessing_context="fork" if config.data.workers else None,
-        )
-    yield from _copied_aside(loaded, device) if device.type == "cuda" else (step.batches for step in loaded)
+class _Plan:
+    """A sampler that can be pointed to other steps, without starting the loader's processes anew."""
+
+    steps = range(0)
+    micro_batches: list[MicroBatch]
+
+    def __iter__(self) -> Iterator[_Key]:
+        return ((step, self.micro_batches) for step in self.steps)
+
+
+class Loader:
+    """It outlives a group, and so do its processes."""
+
+    def __init__(
+        self, dataset: Dataset, config: Config, device: torch.device, origin: DataOrigin | None = None
+    ) -> None:
+        self._source, self._plan, self._device = _Steps(dataset, config.train, origin), _Plan(), device
+        self._loader: Iterable[_Step] | None = None
+        if config.data.workers or device.type == "cuda":
+            self._loader = torch.utils.data.DataLoader(
+                self._source,
+                batch_size=None,
+                sampler=self._plan,
+                num_workers=config.data.workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_ignore_stop_signals,
+                multiprocessing_context="fork" if config.data.workers else None,
+                persistent_workers=config.data.workers > 0,
+            )
+
+    def load(self, steps: range, micro_batches: list[MicroBatch]) -> Iterator[list[Any]]:
+        """The batches of each step. A later call ends this one."""
+        self._plan.steps, self._plan.micro_batches = steps, micro_batches
+        loaded = (self._source[key] for key in self._plan) if self._loader is None else self._loader
+        is_copied = self._device.type == "cuda"
+        yield from _copied_aside(loaded, self._device) if is_copied else (step.batches for step in loaded)
 
 
 def _copied_aside(loaded: Iterable[_Step], device: torch.device) -> Iterator[list[Any]]:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.batches import Scalars
-from genk8s_trainers.engine.wait_timer import WaitTimer
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 
 
@@ -26,12 +25,11 @@ class Window:
 
 
 class Meter:
-    def __init__(self, world: World, clock: Clock, waits: WaitTimer) -> None:
-        self._world, self._clock, self._waits = world, clock, waits
+    def __init__(self, world: World, clock: Clock) -> None:
+        self._world, self._clock = world, clock
         self._sums: Scalars = {}
         self._norms: list[Tensor] = []
         self._before = clock.phase_seconds()
-        self._device_wait = 0.0
 
     def add(self, shares: Scalars, norm: Tensor) -> None:
         for name, share in shares.items():
@@ -47,11 +45,6 @@ class Meter:
         self._sums, self._norms = {}, []
 
         totals = self._clock.phase_seconds()
-        if self._world.device.type == "cuda":
-            # The host runs ahead, so only the GPU knows how long it waited for the others.
-            self._device_wait += self._waits.take_device_seconds()
-            totals[Phase.COMPUTE] += totals[Phase.COMMUNICATION] - self._device_wait
-            totals[Phase.COMMUNICATION] = self._device_wait
         spent = {phase: totals[phase] - self._before[phase] for phase in totals}
         self._before = totals
 

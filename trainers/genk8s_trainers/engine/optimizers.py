@@ -16,6 +16,8 @@ ParamGroups = list[dict[str, Any]]
 
 
 class ConfiguredOptimizer:
+    needs_closure = False
+
     def __init__(self, model: nn.Module, decays: Callable[[str, nn.Parameter], bool], optim: OptimConfig) -> None:
         self._optim = optim
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}

@@ -1,7 +1,7 @@
 """Telling the outside how training goes: the log, the run's history and progress, trackers and metrics."""
 
+import collections
 import dataclasses
-import json
 import logging
 import math
 import threading
@@ -11,53 +11,65 @@ from typing import Any
 
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.meter import Window
-from genk8s_trainers.engine.saver import Saver
-from genk8s_trainers.engine.setup import Training
+from genk8s_trainers.engine.orders import Orders
 from genk8s_trainers.engine.task import File
+from genk8s_trainers.engine.trainer import Trainer
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.monitoring.gpu import read_gpu
 from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.monitoring.status import WorkerStatus
 from genk8s_trainers.monitoring.trackers import Trackers
-from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Attempt, AttemptProgress, SupersededError
-from genk8s_trainers.runs.prior_attempts import PriorAttempts
+from genk8s_trainers.runs.attempt_log import AttemptLog
+from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, AttemptProgress, SupersededError, number_when_claimed
+from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.secrets import mask
 from genk8s_trainers.utils.formatting import duration
+from genk8s_trainers.utils.threads import in_thread
 
 log = logging.getLogger(__name__)
 
+_HISTORY_SECONDS = 2.0
+"""How long new trackers leave the attempt before to store its history, from which they catch up."""
+
+
+@dataclasses.dataclass
+class _Counts:
+    """A rank's totals when an attempt began."""
+
+    step: int
+    seconds: dict[str, float]
+    checkpoint_failures: int
+    evaluation_failures: dict[str, int]
+
 
 class Recorder:
-    """Every rank keeps the history, so that any survivor can store it. Normally a thread of rank 0 does."""
+    """One attempt's. Every rank keeps the history, so that any survivor can store it. A thread of the writer does."""
+
+    _log: AttemptLog
 
     def __init__(
-        self,
-        training: Training,
-        run: Run,
-        attempt: Attempt,
-        world: World,
-        clock: Clock,
-        saver: Saver,
-        prior: PriorAttempts,
+        self, trainer: Trainer, world: World, clock: Clock, orders: Orders, is_writer: bool, earlier: "Recorder | None"
     ) -> None:
         self.flops_per_step = 0.0
         self.has_diverged = False
         self.superseded: SupersededError | None = None
-        self._training, self._run, self._attempt, self._world = training, run, attempt, world
-        self._clock, self._saver, self._prior = clock, saver, prior
-        self._start_step = training.state.step
-        self._history = attempt.history_journal()
+        self._training, self._run, self._notes = trainer.training, trainer.job.run, trainer.notes
+        self._world, self._clock, self._is_writer = world, clock, is_writer
         self._latest: dict[str, Any] = {}
-        self._window: Window | None = None
-        self._lr: float | None = None
-        self._skipped = training.updaters.skipped()
-        self._evaluation_failures = dict.fromkeys(prior.evaluation_failures, 0)
+        self._window: Window | None = earlier._window if earlier else None
+        self._lr: float | None = earlier._lr if earlier else None
+        self._skipped = trainer.training.updaters.skipped()
         self._evaluation_errors: dict[str, str] = {}
-        self._closed, self._flush_lock = threading.Event(), threading.Lock()
-        self._trackers = Trackers(training.config, run, attempt.number) if world.rank == 0 else None
-        if world.rank == 0:
-            threading.Thread(target=self._keep_flushing, name="record", daemon=True).start()
+        self._closed, self._woken = threading.Event(), threading.Event()
+        self._closing_seconds: dict[str, float] | None = None
+        self._start_step = trainer.state.step
+        # A newcomer's time before it joins is no part of the attempt, but a start from the store is.
+        self._counted_from: dict[str, float] = (
+            earlier._seconds() if earlier else clock.part_seconds() if orders.is_in_place else {}
+        )
+        self._take_over(earlier, orders)
+        self._writing = in_thread(self._keep_storing) if is_writer else None
+        orders.attempt.add_done_callback(lambda claimed: self._note_claim(claimed.result(), orders))
 
     def window(self, window: Window, lr: float) -> None:
         step, last_step = self._training.state.step, self._training.last_step
@@ -90,20 +102,20 @@ class Recorder:
         errors = {other: message for other, message in self._evaluation_errors.items() if other != kind}
         if error:
             errors[kind] = mask(f"The {kind} of step {self._training.state.step} failed: {error}")
-            self._evaluation_failures[kind] += 1
+            self._notes.prior.evaluation_failures[kind] += 1
             if self._world.rank == 0:
                 log.error("%s", errors[kind])
         self._evaluation_errors = errors
 
     def store_history(self) -> None:
-        """Store it now, and raise if that fails."""
-        with self._flush_lock:
-            self._history.flush()
+        """If this rank is the writer, store it now, and raise if that fails."""
+        if self._is_writer:
+            number_when_claimed(self._log.number, self._training.config.checkpoint.retry_seconds)
+            self._log.progress = self._progress()
+            self._log.store(may_be_superseded=True)
 
     def status(self) -> WorkerStatus:
-        training, prior, window = self._training, self._prior, self._window
-        spent = self._clock.part_seconds()
-        saves = self._saver.stats
+        training, prior, window = self._training, self._notes.prior, self._window
         flops_per_second = self.flops_per_step / window.step_seconds if window else None
         return WorkerStatus(
             rank=self._world.rank,
@@ -119,60 +131,120 @@ class Recorder:
             gpu=read_gpu(self._world.device, training.config.train, flops_per_second),
             skipped=self._skipped,
             has_diverged=self.has_diverged,
-            evaluation_failures={
-                kind: earlier + self._evaluation_failures[kind] for kind, earlier in prior.evaluation_failures.items()
-            },
+            evaluation_failures=dict(prior.evaluation_failures),
             evaluation_errors=self._evaluation_errors,
-            restarts=prior.restarts,
-            checkpoint=dataclasses.asdict(saves) | {"failures": prior.checkpoint_failures + saves.failures},
-            device_seconds={
-                part: earlier + spent.get(part, 0.0) * self._world.size
-                for part, earlier in prior.device_seconds.items()
-            },
+            restarts=dict(prior.restarts),
+            checkpoint=dataclasses.asdict(self._notes.saves),
+            device_seconds=self._device_seconds(),
         )
 
-    def close(self, stands_in_for_rank_0: bool = False) -> None:
+    def close(self) -> None:
+        """End the attempt without waiting for the store, and note in the trainer what the next one carries on."""
+        prior, self._closing_seconds = self._notes.prior, self._clock.part_seconds()
+        prior.device_seconds, self._counted_from = self._device_seconds(), self._closing_seconds
+        if self._training.state.step > self._start_step:
+            prior.job_has_stepped, prior.faults = True, []
+        self._log.progress = self._progress()
         self._closed.set()
-        if self._world.rank == 0 or stands_in_for_rank_0:
-            self._flush()
+        self._woken.set()
+
+    def stand_in(self) -> None:
+        """Store the record after `close`, whichever rank this is."""
+        self._log.progress = self._progress()
+        self._store()
+
+    def finish(self) -> None:
+        """After `close`, wait until the store and the trackers have everything."""
+        if self._writing:
+            self._writing.result()
+            if not self._is_stored:
+                self.stand_in()
         if self._trackers:
             self._trackers.close()
+
+    def _take_over(self, earlier: "Recorder | None", orders: Orders) -> None:
+        notes, self._is_stored = self._notes, False
+        self._unstored: list[AttemptLog] = []
+        if earlier and not earlier._log.number.done():
+            # The store was down for all of the attempt before, so this one's record takes it in.
+            self._log, self._unstored = earlier._log, earlier._unstored
+            self._began: _Counts = earlier._began
+            self._log.number = orders.attempt
+        else:
+            failures = notes.saves.failures, dict(notes.prior.evaluation_failures)
+            self._log = AttemptLog(self._run.store, orders.attempt)
+            self._began = _Counts(self._start_step, self._counted_from, *failures)
+            if earlier:
+                # Only the writer knows which of the older logs it has stored.
+                self._unstored = [*(earlier._unstored if earlier._is_writer else ()), earlier._log]
+        self._trackers: Trackers | None = earlier._trackers if earlier else None
+        if self._world.rank == 0:
+            self._trackers = self._trackers or Trackers(self._training.config, self._run)
+        elif self._trackers:
+            in_thread(self._trackers.close)
+            self._trackers = None
+
+    def _note_claim(self, number: int, orders: Orders) -> None:
+        self._woken.set()
+        if self._trackers:
+            # A rank 0 that was pre-empted may still be closing its own.
+            seconds = self._training.config.track.close_seconds if orders.after == Cause.PREEMPTED else _HISTORY_SECONDS
+            self._trackers.open(number, seconds if orders.is_in_place else 0.0)
 
     def _add_row(self, values: dict[str, float]) -> None:
         step = self._training.state.step
         storable = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        place = {"step": step, "time": time.time(), "attempt": self._attempt.number}
-        self._history.append(json.dumps(storable | place))
+        self._log.add(storable | {"step": step, "time": time.time()})
         self._latest = self._latest | storable | {"step": step}
         if self._trackers:
             self._trackers.scalars(step, values)
 
-    def _keep_flushing(self) -> None:
+    def _keep_storing(self) -> None:
         while not self._closed.is_set():
-            self._flush()
-            self._closed.wait(PROGRESS_SECONDS)
+            self._log.progress = self._progress()
+            self._store()
+            self._woken.wait(PROGRESS_SECONDS)
+            self._woken.clear()
+        self._store()
 
-    def _flush(self) -> None:
-        with self._flush_lock:
-            try:
-                self._attempt.check_current()
-                self._history.flush()
-                self._attempt.write_progress(self._progress())
-            except SupersededError as error:
-                self.superseded = error
-            except Genk8sError as error:
-                log.warning("The run's record was not updated: %s", error)
+    def _store(self) -> None:
+        try:
+            for earlier in list(self._unstored):
+                earlier.store(may_be_superseded=True)
+                self._unstored = [other for other in self._unstored if other is not earlier]
+            if self._log.number.done():
+                is_last = self._closed.is_set()
+                self._log.store()
+                self._is_stored = is_last
+        except SupersededError as error:
+            self.superseded = error
+        except Genk8sError as error:
+            log.warning("The run's record was not updated: %s", error)
+
+    def _seconds(self) -> dict[str, float]:
+        return self._closing_seconds or self._clock.part_seconds()
+
+    def _device_seconds(self) -> dict[str, float]:
+        spent, earlier = _minus(self._seconds(), self._counted_from), self._notes.prior.device_seconds
+        return {part: seconds + spent.get(part, 0.0) * self._world.size for part, seconds in earlier.items()}
 
     def _progress(self) -> AttemptProgress:
+        began, saves = self._began, self._notes.saves
+        evaluation_failures = collections.Counter(self._notes.prior.evaluation_failures)
+        evaluation_failures.subtract(began.evaluation_failures)
         return AttemptProgress(
             time=time.time(),
-            start_step=self._start_step,
+            start_step=began.step,
             step=self._training.state.step,
             total_steps=self._training.total_steps,
-            seconds=self._clock.part_seconds(),
+            seconds=_minus(self._seconds(), began.seconds),
             metrics=self._latest and self._latest | {f"skipped_{why}": count for why, count in self._skipped.items()},
-            checkpoint_failures=self._saver.stats.failures,
-            checkpoint_error=self._saver.stats.error,
-            evaluation_failures=dict(self._evaluation_failures),
+            checkpoint_failures=max(0, saves.failures - began.checkpoint_failures),
+            checkpoint_error=saves.error,
+            evaluation_failures=dict(evaluation_failures),
             evaluation_errors=self._evaluation_errors,
         )
+
+
+def _minus(totals: Mapping[str, float], earlier: Mapping[str, float]) -> dict[str, float]:
+    return {part: seconds - earlier.get(part, 0.0) for part, seconds in totals.items()}

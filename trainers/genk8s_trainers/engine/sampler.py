@@ -39,6 +39,11 @@ def micro_batches_of(train: TrainConfig, rank: int, world_size: int) -> list[Mic
     return [MicroBatch(start, end - start) for start, end in itertools.pairwise(edges)]
 
 
+def micro_batch_sizes(train: TrainConfig, world_size: int) -> set[int]:
+    """Those of all ranks. The first rank has the smallest share, and the last one the largest."""
+    return {part.size for rank in (0, world_size - 1) for part in micro_batches_of(train, rank, world_size)}
+
+
 def origin_after(saved: DataOrigin, step: int, train: TrainConfig, set_size: int) -> DataOrigin:
     """The origin for going on from `step`. It keeps the place in the data if the batch or the set has another size."""
     if step == 0:

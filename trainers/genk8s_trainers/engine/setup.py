@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import safetensors.torch
-import torch.distributed as dist
+import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.checkpoints.load import from_newest, load_into, read_group, read_tensors
@@ -69,6 +69,15 @@ def set_up(task_type: type[Task[Any]], config: Config, run: Run, world: World) -
     return from_newest(run, world, resume, is_trainer=True) or _begin(task_type, config, world)
 
 
+def set_up_unloaded(task_type: type[Task[Any]], config: Config, run: Run, device: torch.device) -> Training:
+    """What `set_up` would build, without the weights. They will come from a rank that is training."""
+    world = World.alone(device)
+    rebuild = functools.partial(_rebuild, task_type, config, run, world)
+    training = from_newest(run, world, rebuild) or _begin(task_type, config, world)
+    training.state.discard()
+    return training
+
+
 def load_dataset(task: Task[Any]) -> Dataset:
     seed_loading(task)
     dataset = as_dataset(task.load_data(), task.collate, "load_data")
@@ -93,14 +102,18 @@ def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> D
 def restore_optimizers(updaters: Updaters, run: Run, saved: Manifest, world: World) -> None:
     """Restore the state of a task's own optimisers."""
     stored = read_tensors(run, saved, world, ["optimizer"])
-    # Torch decides where a single number, such as a count of steps, belongs.
-    tensors = {name: tensor.to(world.device if tensor.ndim else "cpu", copy=True) for _, name, tensor in stored}
+    tensors = {name: as_optimizer_state(tensor, world.device) for _, name, tensor in stored}
     # Imported weights begin at step 0 with a new optimiser.
     if tensors or saved.step:
         updaters.restore(tensors, f"the checkpoint of step {saved.step}")
 
 
-def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, saved: Manifest) -> Training:
+def as_optimizer_state(tensor: Tensor, device: torch.device) -> Tensor:
+    # Torch decides where a single number, such as a count of steps, belongs.
+    return tensor.to(device if tensor.ndim else "cpu", copy=True)
+
+
+def _rebuild(task_type: type[Task[Any]], config: Config, run: Run, world: World, saved: Manifest) -> Training:
     task = task_type(config, read_group(run, saved, world, "derived"))
     dataset = load_dataset(task)
     origin = origin_for(run, config, dataset, saved)
@@ -108,9 +121,15 @@ def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, 
     frozen = world.from_rank_0(lambda: classify_frozen(task, model, saved.build_seed, saved.frozen))
     # Only a checkpoint of format 1, or one from before a part was added, lacks any of these.
     in_checkpoint = saved_weights(model, saved.frozen)
-    _share(world, [tensor for name, tensor in saved_weights(model, frozen).items() if name not in in_checkpoint])
+    world.share(tensor for name, tensor in saved_weights(model, frozen).items() if name not in in_checkpoint)
     training = Training(task, dataset, model, frozen, origin, saved.build_seed)
-    state = training.state
+    training.state.step, training.state.samples = saved.step, saved.samples
+    return training
+
+
+def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, saved: Manifest) -> Training:
+    training = _rebuild(task_type, config, run, world, saved)
+    state, in_checkpoint = training.state, saved_weights(training.model, saved.frozen)
     targets = state.groups | {"model": {name: state.groups["model"][name] for name in in_checkpoint}}
     del targets["derived"]
     if training.updaters.are_the_tasks_own:
@@ -120,7 +139,7 @@ def _resume(task_type: type[Task[Any]], config: Config, run: Run, world: World, 
     state.reset_buffers()
     if "ema" not in loaded:
         training.ema.restart()
-    state.step, state.samples, training.restored = saved.step, saved.samples, saved
+    training.restored = saved
     return training
 
 
@@ -141,15 +160,8 @@ def _begin(task_type: type[Task[Any]], config: Config, world: World) -> Training
     if world.rank > 0:
         check_frozen(model, frozen, "rank 0")
     # The family may have drawn its first weights from a generator of its own.
-    _share(world, saved_weights(model, frozen).values())
+    world.share(saved_weights(model, frozen).values())
     return Training(task, dataset, model, frozen, DataOrigin(config.train.global_batch, len(dataset)), seed)
-
-
-def _share(world: World, tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors if world.size > 1 else ():
-        shared = tensor.to(world.device).contiguous()
-        dist.broadcast(shared, 0)
-        tensor.copy_(shared)
 
 
 def _fingerprint_of(dataset: Dataset) -> str:

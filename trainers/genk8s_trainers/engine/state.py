@@ -43,7 +43,7 @@ class State:
         self._copies: dict[str, Tensor] = {}
         persistent = saved_weights(model)
         self._keep_copies(name for name, _ in model.named_buffers() if name in persistent)
-        self._keep_copies(name for name, kind in self.frozen.items() if kind == CHANGING)
+        self._keep_copies(self.changing)
         self._sums: dict[str, int] = {}
 
     @property
@@ -55,6 +55,14 @@ class State:
             for name, tensors in (self._held_groups.get(updater) or updater.groups()).items():
                 groups[name] |= tensors
         return groups
+
+    @property
+    def is_whole(self) -> bool:
+        return self._is_whole
+
+    @property
+    def changing(self) -> list[str]:
+        return [name for name, kind in self.frozen.items() if kind == CHANGING]
 
     @property
     def averaged(self) -> Groups:
@@ -69,7 +77,7 @@ class State:
         return Position(self.step, self.samples, dict(self.frozen), self._updaters.trouble_from)
 
     def hold(self, updater: Updater) -> None:
-        """Copy what a phase before the last is about to change, so that a broken step leaves the one before whole."""
+        """Copy what an update inside a step is about to change, so that a broken step leaves the one before whole."""
         with self._lock:
             self._held_groups[updater] = map_tensors(Tensor.clone, updater.groups())
             for parameter in updater.optimizer.parameters.values():
@@ -77,15 +85,13 @@ class State:
 
     @contextlib.contextmanager
     def advancing(self, samples: int) -> Iterator[None]:
-        """The only place where what a checkpoint holds may change."""
+        """The only place where a step may change what a checkpoint holds."""
         with self._lock:
             self._is_whole = False
             yield
             for name, copy in self._copies.items():
                 copy.copy_(self._live(name))
-            # A hand-written optimiser may give a parameter new memory, by assigning to its `.data`.
-            self._weights |= {name: parameter.detach() for name, parameter in self._parameters.items()}
-            self._held_weights, self._held_groups = {}, {}
+            self._forget_held()
             self.step += 1
             self.samples += samples
             self._is_whole = True
@@ -94,6 +100,33 @@ class State:
         """Keep the state from ever advancing again, and say whether it is that of a finished step."""
         # A frozen parameter that has just begun to change has no copy yet, and may be partway through the next step.
         return self._lock.acquire(timeout=seconds) and self._is_whole and not self._changed_frozen()
+
+    def roll_back(self) -> bool:
+        """Undo what a broken step has changed, and say whether the state is then that of the last finished one."""
+        with self._lock:
+            if not self._is_whole or self._changed_frozen():
+                return False
+            for parameter, weights in self._held_weights.items():
+                parameter.detach().copy_(weights)
+            for updater, groups in self._held_groups.items():
+                updater.put_back(groups)
+            self._forget_held()
+            self.reset_buffers()
+            return True
+
+    @contextlib.contextmanager
+    def replacing(self, step: int, samples: int) -> Iterator[None]:
+        """The block overwrites the tensors of `groups` with those of another step."""
+        self.discard()
+        yield
+        self.reset_buffers()
+        self._sums = self._sums_of(self._sums)
+        self.step, self.samples, self._is_whole = step, samples, True
+
+    def discard(self) -> None:
+        """Note that the tensors are not, or no longer, those of the run's latest step."""
+        with self._lock:
+            self._is_whole = False
 
     def reset_buffers(self) -> None:
         for name, copy in self._copies.items():
@@ -116,11 +149,19 @@ class State:
         if not self._sums:
             return []
         names = sorted({name for of_rank in world.gather(self._changed_frozen()) for name in of_rank})
+        self.note_changing(names)
+        return names
+
+    def note_changing(self, names: list[str]) -> None:
         with self._lock:
-            self._keep_copies(names)
+            self._keep_copies(name for name in names if name not in self._copies)
             self.frozen |= dict.fromkeys(names, CHANGING)
             self._sums = {name: total for name, total in self._sums.items() if name not in self._copies}
-        return names
+
+    def _forget_held(self) -> None:
+        # A hand-written optimiser may give a parameter new memory, by assigning to its `.data`.
+        self._weights |= {name: parameter.detach() for name, parameter in self._parameters.items()}
+        self._held_weights, self._held_groups = {}, {}
 
     def _keep_copies(self, names: Iterable[str]) -> None:
         copies = {name: self._live(name).clone() for name in names}

@@ -29,6 +29,7 @@ class TaskOptimizers:
 
     def __init__(self, optimizers: list[torch.optim.Optimizer], model: nn.Module, phase: str | None) -> None:
         self._optimizers, self._prefix = optimizers, phase or "all"
+        self.needs_closure = any(map(_needs_closure, optimizers))
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_built = [copy.deepcopy(_options(group)) for group in self._groups]

@@ -44,6 +44,16 @@ class Updater:
         engine = {prefix + name: tensor for name, tensor in (self._counters | self.health.tensors).items()}
         return {"optimizer": self.optimizer.tensors(), "engine": engine}
 
+    def put_back(self, groups: Groups) -> None:
+        """Return to a copy of `groups`."""
+        targets = self.groups()
+        if isinstance(self.optimizer, TaskOptimizers):
+            self.optimizer.restore(groups["optimizer"], "the last finished step")
+            del targets["optimizer"]
+        for group, tensors in targets.items():
+            for name, tensor in tensors.items():
+                tensor.copy_(groups[group][name])
+
     def skipped(self) -> dict[str, int]:
         return {reason: int(self._counters[f"skipped_{reason}"]) for reason in SKIP_REASONS}
 

@@ -5,11 +5,14 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.files import read_config_file
+from genk8s_trainers.config.merge import parse_overrides
+from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, Family, find_family
 from genk8s_trainers.family.script import find_script, refuse_family_options
@@ -21,6 +24,7 @@ from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.runs.settings import changes_between, latest_settings
 from genk8s_trainers.store import CLIENT_RETRY_SECONDS, is_remote, open_store
 from genk8s_trainers.utils.formatting import some_of
+from genk8s_trainers.utils.process import usable_threads
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,20 @@ class RunSpec:
     """Whether the user gave `--out`, and so means this very run."""
     kept: list[str] = dataclasses.field(default_factory=list)
     """The run's own settings that this command would not have given a new run, as `key=value`."""
+    is_new: bool = False
+    """Whether the run has not trained in exact mode yet, so that this job chooses what such a run keeps fixed."""
+    may_cut: bool = False
+    """Whether that includes `train.micro_batch`, which the user has not given."""
+
+    def fit_to_job(self, most_ranks: int, has_gpus: bool | None = None) -> None:
+        """Complete the settings for the job's largest size, and raise `UserError` if they do not allow it."""
+        train = self.config.train
+        if self.may_cut:
+            train.cut_for(most_ranks)
+        if self.is_new and train.exact and train.threads is None and has_gpus is not None:
+            # The threads decide how a CPU rounds. They do not follow the processes, so that the job's size cannot.
+            train.threads = 1 if has_gpus else usable_threads()
+        self.config.check_world_size(most_ranks)
 
     @property
     def is_script(self) -> bool:
@@ -79,9 +97,17 @@ def resolve_run_spec(
     if own is not None:
         with contextlib.suppress(UserError):
             fresh = dataclasses.asdict(family.resolve(preset, config_file, overrides))
-            kept = [f"{change.key}={change.new}" for change in changes_between(fresh, config)]
+            changes = (change for change in changes_between(fresh, config) if change.key != "train.threads")
+            kept = [f"{change.key}={change.new}" for change in changes]
     complete_paths(config, bucket)
-    return RunSpec(family, config, location, bool(out), kept)
+    may_cut = may_choose_micro_batch(own, config_file, overrides)
+    return RunSpec(family, config, location, bool(out), kept, not (own and own.get("train.exact")), may_cut)
+
+
+def may_choose_micro_batch(own: Mapping[str, Any] | None, config_file: Path | None, overrides: Sequence[str]) -> bool:
+    """Not if the user gives one, nor in a run that has trained in exact mode. `own` holds the run's settings."""
+    given = {*flatten(read_config_file(config_file) if config_file else {}), *parse_overrides(overrides)}
+    return "train.micro_batch" not in given and not (own and own.get("train.exact"))
 
 
 def split_args(words: Sequence[str]) -> tuple[list[str], list[str]]:

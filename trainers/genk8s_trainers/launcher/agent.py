@@ -1,7 +1,7 @@
 """The agent of one node. It joins round after round, until the job has ended or the node is asked to leave.
 
-A round is one group of nodes, chosen by the rendezvous. Its first member claims an attempt in the run, and then every
-member starts its workers.
+A round is one group of nodes, chosen by the rendezvous. Its first member claims an attempt in the run. A round in place
+trains meanwhile, and any other waits for the claim.
 """
 
 import asyncio
@@ -18,8 +18,10 @@ from genk8s_trainers import __version__
 from genk8s_trainers.config.values import as_json
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family.run_spec import RunSpec
+from genk8s_trainers.launcher.crew import Crew
 from genk8s_trainers.launcher.display import Display
-from genk8s_trainers.launcher.group import AgentContext
+from genk8s_trainers.launcher.group import AgentContext, Group, listen
+from genk8s_trainers.launcher.records import Records
 from genk8s_trainers.launcher.rendezvous.client import RendezvousClient
 from genk8s_trainers.launcher.rendezvous.protocol import LONGEST_SILENCE_SECONDS, Member, NodeState, Round, Start
 from genk8s_trainers.launcher.rendezvous.server import RendezvousServer
@@ -29,7 +31,7 @@ from genk8s_trainers.launcher.worker_group import WorkerGroup
 from genk8s_trainers.launcher.worker_main import Probe
 from genk8s_trainers.launcher.worker_process import run_probe
 from genk8s_trainers.monitoring.exporter import Exporter
-from genk8s_trainers.runs.attempts import Attempt, Ending
+from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Ending
 from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt, check_same_code
 from genk8s_trainers.runs.run import Outcome
@@ -38,6 +40,7 @@ from genk8s_trainers.utils.formatting import counted
 from genk8s_trainers.utils.process import (
     allow_many_open_files,
     check_process_count,
+    expect_more_threads_than_cores,
     set_environment_defaults,
     stop_signals,
 )
@@ -74,6 +77,8 @@ def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
     """How the job ended, or None if this node was asked to leave before that."""
     allow_many_open_files()
     set_environment_defaults()
+    if spec.config.train.exact and (options.procs or 1) > 1:
+        expect_more_threads_than_cores()
     return asyncio.run(_Agent(spec, options).run())
 
 
@@ -88,13 +93,15 @@ class _Agent:
         changed = asyncio.Event()
         self._rendezvous = RendezvousClient(node_state, changed)
         exporter, display = Exporter(spec, options.name), Display(options.always_name_ranks, not spec.is_script)
+        run = spec.open_run()
         self._context = AgentContext(
-            spec, spec.family.pin_code(), spec.open_run(), self._rendezvous, changed, exporter, display
+            spec, spec.family.pin_code(), run, self._rendezvous, changed, exporter, display, Records(run.store)
         )
         self._context.grace_seconds, self._context.is_attended = options.grace_seconds, options.is_attended
         self._folder: OutputFolder | None = None
         self._last_error: tuple[str, int] | None = None
         self._rounds_joined: set[str] = set()
+        self._crew: Crew | None = None
         self._store_down_since: float | None = None
         self._has_diverged = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -111,8 +118,14 @@ class _Agent:
                 self._folder = stack.enter_context(output_folder(self._context.run.url))
             self._context.exporter.serve(_metrics_host(self._options))
             self._connect()
+            self._tasks.append(asyncio.create_task(self._keep_flushing()))
+            if self._crew:
+                stack.callback(self._crew.kill)
             while group := await self._next_round():
                 await self._join_round(group)
+            if self._crew:
+                await self._crew.dismiss()
+            await self._context.flush()
             # Let the last message go out, so that the rendezvous does not take this node for lost.
             await asyncio.sleep(0)
         if self._has_diverged:
@@ -136,7 +149,7 @@ class _Agent:
     async def _get_ready(self) -> bool:
         """Find every mistake that can be found before anything is written. False if asked to leave meanwhile."""
         spec, options, run, code = self._spec, self._options, self._context.run, self._context.code
-        spec.config.check_world_size(options.max_nodes * (options.procs or 1))
+        spec.fit_to_job(options.max_nodes * (options.procs or 1))
         check_process_count(options.procs or 1)
         await asyncio.to_thread(spec.check, run, self._job)
         own = [record for record in await asyncio.to_thread(run.attempts) if record.claim.job == self._job]
@@ -146,7 +159,10 @@ class _Agent:
         procs = options.procs or max(1, gpus)
         if 0 < gpus < procs:
             raise UserError(f"{procs} processes need as many GPUs, and there are {gpus}. Lower --procs.")
-        spec.config.check_world_size(options.max_nodes * procs)
+        spec.fit_to_job(options.max_nodes * procs, gpus > 0)
+        if not spec.is_script:
+            self._crew = Crew(self._context, range(options.min_nodes * procs, options.max_nodes * procs + 1, procs))
+            self._rendezvous.update(**self._crew.offer())
         kind = f"genk8s {__version__} and code {code.digest} on {'GPUs' if gpus else 'CPUs'}"
         self._rendezvous.update(member=dataclasses.replace(self._rendezvous.node_state.member, procs=procs, kind=kind))
         return True
@@ -171,6 +187,7 @@ class _Agent:
 
     async def _next_round(self) -> Round | None:
         rendezvous, polled, has_logged = self._rendezvous, time.monotonic(), False
+        polling: asyncio.Task[None] | None = None
         while not self._outcome:
             group = rendezvous.view.round
             is_member = group is not None and group.includes(rendezvous.node_state.member.node)
@@ -182,17 +199,45 @@ class _Agent:
                 self._context.exporter.forget_run()
             if rendezvous.node_state.is_leaving:
                 break
+            await self._tend(None if is_member or not rendezvous.is_connected else group)
             if time.monotonic() - polled > _OUTCOME_POLL_SECONDS:
                 if rendezvous.is_connected and not has_logged and not is_member:
                     self._say_why_waiting(group)
                     has_logged = True
                 # The rendezvous exits when the job ends, so a node that starts late can learn of the end only from the
                 # run.
-                with contextlib.suppress(Genk8sError):
-                    rendezvous.update(outcome=await asyncio.to_thread(self._context.run.outcome, self._job))
+                polling = polling if polling and not polling.done() else asyncio.create_task(self._poll_outcome())
                 polled = time.monotonic()
             await self._context.await_change()
         return None
+
+    async def _poll_outcome(self) -> None:
+        with contextlib.suppress(Genk8sError):
+            if outcome := await asyncio.to_thread(self._context.run.outcome, self._job):
+                self._rendezvous.update(outcome=outcome)
+
+    async def _keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(PROGRESS_SECONDS)
+            await self._context.flush(is_quiet=True)
+
+    async def _tend(self, others: Round | None) -> None:
+        """Look after the workers between two rounds. `others` is a round that goes on without this node."""
+        if self._crew is None:
+            return
+        await self._crew.tend()
+        if others and others.start and others.members[0].kind == self._rendezvous.node_state.member.kind:
+            self._adopt_settings(others.start)
+            await self._crew.stand_by(others)
+        self._rendezvous.update(**self._crew.offer())
+
+    def _adopt_settings(self, start: Start) -> None:
+        if as_json(start.config) != as_json(dataclasses.asdict(self._spec.config)):
+            log.warning("This node was given other settings than the oldest one, and trains with that one's.")
+            # This node may become the oldest later, and the job's settings must not change then.
+            self._spec.config = self._spec.family.restore(start.config)
+            if self._crew:
+                self._crew.kill()
 
     def _say_why_waiting(self, group: Round | None) -> None:
         kind = self._rendezvous.node_state.member.kind
@@ -200,47 +245,72 @@ class _Agent:
             log.info("Waiting until the job has %s with %s.", counted(self._options.min_nodes, "node"), kind)
         elif group.members[0].kind != kind:
             log.warning("This node has %s, so it cannot join the others, which have %s.", kind, group.members[0].kind)
+        elif len(group.members) < self._options.max_nodes:
+            log.info("Getting ready to join.")
         else:
             log.info("Waiting as a spare.")
 
     async def _join_round(self, group: Round) -> None:
         self._rounds_joined.add(group.id)
         self._rendezvous.update(round=group, is_busy=True)
+        if self._crew:
+            self._crew.enter(group)
         with contextlib.ExitStack() as stack:
-            listener = None
-            if group.members[0] == self._rendezvous.node_state.member and not self._context.ending_of(group):
-                listener = stack.enter_context(_listen(group.members[0].address, self._spec.is_script))
-                start = await self._claim(group, listener.getsockname()[1])
+            is_first = group.members[0] == self._rendezvous.node_state.member and not self._context.ending_of(group)
+            if start := await (self._lead(group, stack) if is_first else self._await_start(group)):
+                await self._work(group, start, is_first)
             else:
-                start = await self._await_start(group)
-            if start is None:
                 cause = self._context.ending_of(group) or Cause.ERROR
-                self._rendezvous.update(round=dataclasses.replace(group, ending=cause))
-            else:
-                await self._work(group, start, listener)
-        self._rendezvous.update(is_busy=False)
+                self._rendezvous.update(round=dataclasses.replace(group, ending=cause, is_broken=True))
+        self._rendezvous.update(is_busy=False, **(self._crew.offer() if self._crew else {}))
 
-    async def _claim(self, group: Round, port: int) -> Start | None:
-        spec, code = self._spec, self._context.code
-        details = (spec.family.name, spec.config, self._job, group.world_size, group.members[0].since, code.digests)
+    async def _lead(self, group: Round, stack: contextlib.ExitStack) -> Start | None:
+        crew, attempt = self._crew, None
+        # After these the job may have to give up, which only the run's record can tell.
+        is_in_doubt = crew is None or crew.fruitless_faults > 0 or crew.last_cause == Cause.SUPERSEDED
+        if is_in_doubt or not group.is_in_place:
+            async with self._context.claiming:
+                if (attempt := await self._claim(group, may_give_up=True)) is None:
+                    return None
+        if crew:
+            await crew.make_ready(group)
+        port = crew.port if crew else stack.enter_context(listen(group.members[0].address, True)).getsockname()[1]
+        return Start(attempt, port, dataclasses.asdict(self._spec.config))
+
+    async def _claim(self, group: Round, may_give_up: bool, kept_step: int | None = None) -> int | None:
+        """Try once. `may_give_up` ends the job if the store has been down for too long."""
+        spec, context, held_since = self._spec, self._context, group.members[0].since
+        if group.is_in_place and self._crew:
+            held_since, kept_step = self._crew.left_at, kept_step or self._crew.kept_step or 0
+        details = (spec.family.name, spec.config, self._job, group.world_size, held_since, context.code.digests)
         try:
-            attempt: Attempt = await asyncio.to_thread(begin_attempt, self._context.run, *details)
+            await asyncio.to_thread(context.records.flush_ends)
+            attempt = await asyncio.to_thread(begin_attempt, context.run, *details, kept_step)
         except Genk8sError as error:
             self._store_down_since = self._store_down_since or time.monotonic()
             is_mistake = isinstance(error, UserError)
             # A refusal by a store that has accepted this job before is probably passing, as when credentials are being
             # rotated.
             may_pass = isinstance(error, StoreError) and (self._rendezvous.view.has_begun or not is_mistake)
-            if may_pass and time.monotonic() - self._store_down_since < STORE_PATIENCE_SECONDS:
+            if may_pass and not (may_give_up and time.monotonic() - self._store_down_since > STORE_PATIENCE_SECONDS):
                 log.warning("%s", error)
                 await asyncio.sleep(_CLAIM_PAUSE_SECONDS)
             else:
                 await self._end_job(Outcome(False, str(error), is_mistake))
             return None
         self._store_down_since = None
-        start = Start(attempt.number, port, dataclasses.asdict(spec.config))
-        self._rendezvous.update(round=dataclasses.replace(group, start=start))
-        return start
+        return attempt.number
+
+    async def _claim_meanwhile(self, group: Round, part: Group, kept_step: int | None) -> None:
+        """Keep trying while the workers train."""
+        async with self._context.claiming:
+            while part.number is None and not self._outcome:
+                own = self._rendezvous.node_state
+                if not (own.is_busy and own.round and own.round.id == group.id):
+                    break
+                if number := await self._claim(group, may_give_up=False, kept_step=kept_step):
+                    part.note_claim(number)
+        self._context.changed.set()
 
     async def _await_start(self, group: Round) -> Start | None:
         while not self._context.ending_of(group):
@@ -249,21 +319,26 @@ class _Agent:
             await self._context.await_change()
         return None
 
-    async def _work(self, group: Round, start: Start, listener: socket.socket | None) -> None:
-        size, nodes = counted(group.world_size, "process", "processes"), counted(len(group.members), "node")
-        log.info("Attempt %d of %s: %s on %s.", start.attempt, self._context.run.url, size, nodes)
-        if as_json(start.config) != as_json(dataclasses.asdict(self._spec.config)):
-            log.warning("This node was given other settings than the oldest one, and trains with that one's.")
-            # This node may become the oldest later, and the job's settings must not change then.
-            self._spec.config = self._spec.family.restore(start.config)
-        if self._folder:
-            script = ScriptGroup(self._context, group, start, self._folder)
-            ending = await script.run()
-            lines, reached = ["Finished."], script.version.advanced_in
+    async def _work(self, group: Round, start: Start, is_first: bool) -> None:
+        self._adopt_settings(start)
+        part: ScriptGroup | WorkerGroup
+        if self._crew:
+            if not is_first:
+                await self._crew.make_ready(group)
+            part = WorkerGroup(self._context, group, start, self._crew)
         else:
-            workers = WorkerGroup(self._context, group, start)
-            ending = await workers.run(listener)
-            lines = [f"{str(ending.cause).capitalize()} at step {workers.step}.", *workers.evaluation_errors]
+            assert self._folder
+            part = ScriptGroup(self._context, group, start, self._folder)
+        if start.attempt:
+            part.note_claim(start.attempt)
+        elif is_first and self._crew:
+            self._tasks = [task for task in self._tasks if not task.done()]
+            self._tasks.append(asyncio.create_task(self._claim_meanwhile(group, part, self._crew.kept_step)))
+        ending = await part.run()
+        if isinstance(part, ScriptGroup):
+            lines, reached = ["Finished."], part.version.advanced_in
+        else:
+            lines = [f"{str(ending.cause).capitalize()} at step {part.step}.", *part.evaluation_errors]
             reached = (ending.failure and ending.failure.step) or 0
         if ending.cause in COMPLETE:
             await self._end_job(Outcome(True, "\n".join(lines)))
@@ -273,7 +348,8 @@ class _Agent:
         elif reason := self._why_not_again(ending, reached):
             await self._end_job(Outcome(False, reason))
         else:
-            log.info("Attempt %d ended: %s.", start.attempt, str(ending.cause).replace("_", " "))
+            attempt = f"Attempt {part.number}" if part.number else "The attempt"
+            log.info("%s ended: %s.", attempt, str(ending.cause).replace("_", " "))
             if ending.failure and self._options.gpus:
                 # A node whose GPU has failed leaves, so that it does not use up the whole job's retries.
                 await self._probe()
@@ -304,24 +380,6 @@ class _Agent:
             if outcome.message != str(error):
                 log.warning("The end of the job was not recorded: %s", error)
         self._rendezvous.update(outcome=outcome)
-
-
-def _listen(address: str, only_reserves: bool) -> socket.socket:
-    """Open the socket of torch's TCPStore, which rank 0 inherits.
-
-    The launcher binds it before it announces the port, so that no other program can take that port first. A script
-    opens a socket of its own, which may share the port with one that does not listen.
-    """
-    try:
-        family, *_, endpoint = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
-        if only_reserves:
-            reserved = socket.socket(family)
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reserved.bind(endpoint)
-            return reserved
-        return socket.create_server(endpoint, family=family, backlog=4096)
-    except OSError as error:
-        raise UserError(f"{address} is not an address of this node ({error.strerror}). Correct --address.") from None
 
 
 def _metrics_host(options: AgentOptions) -> str:

@@ -10,6 +10,10 @@ from enum import StrEnum
 
 class Phase(StrEnum):
     STARTUP = "startup"
+    WAITING = "waiting"
+    """For the other ranks to come to a new group, some of which may have to start up first."""
+    JOINING = "joining"
+    """Giving up the old group, connecting the new one, and passing the state on."""
     DATA = "data"
     COMPUTE = "compute"
     COMMUNICATION = "communication"
@@ -31,15 +35,15 @@ class Clock:
 
     def __init__(self) -> None:
         self.phase = Phase.STARTUP
-        self.on_started: Callable[[], None] = lambda: None
-        """Called once start-up is over, before the next phase does any work."""
+        self.on_shown_startup: Callable[[], None] = lambda: None
+        """Called when `shown_phase` becomes start-up or stops being it, before any more work is done."""
         self._lock = threading.Lock()
         self._entered = self._progressed = time.monotonic()
         self._phases: dict[str, float] = collections.defaultdict(float)
         self._parts: dict[str, float] = collections.defaultdict(float)
         self._overhead = "startup"
         self._open_step = 0.0
-        self._is_held = False
+        self._is_compiling = False
 
     def count_from(self, held_since: float, is_recovery: bool) -> None:
         """Count all time since the devices were first held, on the wall clock, as start-up or as recovery."""
@@ -47,25 +51,23 @@ class Clock:
             self._overhead = "recovery" if is_recovery else "startup"
             self._entered = time.monotonic() - max(0.0, time.time() - held_since)
 
+    @property
+    def shown_phase(self) -> Phase:
+        """The phase by which a hang is judged."""
+        return Phase.STARTUP if self._is_compiling and self.phase in STEP_PHASES else self.phase
+
     def enter(self, phase: Phase) -> None:
         with self._lock:
-            is_held, was_starting = self._is_held, self.phase == Phase.STARTUP
-            if self.phase != Phase.LEAVING and not is_held:
+            was_starting = self.shown_phase == Phase.STARTUP
+            if self.phase != Phase.LEAVING:
                 self._settle()
                 self.phase, self._progressed = phase, self._entered
-        if is_held:
-            threading.Event().wait()
-        if was_starting:
-            self.on_started()
+        if was_starting != (self.shown_phase == Phase.STARTUP):
+            self.on_shown_startup()
 
-    def hold_in(self, phase: Phase) -> bool:
-        """If the worker is in this phase, block its main thread from leaving it, and return True.
-
-        The caller then saves and ends the process.
-        """
-        with self._lock:
-            self._is_held = self._is_held or self.phase == phase
-            return self._is_held
+    def expect_compiling(self) -> None:
+        """The next step may compile the model for a new size of batch, which takes as long as a start-up."""
+        self._is_compiling = True
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
@@ -83,15 +85,25 @@ class Clock:
             self._settle()
             self._parts["redone" if is_redone else "useful"] += self._open_step
             self._open_step = 0.0
+            was_compiling, self._is_compiling, self._progressed = self._is_compiling, False, self._entered
+        if was_compiling:
+            self.on_shown_startup()
 
     def leave(self, is_orderly: bool) -> None:
-        """The last phase. If the attempt broke off, the step under way was wasted."""
+        """An attempt's last phase. If the attempt broke off, the step under way was wasted."""
         with self._lock:
             self._settle()
-            self._overhead = "checkpoint_stall" if is_orderly else "recovery"
+            self._overhead, self._is_compiling = "recovery", False
             self._parts["useful" if is_orderly else "recovery"] += self._open_step
             self._open_step = 0.0
             self.phase, self._progressed = Phase.LEAVING, self._entered
+
+    def rejoin(self) -> None:
+        """Begin another attempt, after `leave`."""
+        with self._lock:
+            if self.phase == Phase.LEAVING:
+                self._settle()
+                self.phase, self._progressed = Phase.WAITING, self._entered
 
     @property
     def idle_seconds(self) -> float:

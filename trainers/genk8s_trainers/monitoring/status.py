@@ -5,6 +5,20 @@ from typing import Any
 
 
 @dataclasses.dataclass
+class Standing:
+    """What a worker has to offer between two attempts."""
+
+    step: int | None = None
+    """The finished step whose whole state it holds, if any."""
+    is_warm: bool = False
+    """Whether it has built and compiled the model."""
+    can_go_on: bool = True
+    """If not, it can only save what it holds, and a new process must take its place."""
+    is_orderly: bool = True
+    """Whether it ended its attempt together with the other ranks."""
+
+
+@dataclasses.dataclass
 class WorkerStatus:
     rank: int
     world_size: int
@@ -26,5 +40,5 @@ class WorkerStatus:
     evaluation_errors: dict[str, str]
     restarts: dict[str, int]
     checkpoint: dict[str, Any]
-    """An `engine.saver.SaveStats`, with the failures of the whole run."""
+    """An `engine.save_stats.SaveStats`."""
     device_seconds: dict[str, float]

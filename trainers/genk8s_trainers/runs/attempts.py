@@ -6,19 +6,21 @@ import dataclasses
 import json
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.journal import Journal, read_lines
 from genk8s_trainers.secrets import mask
-from genk8s_trainers.store import MissingKeyError, Store
+from genk8s_trainers.store import MissingKeyError, Store, StoreError
 from genk8s_trainers.store.records import from_fields, read_record
 
 PROGRESS_SECONDS = 5.0
 """How often a running attempt writes its progress."""
 _SILENCE_SECONDS = 60.0
 _PARTS_READ_AT_ONCE = 8
+_CLAIM_SECONDS = 10.0
 
 
 class SupersededError(Genk8sError):
@@ -43,6 +45,8 @@ class Claim:
     """A digest of each file and package that trains."""
     forked_from: dict[str, Any] | None = None
     """In a fork's first attempt, the settings of the checkpoint that it copied."""
+    kept_step: int | None = None
+    """The step from which it goes on in memory, as its first node knows it. None if it starts from the store."""
 
 
 @dataclasses.dataclass
@@ -118,6 +122,14 @@ def evaluation_failures_of(attempts: Iterable[AttemptRecord]) -> dict[str, int]:
     for record in attempts:
         totals.update(record.progress.evaluation_failures)
     return dict(totals)
+
+
+def number_when_claimed(attempt: Future[int], retry_seconds: float) -> int:
+    """Wait for the number of an attempt that trains while it is being claimed, as for any request to the store."""
+    try:
+        return attempt.result(max(retry_seconds, _CLAIM_SECONDS))
+    except TimeoutError:
+        raise StoreError("The store has not taken the claim of this attempt yet.") from None
 
 
 @dataclasses.dataclass

@@ -43,11 +43,16 @@ def begin_attempt(
     world_size: int,
     held_since: float,
     code: dict[str, str] | None = None,
+    kept_step: int | None = None,
 ) -> Attempt:
-    """Claim the next attempt's number, after which no earlier attempt can commit a checkpoint."""
-    check_resumable(run, family, config)
+    """Claim the next attempt's number, after which no earlier attempt can commit a checkpoint.
+
+    `kept_step` is given for an attempt that goes on from memory, not from a checkpoint.
+    """
+    if kept_step is None:
+        check_resumable(run, family, config)
     run.create(family)
-    return _claim(run, family, config, _new_claim(config, job, world_size, held_since, code=code))
+    return _claim(run, family, config, _new_claim(config, job, world_size, held_since, code=code, kept_step=kept_step))
 
 
 def begin_seeded_run(run: Run, family: str, config: Config, forked_from: dict[str, Any] | None = None) -> Attempt:
@@ -110,10 +115,20 @@ def _claim(run: Run, family: str, config: Config, claim: Claim) -> Attempt:
     return attempt
 
 
+def _last_carried_on(own: list[AttemptRecord], claim: Claim) -> int:
+    """The latest attempt from whose memory the next one went on, at a step that none had begun from."""
+    highest, found = 0, 0
+    for record, following in zip(own, [*(record.claim for record in own[1:]), claim], strict=True):
+        highest = max(highest, record.claim.kept_step or record.progress.start_step or 0)
+        found = record.number if (following.kept_step or 0) > highest else found
+    return found
+
+
 def _check_may_go_on(run: Run, family: str, earlier: list[AttemptRecord], claim: Claim, max_failures: int) -> None:
     own = [record for record in earlier if record.claim.job == claim.job]
     if earlier and earlier[-1].claim.job != claim.job:
-        if own and (earlier[-1].cause is None or own[-1].cause == Cause.SUPERSEDED):
+        # Going on from memory would also drop what the other job has trained.
+        if own and (earlier[-1].cause is None or own[-1].cause == Cause.SUPERSEDED or claim.kept_step is not None):
             raise GaveUpError(f"Another job has taken over {run.url}, so this one stops. Give each job its own --out.")
         run.leases.check(claim.job, earlier[-1], before=earlier[-1].last_seen)
     if not own:
@@ -128,7 +143,7 @@ def _check_may_go_on(run: Run, family: str, earlier: list[AttemptRecord], claim:
             raise GaveUpError(f"The script failed {len(faults)} times in one job. Last error: {last}")
     else:
         last_progress = next((entry.attempt for entry in run.checkpoints.entries() if entry.is_good), 0)
-        progress = "reaching a new checkpoint"
+        last_progress, progress = max(last_progress, _last_carried_on(own, claim)), "keeping a new step"
     fruitless = [record for record in own if record.number > last_progress]
     faults = [record for record in fruitless if record.cause in FAULTS]
     if len(faults) >= max_failures:

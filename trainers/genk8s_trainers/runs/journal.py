@@ -8,6 +8,7 @@ from genk8s_trainers.store.records import read_all
 
 _LINES_PER_PART = 1000
 _MOST_UNWRITTEN_PARTS = 8
+MOST_UNWRITTEN_LINES = _MOST_UNWRITTEN_PARTS * _LINES_PER_PART
 
 
 class Journal:

@@ -3,7 +3,7 @@
 import dataclasses
 
 from genk8s_trainers.runs.attempts import AttemptRecord, evaluation_failures_of
-from genk8s_trainers.runs.causes import COMPLETE, FAULTS, RESTARTS
+from genk8s_trainers.runs.causes import COMPLETE, FAULTS, RESTARTS, Cause
 from genk8s_trainers.runs.goodput import goodput_of
 from genk8s_trainers.runs.run import Run
 from genk8s_trainers.runs.settings import LENGTH_KEYS, changed_code, changes_between, stages
@@ -21,7 +21,7 @@ class PriorAttempts:
     evaluated_step: int | None
     """The step at which an earlier attempt ended with the final preview and scores that this one would give."""
     faults: list[str]
-    """What this job's attempts have died of since the newest checkpoint."""
+    """What this job's attempts have died of since the step that it holds."""
     changes: list[str]
     """How this attempt's settings and code differ from those that last trained."""
     learns_otherwise: bool
@@ -30,6 +30,13 @@ class PriorAttempts:
     checkpoint_failures: int
     evaluation_failures: dict[str, int]
     device_seconds: dict[str, float]
+
+    def note_ending(self, cause: Cause, fault: str | None) -> None:
+        """Add the cause of an attempt after which the job goes on in place, and so does not read the store."""
+        if cause in RESTARTS:
+            self.restarts[cause] += 1
+        if cause in FAULTS:
+            self.faults.append(fault or str(cause))
 
 
 def prior_attempts_of(run: Run, attempt: int) -> PriorAttempts:

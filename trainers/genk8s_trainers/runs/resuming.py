@@ -18,7 +18,7 @@ from genk8s_trainers.runs.settings import (
     stages,
 )
 
-_EXACT_KEYS = ("train.global_batch", "train.micro_batch")
+_EXACT_KEYS = ("train.global_batch", "train.micro_batch", "train.threads")
 
 
 def check_resumable(run: Run, family: str, config: Config, is_named: bool = True) -> None:
@@ -105,7 +105,8 @@ def _check_is_new(run: Run) -> None:
     numbers = {record.number for record in attempts}
     if (
         SAVED_MARKER in run.store.children()
-        or any(record.progress.start_step or record.cause in COMPLETE for record in attempts)
+        or any(record.progress.start_step and record.claim.kept_step is None for record in attempts)
+        or any(record.cause in COMPLETE for record in attempts)
         or any(entry.attempt not in numbers for entry in entries)
     ):
         raise UserError(

@@ -2,17 +2,22 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import os
 import resource
 import signal
 import sys
+import threading
 from pathlib import Path
+from typing import NoReturn
 
 from genk8s_trainers.errors import UserError
 
 _ENOUGH_OPEN_FILES = 2**16
 _PROCESSES_ALWAYS_ALLOWED = 32
+_PR_SET_PDEATHSIG = 1
+_SPINS = "1000"
 
 
 def usable_cores() -> int:
@@ -36,6 +41,23 @@ def usable_threads(processes_here: int = 1) -> int:
     return max(1, min(cores, int(reserved) if reserved.isdecimal() else cores) // processes_here)
 
 
+def end_forks_with_this_process() -> None:
+    """Have Linux kill each process that the main thread forks from now on, when this one ends for any reason.
+
+    A stuck data loader would otherwise live on, and keep the GPU's memory.
+    """
+    if sys.platform != "linux":
+        return
+    prctl, main_thread = ctypes.CDLL(None).prctl, threading.get_ident()
+
+    def in_child() -> None:
+        # The signal comes when the forking thread ends, which for another thread may be much too early.
+        if threading.get_ident() == main_thread:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
 def stop_signals(*from_terminal: signal.Signals) -> list[signal.Signals]:
     """SIGTERM, and those of `from_terminal` that this process does not ignore, as it would under `nohup` or `&`."""
     return [signal.SIGTERM, *(number for number in from_terminal if signal.getsignal(number) != signal.SIG_IGN)]
@@ -49,7 +71,13 @@ def set_environment_defaults() -> None:
     # GNU's OpenMP can spin briefly before it sleeps, which bridges the gap between two operators.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
+
+
+def expect_more_threads_than_cores() -> None:
+    """In processes started from here, idle threads do not spin even briefly."""
+    if os.environ.get("GOMP_SPINCOUNT") == _SPINS:
+        os.environ["GOMP_SPINCOUNT"] = "0"
 
 
 def apply_environment_defaults() -> None:
@@ -63,6 +91,13 @@ def apply_environment_defaults() -> None:
 def exit_without_collecting() -> None:
     """Skip Python's last search for garbage, which takes half a second once torch is loaded."""
     atexit.register(gc.freeze)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An ordinary exit would wait for threads that are stuck in a collective or an upload.
+    os._exit(code)
 
 
 def check_process_count(count: int) -> None:

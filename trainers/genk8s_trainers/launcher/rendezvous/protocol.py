@@ -30,9 +30,10 @@ class Member:
 
 @dataclasses.dataclass(frozen=True)
 class Start:
-    """What the first member of a round announces once it has claimed the attempt."""
+    """What the first member of a round announces, so that the workers can meet."""
 
-    attempt: int
+    attempt: int | None
+    """None while it is being claimed, which a round in place does not wait for."""
     port: int
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """All members train with these settings, whatever their own pods were given."""
@@ -46,6 +47,10 @@ class Round:
     members: tuple[Member, ...]
     start: Start | None = None
     ending: Cause | None = None
+    is_in_place: bool = False
+    """Whether its first members keep the state of the round before in memory."""
+    is_broken: bool = False
+    """Whether a worker has stopped waiting for the others, so that they cannot end a step together."""
 
     @property
     def world_size(self) -> int:
@@ -67,9 +72,15 @@ class NodeState:
     round: Round | None = None
     """The latest round that it took part in, with what it knows of that round's start and ending."""
     is_busy: bool = False
-    """Whether its workers of that round may still be running."""
+    """Whether its workers may still be waiting for those of that round."""
     is_leaving: bool = False
     outcome: Outcome | None = None
+    keeps_state: bool = False
+    """Whether a worker can go on from a step that it holds."""
+    is_warm: bool = True
+    """Whether it could join without keeping the others waiting while it builds and compiles."""
+    is_settling: bool = False
+    """Whether workers that cannot go on may still have something to store."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +90,8 @@ class RendezvousState:
     round: Round | None = None
     outcome: Outcome | None = None
     has_begun: bool = False
+    goes_on: bool = False
+    """Whether nodes that stay hold the state and are enough for a group. If not, the state must be saved."""
 
 
 def encode(message: NodeState | RendezvousState) -> bytes:
@@ -102,6 +115,8 @@ def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
             tuple(from_fields(Member, member) for member in group["members"]),
             group["start"] and from_fields(Start, group["start"]),
             group["ending"] and Cause(group["ending"]),
+            group.get("is_in_place", False),
+            group.get("is_broken", False),
         ),
         "outcome": outcome and from_fields(Outcome, outcome),
     }

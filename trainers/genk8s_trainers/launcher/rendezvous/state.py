@@ -19,6 +19,8 @@ class RoundPlanner:
         self._kind: str | None = None
         """The kind of node that made the job's first attempt. Nodes of another kind never take over from it."""
         self._round: Round | None = None
+        self._latest: str | None = None
+        """The latest round. Only the state of its members is that of the job."""
         self._nodes: dict[str, NodeState] = {}
         self._done: set[str] = set()
         self._past_rounds: set[str] = set()
@@ -46,7 +48,7 @@ class RoundPlanner:
             self._review(self._round, now)
         if self._round is None and self.outcome is None:
             self._form(now)
-        return RendezvousState(self._round, self.outcome, has_begun=self._kind is not None)
+        return RendezvousState(self._round, self.outcome, self._kind is not None, self._goes_on())
 
     def _adopt(self, running: Round, deadline: float) -> None:
         """Take over a running round from an earlier server. Its members get until `deadline` to connect again."""
@@ -59,7 +61,9 @@ class RoundPlanner:
         current, own = self._round, node_state.round
         if current and own and own.id == current.id:
             ending = most_severe(current.ending, own.ending)
-            self._round = dataclasses.replace(current, start=current.start or own.start, ending=ending)
+            start = own.start if own.start and own.start.attempt else current.start or own.start
+            is_broken = current.is_broken or own.is_broken
+            self._round = dataclasses.replace(current, start=start, ending=ending, is_broken=is_broken)
             if not node_state.is_busy:
                 self._done.add(node_state.member.node)
 
@@ -72,30 +76,53 @@ class RoundPlanner:
                 ending = most_severe(ending, Cause.NODE_LOST)
                 self._done.add(node)
         members = {member.node for member in current.members}
-        spares = [node_state for node_state in self._ready() if node_state.member.node not in members]
+        spares = [each for each in self._ready() if each.is_warm and each.member.node not in members]
         # A round that is not full ends when more nodes are ready, so that the next round can include them.
         if spares and len(members) < spares[0].max_nodes and self._may_close(len(members) + len(spares), spares, now):
             ending = most_severe(ending, Cause.RESIZED)
-        # The next round waits for every member, so that it finds the checkpoint that this one leaves.
+        # The next round waits for every member, because nobody may abort the group before all have stopped using it.
         self._round = None if self._done >= members else dataclasses.replace(current, ending=ending)
 
     def _form(self, now: float) -> None:
         ready = self._ready()
-        if ready and len(ready) >= ready[0].min_nodes and self._may_close(len(ready), ready, now):
-            self._begin(Round(uuid.uuid4().hex, tuple(node_state.member for node_state in ready[: ready[0].max_nodes])))
+        if not ready or len(ready) < ready[0].min_nodes:
+            return
+        is_in_place = any(map(self._keeps_state, ready))
+        if is_in_place:
+            ready.sort(key=lambda each: (not self._keeps_state(each), not each.is_warm))
+            # A node that has yet to build and compile joins later, unless the group cannot do without it.
+            warm = [each for each in ready if each.is_warm]
+            ready = warm if len(warm) >= ready[0].min_nodes else ready
+        elif any(each.is_settling for each in self._nodes.values()) or not self._may_close(len(ready), ready, now):
+            # A round that starts from the store must find the checkpoint that the one before leaves.
+            return
+        members = tuple(each.member for each in ready[: ready[0].max_nodes])
+        self._begin(Round(uuid.uuid4().hex, members, is_in_place=is_in_place))
 
     def _begin(self, group: Round) -> None:
-        self._round, self._done, self._awaited = group, set(), {}
+        self._round, self._latest, self._done, self._awaited = group, group.id, set(), {}
         self._past_rounds.add(group.id)
 
+    def _keeps_state(self, node_state: NodeState) -> bool:
+        return node_state.keeps_state and node_state.round is not None and node_state.round.id == self._latest
+
+    def _goes_on(self) -> bool:
+        staying, current = self._staying(), self._round
+        training = {member.node for member in current.members} - self._done if current else set()
+        holds = any(each.member.node in training or self._keeps_state(each) for each in staying)
+        return holds and self.outcome is None and len(staying) >= staying[0].min_nodes
+
     def _ready(self) -> list[NodeState]:
+        return [node_state for node_state in self._staying() if not node_state.is_busy]
+
+    def _staying(self) -> list[NodeState]:
         """Those of the job's kind, or else the commonest. The oldest come first, because their caches are warm."""
         staying = [node_state for node_state in self._nodes.values() if not node_state.is_leaving]
         staying.sort(key=lambda node_state: (node_state.member.since, node_state.member.node))
         kind = self._kind
         if kind is None and staying:
             kind = statistics.mode(node_state.member.kind for node_state in staying)
-        return [node_state for node_state in staying if node_state.member.kind == kind and not node_state.is_busy]
+        return [node_state for node_state in staying if node_state.member.kind == kind]
 
     def _may_close(self, count: int, ready: list[NodeState], now: float) -> bool:
         return count >= ready[0].max_nodes or now - self._last_arrival >= LAST_CALL_SECONDS

@@ -2,8 +2,8 @@
 
 import os
 
+from genk8s_trainers.launcher.link import gloo_variables
 from genk8s_trainers.launcher.rendezvous.protocol import Member, Round
-from genk8s_trainers.launcher.worker_main import gloo_variables
 from genk8s_trainers.utils.process import usable_threads
 
 

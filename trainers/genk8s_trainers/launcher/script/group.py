@@ -7,7 +7,7 @@ import time
 
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.family.script import OUTPUT_VARIABLE, ScriptConfig, with_output_folder
-from genk8s_trainers.launcher.group import ANSWER_SECONDS, AgentContext, Group
+from genk8s_trainers.launcher.group import AgentContext, Group
 from genk8s_trainers.launcher.rendezvous.protocol import Round, Start
 from genk8s_trainers.launcher.script.committer import begin_version
 from genk8s_trainers.launcher.script.environment import torchrun_environment
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 _SAVE_SECONDS = 10.0
 """How long SIGTERM is held back while a save is under way, at most."""
 _USUAL_GRACE_SECONDS = 120.0
+_ANSWER_SECONDS = 10.0
+"""How long a rank has to exit once the attempt has broken off."""
 _SILENCE_SECONDS = 30.0
 _FREEZING_SECONDS = 0.05
 _STORE_TRIES = 30
@@ -39,6 +41,7 @@ class ScriptGroup(Group):
         self._own = context.rendezvous.node_state.member
         self._node = group.members.index(self._own)
         self._processes = [Rank(rank, self._take_line, context.changed.set) for rank in self._ranks]
+        self._has_keyboard = context.is_attended and group.world_size == 1
         self._stop_by: float | None = None
         self._kill_at: float | None = None
         self._job_restarts = self._earlier_failures = 0
@@ -47,19 +50,19 @@ class ScriptGroup(Group):
         """The newest version of the output that this node knows."""
 
     async def run(self) -> Ending:
-        async with self._flushing():
-            try:
-                is_ready = await self._restore()
-            except (Genk8sError, OSError) as error:
-                self._fail(Failure(f"The output could not be restored: {error}"))
-            else:
-                if is_ready:
-                    await self._run_script()
+        try:
+            is_ready = await self._restore()
+        except (Genk8sError, OSError) as error:
+            self._fail(Failure(f"The output could not be restored: {error}"))
+        else:
+            if is_ready:
+                await self._run_script()
         return await self._conclude()
 
     async def _restore(self) -> bool:
         """False if the attempt ended first."""
-        number, base = self._attempt.number, None
+        number, base = self.number, None
+        assert number, "the attempt of a script is claimed before it begins"
         if self._node == 0:
             base = await asyncio.to_thread(begin_version, self._output, number)
         while base is None and self._cause is None:
@@ -138,7 +141,7 @@ class ScriptGroup(Group):
                 await self._terminate(keeper, may_wait=now < self._stop_by, grace=grace)
         elif self._cause not in GRACEFUL:
             # The group is broken, so its ranks cannot save together.
-            self._kill_at = min(self._kill_at, now + ANSWER_SECONDS)
+            self._kill_at = min(self._kill_at, now + _ANSWER_SECONDS)
         if self._kill_at and now >= self._kill_at:
             self._signal(signal.SIGKILL)
 
@@ -186,5 +189,4 @@ class ScriptGroup(Group):
 
     def _take_line(self, rank: int, text: str) -> None:
         # The stored logs of the ranks are merged by the time at the start of each line.
-        self._journals[rank].append(f"{time.strftime('%H:%M:%S')} {text}")
-        self._context.display.line(rank, self._group.world_size, text)
+        self._context.show(rank, self._group.world_size, text, stamp=time.strftime("%H:%M:%S "))

@@ -15,9 +15,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.utils.threads import in_thread
 
 if TYPE_CHECKING:
     from genk8s_trainers.runs import Run
@@ -34,10 +36,15 @@ MAX_WAITING_BYTES = 256 * 2**20
 class Trackers:
     """Every tracker that the config turns on. Only `close` waits, for a bounded time, and nothing raises."""
 
-    def __init__(self, config: Config, run: "Run", attempt_number: int) -> None:
+    def __init__(self, config: Config, run: "Run") -> None:
         self._close_seconds = config.track.close_seconds
+        self._opening = {"run": run.store.url, "config": dataclasses.asdict(config)}
         self._processes = [_TrackerProcess(name) for name in TRACKERS if getattr(config.track, name)]
-        self._send({"run": run.store.url, "attempt": attempt_number, "config": dataclasses.asdict(config)})
+
+    def open(self, attempt_number: int, after_seconds: float = 0.0) -> None:
+        """Start them, unless that has been done. What was sent before is not lost."""
+        for process in self._processes:
+            process.start(_line(self._opening | {"attempt": attempt_number}), after_seconds)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._send({"step": step, "scalars": dict(values)})
@@ -56,9 +63,13 @@ class Trackers:
 
     def _send(self, message: dict[str, Any]) -> None:
         if self._processes:
-            line = json.dumps(message, default=float).encode() + b"\n"
+            line = _line(message)
             for process in self._processes:
                 process.send(line)
+
+
+def _line(message: dict[str, Any]) -> bytes:
+    return json.dumps(message, default=float).encode() + b"\n"
 
 
 class _TrackerProcess:
@@ -66,16 +77,18 @@ class _TrackerProcess:
         self._name = name
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._queued_bytes = self._written_bytes = 0
-        self._accepts_more = True
+        self._has_all = threading.Event()
         self._process: subprocess.Popen[bytes] | None = None
-        self._supervisor = threading.Thread(target=self._supervise, name=f"tracker-{name}", daemon=True)
-        self._supervisor.start()
+        self._supervisor: Future[None] | None = None
+
+    def start(self, opening: bytes, after_seconds: float) -> None:
+        self._supervisor = self._supervisor or in_thread(lambda: self._supervise(opening, after_seconds))
 
     def send(self, line: bytes) -> None:
-        if not self._accepts_more:
+        if self._has_all.is_set():
             return
         if self._queued_bytes - self._written_bytes > MAX_WAITING_BYTES:
-            # Sending nothing more leaves no gap: the next attempt catches up from the run's history.
+            # Sending nothing more leaves no gap: the next tracker's process catches up from the run's history.
             log.warning("The %s tracker has fallen too far behind. Training goes on without it.", self._name)
             self.end_input()
             return
@@ -84,17 +97,17 @@ class _TrackerProcess:
 
     def end_input(self) -> None:
         # An empty line, not the end of the pipe, which forked loader processes may hold open.
-        self._accepts_more = False
+        self._has_all.set()
         self._lines.put(b"\n")
 
     def wait_until(self, deadline: float) -> None:
-        self._supervisor.join(max(0.0, deadline - time.monotonic()))
-        if self._supervisor.is_alive():
+        if self._supervisor and wait([self._supervisor], max(0.0, deadline - time.monotonic())).not_done:
             log.warning("The %s tracker did not finish within track.close_seconds and was stopped.", self._name)
             if self._process:
                 self._process.kill()
 
-    def _supervise(self) -> None:
+    def _supervise(self, opening: bytes, after_seconds: float) -> None:
+        self._has_all.wait(after_seconds)
         command = [sys.executable, "-P", "-m", __name__, TRACKERS[self._name]]
         try:
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -102,7 +115,7 @@ class _TrackerProcess:
             log.warning("The %s tracker did not start: %s. Training goes on without it.", self._name, error)
         else:
             self._process = process
-            threading.Thread(target=self._feed, args=(process,), daemon=True).start()
+            threading.Thread(target=self._feed, args=(process, opening), daemon=True).start()
             relay = threading.Thread(target=self._relay_output, args=(process,), daemon=True)
             relay.start()
             status = process.wait()
@@ -111,10 +124,11 @@ class _TrackerProcess:
                 log.warning("The %s tracker ended with status %d. Training does not need it.", self._name, status)
         self.end_input()
 
-    def _feed(self, process: "subprocess.Popen[bytes]") -> None:
+    def _feed(self, process: "subprocess.Popen[bytes]", opening: bytes) -> None:
         assert process.stdin
         with contextlib.suppress(OSError), process.stdin as pipe:
-            line = b""
+            pipe.write(line := opening)
+            pipe.flush()
             while line != b"\n":
                 line = self._lines.get()
                 pipe.write(line)

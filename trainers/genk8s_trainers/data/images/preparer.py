@@ -1,0 +1,51 @@
+"""A ready-made preparer for images."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from genk8s_trainers.data.images.decoding import IMAGE_SUFFIXES, decode_image
+from genk8s_trainers.data.images.layout import labelled_items
+from genk8s_trainers.data.preparer import Item, Preparer, Record
+from genk8s_trainers.data.sources import Source
+from genk8s_trainers.errors import UserError
+
+
+class PicturePreparer(Preparer):
+    """Records of `pixels` (uint8 [height, width, 3], each at its own size) and `label`."""
+
+    kind = "pictures"
+
+    def __init__(self, short_side: int | None = None) -> None:
+        """Larger images are shrunk until their short side is `short_side`."""
+        self.short_side = short_side
+        self.classes: list[str] = []
+
+    def recipe(self) -> Mapping[str, Any]:
+        return {"short_side": self.short_side}
+
+    def check_recipe(self, stored: Mapping[str, Any], location: str) -> None:
+        if (side := stored.get("short_side")) and self.short_side and side < self.short_side:
+            raise UserError(
+                f"The images of {location} were shrunk to {side} pixels, but these settings need {self.short_side}. "
+                "Prepare the source files again with these settings, or train on smaller images."
+            )
+
+    def items(self, source: Source) -> Sequence[Item]:
+        items, self.classes = labelled_items(source.files(IMAGE_SUFFIXES))
+        return items
+
+    def info(self) -> Mapping[str, Any]:
+        return {"classes": self.classes}
+
+    def load(self, item: Item) -> Iterable[Record]:
+        return [{**self.convert(decode_image(item.files[0].read())), "label": np.array(item.label, np.int64)}]
+
+    def convert(self, image: Image.Image) -> Record:
+        """An image's fields, apart from its label."""
+        if self.short_side and (scale := self.short_side / min(image.size)) < 1:
+            size = round(image.width * scale), round(image.height * scale)
+            image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+        return {"pixels": np.asarray(image)}

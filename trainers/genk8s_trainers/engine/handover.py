@@ -1,0 +1,153 @@
+"""Beginning an attempt in place: the rank with the newest whole state gives it to those that are behind or new."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from genk8s_trainers.checkpoints.shards import Groups
+from genk8s_trainers.checkpoints.transfer import Piece, broadcast_groups
+from genk8s_trainers.distributed.world import World
+from genk8s_trainers.engine.building import build_model
+from genk8s_trainers.engine.frozen import check_frozen, digest_of, quick_sum, same_apart_from_changes
+from genk8s_trainers.engine.sampler import micro_batches_of
+from genk8s_trainers.engine.setup import Training, as_optimizer_state, load_dataset
+from genk8s_trainers.engine.task import Task
+from genk8s_trainers.engine.trainer import Job, Notes, Trainer
+from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.monitoring.phase_clock import Clock, Phase
+from genk8s_trainers.runs.manifest import DataOrigin
+from genk8s_trainers.utils.formatting import counted
+from genk8s_trainers.utils.pod import node_name
+
+log = logging.getLogger(__name__)
+
+
+class Handover:
+    """All ranks make one together, and call `fit` and then `complete`. If all hold the same step, no tensor is sent."""
+
+    def __init__(self, job: Job, trainer: Trainer | None, world: World, clock: Clock) -> None:
+        self._job, self._world, self._clock = job, world, clock
+        train = job.config.train
+        self._micro_batches = micro_batches_of(train, world.rank, world.size)
+        has_seen = trainer is not None and all(part.size in trainer.sizes_seen for part in self._micro_batches)
+        own = {"state": _describe_state(trainer), "has_seen": has_seen, "node": node_name()}
+        self._ranks = world.gather(own)
+        held = [rank["state"] for rank in self._ranks if rank["state"]]
+        if not held:
+            raise Genk8sError("The ranks that held the last step have gone, so the job goes back to its checkpoint.")
+        self._newest = max(held, key=lambda state: state["step"])
+        self.source = [rank["state"] for rank in self._ranks].index(self._newest)
+        self._takers = [number for number, rank in enumerate(self._ranks) if rank["state"] != self._newest]
+        self._blueprint = self._from_source(trainer, _blueprint_of) if self._takers else None
+        self._is_fitting = trainer is not None and (world.rank not in self._takers or self._fits(trainer))
+        if train.compile and not all(rank["has_seen"] for rank in self._ranks):
+            clock.expect_compiling()
+
+    @property
+    def step(self) -> int:
+        return int(self._newest["step"])
+
+    @property
+    def must_build(self) -> bool:
+        """Whether this rank has no trainer, or has warmed up one that is not like the others'."""
+        return not self._is_fitting
+
+    def fit(self, trainer: Trainer | None) -> Trainer:
+        """The same trainer, or if this rank `must_build`, a new one like the source's."""
+        world, derived = self._world, {}
+        if self._takers and any(world.any(self.must_build)):
+            sent = {"derived": trainer.state.groups["derived"]} if trainer and world.rank == self.source else {}
+            derived = {name: tensor.to("cpu", copy=True) for _, name, tensor in self._broadcast(sent) if not trainer}
+        if trainer is None:
+            with self._clock.during(Phase.STARTUP):
+                trainer = self._build(dict(sorted(derived.items())))
+        return trainer
+
+    def complete(self, trainer: Trainer) -> None:
+        world, state = self._world, trainer.state
+        if self._takers:
+            with self._clock.during(Phase.WAITING):
+                changing = world.gather(state.changing)
+            state.note_changing(sorted(set(itertools.chain(*changing))))
+        notes = Notes.from_json(self._from_source(trainer, lambda source: dataclasses.asdict(source.notes)))
+        if self._takers:
+            sent = {**state.groups, "derived": {}} if world.rank == self.source else {}
+            pieces = self._broadcast(sent)
+            if world.rank in self._takers:
+                self._take(trainer, notes, pieces)
+            else:
+                for _ in pieces:
+                    pass
+            if world.rank == self.source:
+                log.info("Gave the state of step %d to %s.", state.step, counted(len(self._takers), "rank"))
+        trainer.notes = notes
+
+    def _take(self, trainer: Trainer, notes: Notes, pieces: Iterable[Piece]) -> None:
+        state, updaters, own = trainer.state, trainer.training.updaters, self._ranks[self._world.rank]
+        behind = (number for number in self._takers if self._ranks[number]["state"])
+        if self._world.rank == next((number for number in behind if self._ranks[number]["node"] == own["node"]), None):
+            # The source may die midway. So one rank of each node keeps its own step until all of the newer one is here.
+            pieces = [(group, name, tensor.to("cpu", copy=True)) for group, name, tensor in pieces]
+        with state.replacing(self.step, self._newest["samples"]):
+            targets, optimizer = state.groups, {}
+            for group, name, tensor in pieces:
+                if group == "optimizer" and updaters.are_the_tasks_own:
+                    optimizer[name] = as_optimizer_state(tensor, self._world.device)
+                else:
+                    targets[group][name].copy_(tensor)
+            updaters.restore(optimizer, f"rank {self.source}")
+            trainer.notes = notes
+
+    def _fits(self, trainer: Trainer) -> bool:
+        assert self._blueprint
+        own, wanted = _blueprint_of(trainer), dict(self._blueprint)
+        return same_apart_from_changes(own.pop("frozen"), wanted.pop("frozen")) and own == wanted
+
+    def _build(self, derived: dict[str, Tensor]) -> Trainer:
+        assert self._blueprint
+        job, world, frozen, seed = self._job, self._world, self._blueprint["frozen"], self._blueprint["seed"]
+        task = job.family.load_task()(job.config, derived)
+        dataset, model = load_dataset(task), build_model(task, world.device, seed)
+        check_frozen(model, frozen, f"rank {self.source}")
+        training = Training(task, dataset, model, frozen, DataOrigin(**self._blueprint["origin"]), seed)
+        if training.data_fingerprint != self._blueprint["data"]:
+            raise Genk8sError(f"{node_name()} has other data than rank {self.source}. Give every node the same.")
+        training.state.discard()
+        training.state.step = self.step
+        trainer = Trainer(job, training, world.device)
+        trainer.warm_up(self._micro_batches, self._clock)
+        return trainer
+
+    def _from_source(self, trainer: Trainer | None, describe: Callable[[Trainer], dict[str, Any]]) -> dict[str, Any]:
+        return self._world.from_rank(self.source, lambda: describe(trainer) if trainer else {})
+
+    def _broadcast(self, groups: Groups) -> Iterator[Piece]:
+        return broadcast_groups(groups, self._world, self.source, self._clock.touch)
+
+
+def _describe_state(trainer: Trainer | None) -> dict[str, int] | None:
+    if trainer is None or not trainer.state.is_whole:
+        return None
+    state, checksum = trainer.state, 0
+    # `begin_step` may change the weights, and only some ranks may have called it for the broken step.
+    if type(trainer.training.task).begin_step is not Task.begin_step:
+        sums = [quick_sum(weights) for weights in trainer.training.model.parameters() if weights.requires_grad]
+        checksum = int(torch.stack(sums).sum())
+    return {"step": state.step, "samples": state.samples, "checksum": checksum}
+
+
+def _blueprint_of(trainer: Trainer) -> dict[str, Any]:
+    """All that decides what a rank builds, beyond the settings and the code."""
+    training = trainer.training
+    return {
+        "seed": training.build_seed,
+        "origin": dataclasses.asdict(training.origin),
+        "data": training.data_fingerprint,
+        "derived": {name: digest_of(tensor) for name, tensor in training.task.derived.items()},
+        "frozen": trainer.state.frozen,
+    }
