@@ -9,7 +9,7 @@ PAGE, README = ROOT / "docs/benchmarks.md", ROOT / "README.md"
 START, END = "<!-- Figures: written by `make bench` -->\n", "<!-- End of figures -->\n"
 
 TOPICS = {
-    "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled"],
+    "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled", "sharding"],
     "Checkpoints and recovery": ["checkpoint", "recovery", "joining", "goodput", "rendezvous"],
     "Data": ["loader", "prepare"],
     "The model families": [
@@ -31,6 +31,7 @@ HEADLINES = {
     "A diffusers DDPM's step with 2 processes, vs. Accelerate": ("ddpm_step", "2 processes, vs. Accelerate"),
     "A step in exact mode vs. normal mode, 1 process": ("step", "1 process, exact vs. normal mode"),
     "A step in exact mode vs. normal mode, 2 processes": ("step", "2 processes, exact vs. normal mode"),
+    "A sharded step of 201 million parameters, vs. a bare FSDP2 loop": ("sharding", "A step, vs. a bare FSDP2 loop"),
     "RandAR's step vs. the original's method, both compiled": ("randar_step", "Both compiled"),
 }
 

@@ -21,7 +21,7 @@ from tests.support.programs import free_port
 
 LOG_EVERY, SAVE_EVERY = 10, 20
 CONFIG = FAMILY.resolve("demo")
-# These are the options that genk8s gives DDP. Each saves work in every step.
+# Each of these saves work in every step.
 DDP_OPTIONS = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
 
 

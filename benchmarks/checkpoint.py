@@ -22,6 +22,7 @@ from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.ema import Ema
+from genk8s_trainers.engine.layout import Layout
 from genk8s_trainers.engine.orders import Orders
 from genk8s_trainers.engine.save_stats import SaveStats
 from genk8s_trainers.engine.saver import Saver
@@ -40,7 +41,7 @@ LAYERS, WIDTH = 43, 1024
 def measure(folder):
     warnings.filterwarnings("ignore", module="torch.distributed")
     model, config = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))), Config()
-    state = State(model, Updaters(Toy(config, {}), model), Ema(model, config.ema), {})
+    state = State(Layout(model), Updaters(Toy(config, {}), Layout(model)), Ema(model, config.ema), {})
     tensors = {f"{group}.{name}": tensor for group, named in state.groups.items() for name, tensor in named.items()}
     for tensor in state.groups["optimizer"].values():
         tensor.uniform_()

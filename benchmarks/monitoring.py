@@ -99,7 +99,7 @@ def measure(folder):
 
     def flush():
         recorder.scores({})
-        recorder.stand_in()
+        recorder.store()
 
     shares = {
         "Timers, means and history": _each(log_window) / config.log.every_steps / step,

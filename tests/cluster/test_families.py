@@ -27,3 +27,14 @@ def test_tiny_trains_in_two_pods(bare_researcher, family):
     assert [attempt["world_size"] for attempt in run["attempts"]] == [2]
     losses = [row["loss"] for row in Run(run["run"]).history() if "loss" in row]
     assert losses[-1] < losses[0]
+
+
+def test_a_sharded_job_trains_in_two_pods_of_two_processes(bare_researcher):
+    options = ["--preset", "tiny", "--nodes", "2", "--procs", "2", "--kind", "job", *SMALL, "train.shard=true"]
+    bare_researcher.genk8s("submit", "randar", "--name", "sharded", *options)
+    bare_researcher.wait("sharded", lambda status: status.state == "finished")
+
+    run = bare_researcher.json("inspect", "sharded")
+    assert ([attempt["world_size"] for attempt in run["attempts"]], run["settings"]["train.shard"]) == ([4], True)
+    losses = [row["loss"] for row in Run(run["run"]).history() if "loss" in row]
+    assert losses[-1] < losses[0]

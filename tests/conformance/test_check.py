@@ -17,7 +17,8 @@ def findings_of(name):
 
 
 def test_each_broken_rule_fails_its_check():
-    trains, *others = findings_of("Careless")
+    trains, *others, sharding = findings_of("Careless")
+    assert sharding["result"] == "refused" and "forward pass changes last" in sharding["message"]
     assert [finding["result"] for finding in (trains, *others)] == ["ok"] + ["failed"] * 5
     starts = ["idle kept", "A resumed run", "`sample` yields no", "last differ", "One process"]
     assert [finding["message"][: len(start)] for finding, start in zip(others, starts, strict=True)] == starts
@@ -26,15 +27,15 @@ def test_each_broken_rule_fails_its_check():
 
 def test_augmentation_from_a_generator_of_its_own_is_blamed_on_the_data():
     failed = {finding["check"]: finding["message"] for finding in findings_of("OwnGenerator") if finding["message"]}
-    assert list(failed) == ["a resume is identical", "the size does not matter"]
-    assert all("The data set gives other samples" in message for message in failed.values())
+    assert list(failed) == ["a resume is identical", "the size does not matter", "it can be sharded"]
+    assert all("The data set gives other samples" in message for message in list(failed.values())[:2])
 
 
 def test_an_error_names_the_familys_own_line():
     first, *others = findings_of("Raising")
     line = FILE.read_text().splitlines().index('        return nn.Linear(2, "two")') + 1
     assert first["message"].startswith("TypeError") and f"{FILE}, line {line}" in first["message"]
-    assert [finding["result"] for finding in others] == ["not run"] * 5
+    assert [finding["result"] for finding in others] == ["not run"] * 6
 
 
 def test_a_crash_is_a_finding():

@@ -12,7 +12,8 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.config.merge import merge
 from genk8s_trainers.distributed.world import GroupBrokenError
 from genk8s_trainers.engine.building import build_model
-from genk8s_trainers.engine.setup import Training
+from genk8s_trainers.engine.layout import Layout
+from genk8s_trainers.engine.setup import Place, Training
 from genk8s_trainers.engine.updater import Updaters
 from genk8s_trainers.engine.warm_start import copy_weights
 from genk8s_trainers.errors import Genk8sError, UserError
@@ -151,10 +152,10 @@ def test_unused_parameters_and_batch_norm_give_a_plain_loops_result_on_three_ran
     assert training.model.never.weight.equal(build_model(training.task, CPU, 0).never.weight)
 
 
-@pytest.mark.parametrize("name", ["Branched", "Phased"])
-def test_they_pass_every_check_without_a_sampler(name):
+@pytest.mark.parametrize(("name", "sharding"), [("Branched", "refused"), ("Phased", "ok")])
+def test_they_pass_every_check_without_a_sampler(name, sharding):
     result = invoke("check", f"{FILE}:{name}")
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 6, result.stdout
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 6 + [sharding], result.stdout
 
 
 def test_one_sample_is_too_few_for_batch_norm(tmp_path):
@@ -178,7 +179,7 @@ def test_one_sample_is_too_few_for_batch_norm(tmp_path):
 def test_optimisers_that_would_not_train_the_model_are_refused(build, words):
     task = type("Mine", (Plain,), {"build_optimizer": staticmethod(build)})(Config(), {})
     with pytest.raises(UserError, match=words):
-        Updaters(task, Net())
+        Updaters(task, Layout(Net()))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +198,9 @@ def test_such_mistakes_are_found_before_the_run_is_created(method, words, tmp_pa
 
 
 def training_of(model, **settings):
-    return Training(Plain(merge(Config, settings), {}), [0] * 64, model, {}, DataOrigin(64), 0)
+    return Training(
+        Plain(merge(Config, settings), {}), [0] * 64, model, {}, DataOrigin(64), 0, Place(torch.device("cpu"))
+    )
 
 
 def test_a_task_reaches_the_averaged_weights_without_a_copy():

@@ -10,4 +10,8 @@ from tests.support.programs import genk8s
 def test_the_family_passes_the_check(family):
     findings = json.loads(genk8s("check", family, "--json").stdout)
     assert findings
-    assert [finding for finding in findings if finding["result"] != "ok"] == []
+    # ebm's tiny preset is an energy, whose gradient is taken in the forward pass.
+    expected = {"it can be sharded": "refused"} if family == "ebm" else {}
+    assert {finding["check"]: finding["result"] for finding in findings if finding["result"] != "ok"} == expected, (
+        findings
+    )

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from genk8s_trainers.distributed.node import Node
 from genk8s_trainers.distributed.torch_setup import configure_torch
 from genk8s_trainers.distributed.world import World, pick_device
 from genk8s_trainers.engine.trainer import Job
@@ -15,6 +16,7 @@ from genk8s_trainers.engine.worker import open_loop
 from genk8s_trainers.family import find_family
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import begin_attempt
+from tests.support.training import forget_default_group
 
 _ATEN = torch.ops.aten
 _NEED_VALUES = {_ATEN._local_scalar_dense, _ATEN.equal, _ATEN.nonzero, _ATEN.masked_select, _ATEN.bincount}
@@ -33,13 +35,15 @@ def stepping(out, family, preset, *overrides):
     run = Run(str(out))
     attempt = begin_attempt(run, found.name, config, "stepping", 1, time.time())
     world = World.alone(pick_device(config.train.device))
-    loop = open_loop(Job("stepping", found, config, run, (1,)), attempt.number, world)
+    job = Job("stepping", found, config, run, (1,), Node(0, 1) if config.train.shard else None)
+    loop = open_loop(job, attempt.number, world)
     try:
         batches = itertools.repeat(next(loop._start()))
         yield loop, lambda: loop._step(batches)
     finally:
         loop.leave(is_orderly=True)
         loop.recorder.finish()
+        forget_default_group()
 
 
 def host_waits(step):

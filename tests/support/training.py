@@ -21,7 +21,18 @@ def train(out, *overrides, family=TOY, preset="demo"):
     from genk8s_trainers.engine.worker import train_alone
 
     request = resolve_run_spec(family, preset, None, overrides, str(out))
-    return train_alone(request.family, request.config, request.out)
+    try:
+        return train_alone(request.family, request.config, request.out)
+    finally:
+        forget_default_group()
+
+
+def forget_default_group():
+    """A sharded run makes torch's default group, which would change what libraries do in later tests."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def weights_of(out):

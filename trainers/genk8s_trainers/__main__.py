@@ -1,6 +1,7 @@
 """One worker, under torchrun, `torchx run dist.ddp` or Slurm, or alone."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -39,6 +40,9 @@ class _Unsupervised:
         self._lease = contextlib.ExitStack()
 
     def work(self) -> None:
+        from torch.distributed import PrefixStore
+
+        from genk8s_trainers.distributed.node import Node
         from genk8s_trainers.distributed.torch_setup import configure_torch
         from genk8s_trainers.distributed.world import count_gpus, place_from_environment, store_from_environment
         from genk8s_trainers.engine.preflight import preflight
@@ -49,16 +53,24 @@ class _Unsupervised:
         rank, size, local_rank = place_from_environment()
         spec.fit_to_job(size, count_gpus(spec.config.train.device) > 0)
         self._code.install()
-        configure_torch(spec.config.train, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        procs = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if spec.config.train.shard and size > 1 and ("LOCAL_WORLD_SIZE" not in os.environ or size % procs):
+            raise UserError("train.shard needs the same number of processes on every node. Set LOCAL_WORLD_SIZE to it.")
+        configure_torch(spec.config.train, procs)
         if rank == 0:
             spec.check(self._run, self._job)
             preflight(spec.family, spec.config, self._run, self._code.digests)
             self._lease.enter_context(self._run.leases.held(self._job))
-        self._worker = Worker(Job(self._job, spec.family, spec.config, self._run, (size,)), local_rank, self._end)
+        open_store, node = functools.cache(store_from_environment), None
+        if spec.config.train.shard:
+            own = f"node-{rank - local_rank}"
+            node = Node(local_rank, procs, lambda: PrefixStore(own, open_store())) if size > 1 else Node(0, 1)
+        job = Job(self._job, spec.family, spec.config, self._run, (size,), node)
+        self._worker = Worker(job, local_rank, self._end)
         if local_rank == 0:
             threading.Thread(target=self._export, name="metrics", daemon=True).start()
         self._worker.expect(self._worker.orders)
-        self._worker.take_part(rank, size, store_from_environment, self._claim)
+        self._worker.take_part(rank, size, open_store, self._claim)
         # Another thread has reported in this one's place, and ends the process.
         threading.Event().wait()
 
@@ -84,7 +96,9 @@ class _Unsupervised:
             if self._attempt:
                 with contextlib.suppress(Genk8sError):
                     self._attempt.end(ending.cause or Cause.NODE_LOST, ending.failure if ending.cause else None)
-            self._worker.prepare_rescue()()
+            # Without a launcher, nobody knows whether all parts of a sharded state are still there.
+            if not self._spec.config.train.shard:
+                self._worker.prepare_rescue()()
             self._worker.finish()
             # Under torchrun, one rank's exit may end the whole job. So all wait until the run's record is complete.
             self._worker.wait_for_peers()

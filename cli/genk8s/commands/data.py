@@ -109,9 +109,9 @@ def check(
     for finding in check_family(found, config):
         findings.append(finding)
         if not as_json:
-            reason = f": {finding.message}" if finding.message else ""
+            reason = ": " + finding.message.replace("\n", " ") if finding.message else ""
             print(printable(f"{finding.result:<9}{finding.check}{reason}"), flush=True)
     if as_json:
         print_json([dataclasses.asdict(finding) for finding in findings])
-    if any(finding.result != "ok" for finding in findings):
+    if any(finding.result not in ("ok", "refused") for finding in findings):
         raise typer.Exit(UserError.exit_code)

@@ -81,6 +81,11 @@ def test_the_other_presets_have_the_originals_size(preset, parameters, tensors):
     assert (sum(sizes), len(sizes)) == (parameters, tensors)
 
 
+def test_our_largest_preset_has_three_billion_parameters_and_is_sharded():
+    assert sum(parameter.numel() for parameter in full_size("randar_3b_llamagen").parameters()) == 3_096_662_400
+    assert FAMILY.resolve("randar_3b_llamagen").train.shard
+
+
 def test_randar_l_takes_at_most_1020_gflop_a_sample_and_never_waits_for_the_device():
     # Meta tensors have no values, so reading one on the host would raise.
     model, zeros = full_size(FAMILY.main_preset), torch.zeros(1, 256, dtype=torch.long, device="meta")

@@ -110,10 +110,20 @@ def read_group(run: Run, manifest: Manifest, world: World, group: str) -> dict[s
     return dict(sorted((name, tensor) for _, name, tensor in read_tensors(run, manifest, world, [group])))
 
 
-def load_into(targets: Groups, run: Run, manifest: Manifest, world: World) -> set[str]:
-    """Overwrite the targets that the checkpoint has, and return their groups. Raises if they do not fit."""
+def load_into(
+    targets: Groups,
+    run: Run,
+    manifest: Manifest,
+    world: World,
+    part_of: Callable[[str, str, Tensor], Tensor] | None = None,
+) -> set[str]:
+    """Overwrite the targets that the checkpoint has, and return their groups. Raises if they do not fit.
+
+    `part_of` gives what a target takes of a group's named tensor, if not all.
+    """
     shapes: dict[str, Shapes] = {}
     for group, name, tensor in read_tensors(run, manifest, world, [g for g in targets if targets[g] or g != "ema"]):
+        tensor = part_of(group, name, tensor) if part_of else tensor
         shapes.setdefault(group, {})[name] = tuple(tensor.shape)
         target = targets[group].get(name)
         if target is not None and target.shape == tensor.shape:

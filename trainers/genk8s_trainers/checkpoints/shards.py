@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -101,10 +101,10 @@ class StagingBuffer:
         self._views = {name: self._pieces[name].view(tensor.dtype).view(tensor.shape) for name, tensor in ordered}
         self._copied = torch.cuda.Event(blocking=True) if is_on_gpu else None
 
-    def fill(self) -> None:
-        """Copy the tensors. On a GPU the copy is only queued, but it runs before any later update."""
-        for name, view in self._views.items():
-            view.copy_(self.shard.tensors[name], non_blocking=True)
+    def fill(self, tensors: Iterable[tuple[str, Tensor]] | None = None) -> None:
+        """Copy these tensors, or else the shard's. On a GPU that is only queued, but runs before any later update."""
+        for name, tensor in tensors or self.shard.tensors.items():
+            self._views[name].copy_(tensor, non_blocking=True)
         if self._copied:
             # An emergency save runs in another thread, whose current device may be a different GPU.
             self._copied.record(torch.cuda.current_stream(self._gpu))

@@ -43,6 +43,8 @@ class TrainConfig:
     precision: str = setting("fp32", "Autocast type. `fp16` also scales the loss.", choices=("fp32", "bf16", "fp16"))
     tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
     compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
+    shard: bool = setting(False, "Cut the model, its gradients, the optimiser and the average over a node's processes.")
+    checkpoint_activations: bool = setting(False, "Save memory by computing each block again in the backward pass.")
     channels_last: bool = setting(False, "Compute convolutions with the channels last, which GPUs prefer.")
 
     def cut_for(self, ranks: int) -> None:
@@ -183,6 +185,11 @@ class Config:
             raise UserError(
                 f"train.global_batch={self.train.global_batch} takes over {MAX_MICRO_BATCHES} forward passes of "
                 f"train.micro_batch={self.train.micro_batch} for one update. Lower the first, or raise the second."
+            )
+        if self.train.shard and self.optim.name == "adamw8bit":
+            raise UserError(
+                "adamw8bit quantises blocks that cross a tensor's rows, so its state cannot be sharded. "
+                "Set optim.name=adamw, or train.shard=false."
             )
         if self.init.step is not None and self.init.path is None:
             raise UserError("init.step needs a run to take the step from. Add init.path=RUN.")

@@ -15,6 +15,7 @@ from torch import Tensor
 from genk8s_trainers.config import Config
 from genk8s_trainers.conformance.causes import behaviour_of, cause_of_difference
 from genk8s_trainers.conformance.checks import STEPS, Check
+from genk8s_trainers.distributed.node import Node
 from genk8s_trainers.distributed.torch_setup import configure_torch
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.evaluation import evaluate
@@ -25,6 +26,7 @@ from genk8s_trainers.engine.setup import Training, set_up
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.engine.trainer import Job
 from genk8s_trainers.engine.worker import open_loop
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import Family
 from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.inference.samples import write_samples
@@ -75,9 +77,7 @@ class Trials:
     def together(self, rank: int, size: int) -> Iterator[Verdict]:
         if rank == 0:
             yield from self.resumed()
-        world = World(rank, size, _CPU)
-        world.meet(lambda: dist.FileStore(str(self._folder / "meeting"), size))
-        world.connect()
+        world = self._meet("meeting", rank, size)
         model = self._train(self._set_up("ranks", world)).model
         first, *others = world.gather(_digests(model.state_dict()))
         apart = [name for name in first if any(other.get(name) != first[name] for other in others)]
@@ -89,6 +89,23 @@ class Trials:
             cause = self._cause or "Let nothing depend on the rank, or on which samples a process has seen before."
             advice = f"One process and {size} give other weights in exact mode. {cause}"
             yield Check.SIZE, None if self._weights("exact-alone") == self._weights("exact-together") else advice
+
+    def sharded(self, rank: int, size: int) -> Iterator[Verdict]:
+        """Alone, it gives the reason for a refusal. Several ranks must then end with the same weights."""
+        world = self._meet(f"meeting-of-{size}", rank, size, parts=size)
+        node = Node(rank, size, lambda: dist.FileStore(str(self._folder / f"node-of-{size}")))
+        try:
+            training = self._train(
+                self._set_up(f"sharded-{size}", world, "train.exact=true", "train.shard=true", node=node)
+            )
+        except UserError as error:
+            yield Check.SHARDING, str(error)
+            return
+        with training.layout.evaluating({}):
+            evaluate(training.task, training.model, world, lambda: None)
+        world.barrier()
+        if self._weights("sharded-1") != self._weights(f"sharded-{size}"):
+            yield Check.SHARDING, f"Sharded over one process and over {size}, it gives other weights in exact mode."
 
     def resumed(self) -> Iterator[Verdict]:
         trained = load_trained(self._run("whole"), world=self._alone)
@@ -112,13 +129,19 @@ class Trials:
         restored = set_up(self._family.load_task(), config, self._run("whole"), self._alone)
         return cause_of_difference(json.loads((self._folder / _BEHAVIOUR).read_text()), behaviour_of(restored))
 
+    def _meet(self, name: str, rank: int, size: int, parts: int = 1) -> World:
+        world = World(rank, size, _CPU)
+        world.meet(lambda: dist.FileStore(str(self._folder / name)))
+        world.connect(parts)
+        return world
+
     def _run(self, name: str) -> Run:
         return Run(str(self._folder / name))
 
     def _weights(self, name: str) -> str | None:
         return self._run(name).checkpoints.good()[0].weights_sha256
 
-    def _set_up(self, name: str, world: World, *overrides: str) -> Loop:
+    def _set_up(self, name: str, world: World, *overrides: str, node: Node | None = None) -> Loop:
         run, family = self._run(name), self._family
         config = family.restore(self._settings, overrides)
         configure_torch(config.train)
@@ -126,7 +149,7 @@ class Trials:
             lambda: begin_attempt(run, family.name, config, name, world.size, time.time()).number
         )
         self._attempt = Attempt(run.store, number)
-        return open_loop(Job(name, family, config, run, (world.size,)), number, world)
+        return open_loop(Job(name, family, config, run, (world.size,), node), number, world)
 
     def _train(self, loop: Loop) -> Training:
         ending = loop.train()

@@ -102,6 +102,7 @@ class World:
         self._host: Transport = Gloo(torch.device("cpu"))
         self._hosts: list[Transport] = [self._host]
         self._store: Any = None
+        self._replicas: World | None = None
         self._is_connected = size == 1
         self._broken = broken or threading.Event()
         self._in_use: list[Tensor] = []
@@ -110,14 +111,23 @@ class World:
     def alone(cls, device: torch.device) -> "World":
         return cls(0, 1, device)
 
+    @property
+    def replicas(self) -> "World":
+        """The ranks that hold the same part of the state as this one: all of them, unless the model is sharded."""
+        return self._replicas or self
+
     def meet(self, open_store: Callable[[], Any]) -> None:
         """Wait until all ranks have come to torch's key-value store."""
         if self.size > 1:
             self._store = self._set_up(open_store)
             self._connect_host()
 
-    def connect(self) -> None:
-        """Connect the devices, after `meet`."""
+    def connect(self, parts: int = 1) -> None:
+        """Connect the devices, after `meet`. A sharded state has `parts`, one for each of a node's ranks."""
+        if parts > 1:
+            self._replicas = World(self.rank // parts, self.size // parts, self.device, self._broken)
+            self._replicas.meet(lambda: dist.PrefixStore(f"part-{self.rank % parts}", self._store))
+            self._replicas.connect()
         if self.size > 1:
             self._connect(self._transport, "device")
             # NCCL sets up more at its first collective, which should not come when memory is fullest.
@@ -167,13 +177,16 @@ class World:
         Raises `Genk8sError` if the device stays stuck, which only a new process can mend.
         """
         self.break_off()
-        aborting = in_thread(self._transport.abort)
-        if not futures.wait([aborting], DEVICE_SECONDS).done:
+        worlds = {self, self.replicas}
+        # One abort may wait for the whole device, and so for the other.
+        aborts = [in_thread(world._transport.abort) for world in worlds]
+        if futures.wait(aborts, DEVICE_SECONDS).not_done:
             raise Genk8sError(f"Rank {self.rank} could not abort its broken group within {DEVICE_SECONDS:.0f} s.")
-        aborting.result()
-        self._in_use.clear()
-        for transport in (self._transport, *self._hosts):
-            in_thread(transport.release)
+        for world, aborting in zip(worlds, aborts, strict=True):
+            aborting.result()
+            world._in_use.clear()
+            for transport in (world._transport, *world._hosts):
+                in_thread(transport.release)
 
     def start_sum(self, tensor: Tensor) -> Pending:
         """Sum over the ranks in place. If the group breaks, the tensor may be written to at any later time."""
@@ -184,6 +197,21 @@ class World:
         """The same for a copy from rank `source`."""
         with self._breaking_with_peers():
             return self._holding(tensor, self._transport.broadcast(tensor, source))
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Sum it over the ranks, in place."""
+        if self.size > 1:
+            self.wait(self.start_sum(tensor))
+        return tensor
+
+    def gather_rows(self, rows: Tensor, whole: Tensor) -> Tensor:
+        """Fill `whole` with each rank's rows, in equal blocks. A rank may have fewer rows than its block."""
+        blocks = list(whole.chunk(self.size))
+        blocks[self.rank][: len(rows)] = rows
+        if self.size > 1:
+            own = blocks[self.rank].clone()
+            self.wait(self._transport.all_gather(blocks, own))
+        return whole
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""

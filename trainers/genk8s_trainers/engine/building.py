@@ -39,7 +39,8 @@ def build_model(task: Task[Any], device: torch.device, seed: int) -> nn.Module:
             module.sparse = False
     task._averaged_parts = AveragedParts({})
     model = model.to(device)
-    if task.config.train.channels_last:
+    # FSDP takes only contiguous parameters.
+    if task.config.train.channels_last and not task.config.train.shard:
         # A convolution's output takes its weight's layout, so the images follow.
         nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
     return model

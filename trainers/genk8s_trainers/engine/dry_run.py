@@ -8,7 +8,7 @@ from torch import nn
 
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.flops import FlopCounter
-from genk8s_trainers.engine.gradients import Gradients, forward
+from genk8s_trainers.engine.gradients import Gradients
 from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.utils.formatting import some_of
@@ -21,7 +21,7 @@ def dry_run(training: Training, gradients: Gradients, batch: Any, device: torch.
     counter = FlopCounter()
     for phase in training.updaters.phases:
         with counter, gradients.trying(phase):
-            _forward_and_backward(training, batch, device, phase)
+            _forward_and_backward(gradients, batch, device, phase)
     return counter.flops
 
 
@@ -36,9 +36,9 @@ def check_gradients(model: nn.Module, world: World) -> None:
         log.warning("The first pass gave no gradient to %s. They train only in steps that use them.", some_of(unused))
 
 
-def _forward_and_backward(training: Training, batch: Any, device: torch.device, phase: str | None) -> None:
+def _forward_and_backward(gradients: Gradients, batch: Any, device: torch.device, phase: str | None) -> None:
     try:
-        loss = forward(training.model, batch, training.config.train.precision, device, phase)["loss"]
+        loss = gradients.forward_eagerly(batch, device, phase)["loss"]
         if loss.requires_grad:
             loss.backward()
     except RuntimeError as error:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.config.schema import EmaConfig
+from genk8s_trainers.errors import UserError
 
 
 class Ema:
@@ -39,12 +40,17 @@ class Ema:
 class AveragedParts:
     """Twins of a model's parts that compute with the averages. A parameter that has no average stands for itself."""
 
-    def __init__(self, averages: Mapping[nn.Parameter, Tensor]) -> None:
-        self._averages = averages
+    def __init__(self, averages: Mapping[nn.Parameter, Tensor], is_sharded: bool = False) -> None:
+        self._averages, self._is_sharded = averages, is_sharded
         self._twins: dict[nn.Module, nn.Module] = {}
 
     def twin_of(self, part: nn.Module, shared: object) -> nn.Module:
         """`shared` is not copied even if the part refers to it."""
+        if self._is_sharded:
+            raise UserError(
+                "`averaged` shares the average's memory, and with train.shard no process has all of that.\n"
+                "Keep a frozen copy in the model and update it in begin_step, or set train.shard=false."
+            )
         if part not in self._twins:
             # What is already in the memo is not copied, so the twin takes no memory of its own.
             memo: dict[int, Any] = {id(value): value for value in (shared, *part.buffers())}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from genk8s_trainers.distributed.work_sharing import RankFailedError, agree
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.evaluation import evaluate, evaluator_of
-from genk8s_trainers.engine.previews import draw_previews, with_copies
+from genk8s_trainers.engine.previews import draw_previews
 from genk8s_trainers.engine.recorder import Recorder
 from genk8s_trainers.engine.schedules import is_due
 from genk8s_trainers.engine.setup import Training
@@ -92,7 +92,7 @@ class EvalRunner:
         training, message = self._training, None
         try:
             try:
-                with with_copies(training.model, training.ema.tensors if training.config.sample.ema else {}):
+                with training.layout.evaluating(training.ema.tensors if training.config.sample.ema else {}):
                     work()
             except (Exception, SystemExit) as error:
                 if isinstance(error, RankFailedError):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.distributed.transport import Pending
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.batches import Scalars, run_model, scalars_in
 from genk8s_trainers.engine.buffers import Buffers, refuse_own_collectives
@@ -25,14 +27,21 @@ from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 
 Phases = Mapping[str | None, Sequence[nn.Parameter]]
 """The parameters that each phase trains. A task without phases has the one phase None."""
+Pass = Callable[[bool], None]
+"""The forward and backward pass of a micro-batch. It is told whether it counts."""
 
 
 def forward(
-    model: Callable[..., Any], batch: Any, precision: str, device: torch.device, phase: str | None = None
+    model: Callable[..., Any],
+    batch: Any,
+    precision: str,
+    device: torch.device,
+    phase: str | None = None,
+    may_cache: bool = True,
 ) -> Scalars:
     """The batch's mean loss, and the family's other scalars."""
     try:
-        with autocast(device, precision):
+        with autocast(device, precision, may_cache=may_cache):
             return scalars_in(run_model(model, batch, phase))
     except ValueError as error:
         if "more than 1 value per channel" not in str(error):
@@ -71,6 +80,8 @@ class Share:
 class Gradients:
     """It outlives a group, and so does its compiled code."""
 
+    _exact_reducer: type[ExactReducer] = ExactReducer
+
     def __init__(
         self, model: nn.Module, train: TrainConfig, phases: Phases | None = None, world_sizes: Sequence[int] = (1,)
     ) -> None:
@@ -82,10 +93,13 @@ class Gradients:
         self._resting = {phase: list(set(trainable) - set(own)) for phase, own in phases.items()}
         passes = -(-train.global_batch // train.micro_batch)
         self._reducers: dict[str | None, Reducer] = {
-            phase: ExactReducer(own, passes) if train.exact else FloatReducer(own) for phase, own in phases.items()
+            phase: self._exact_reducer(own, passes) if train.exact else FloatReducer(own)
+            for phase, own in phases.items()
         }
         self._losses: list[Tensor] = []
-        self._model = compiled_for_job(model, train, world_sizes) if train.compile else model
+        self._model = model
+        if train.compile:
+            self._compile(world_sizes)
 
     @contextlib.contextmanager
     def trying(self, phase: str | None) -> Iterator[None]:
@@ -106,41 +120,73 @@ class Gradients:
 
         Returns this rank's share of each scalar, and for each of `flags` whether any rank raised it.
         """
-        world, clock, reducer, is_exact = share.world, share.clock, self._reducers[phase], self._train.exact
+        world, reducer, is_exact = share.world, self._reducers[phase], self._train.exact
         shares: Scalars = collections.defaultdict(lambda: torch.zeros((), device=world.device))
-        reducer.begin(world, loss_scale)
         # In exact mode every micro-batch starts from the same buffers, and only what the first of the step does to
         # them is kept. So they too are the same however the micro-batches are dealt out.
-        first_buffers, kept_buffers, self._losses = self._buffers.copy() if is_exact else [], None, []
-        for part, batch in zip(share.micro_batches, batches, strict=True):
-            world.check()
-            clock.touch()
+        first_buffers, kept_buffers, self._losses = self._buffers.copy() if is_exact else [], list[Tensor](), []
+
+        def one_pass(part: MicroBatch, batch: Any, counts: bool) -> None:
+            share.clock.touch()
             seed_all(self._train.seed, "step", step, part.start, *([] if phase is None else [phase]))
-            weight, is_last = part.size / self._train.global_batch, part == share.micro_batches[-1]
-            # The parameters of the other phases are frozen, so that no time goes into their gradients.
-            with _requiring_grad(self._resting[phase], False), reducer.listening(is_last):
-                scalars = forward(self._model, batch, self._train.precision, world.device, phase)
-                loss = scalars["loss"].float() * weight
-                if loss.requires_grad:
-                    (loss if loss_scale is None else loss * loss_scale).backward()
-            reductions = reducer.take_rest(own_flags := flags())
+            weight, before = part.size / self._train.global_batch * counts, None if counts else self._buffers.copy()
+            scalars = self._forward(batch, world.device, phase)
+            loss = scalars["loss"].float() * weight
+            if loss.requires_grad:
+                (loss if loss_scale is None else loss * loss_scale).backward()
+            if before is not None:
+                self._buffers.restore(before)
+                return
             self._losses.append(loss.detach())
             for name, value in scalars.items():
                 shares[name].add_(value.detach(), alpha=weight)
             if is_exact:
-                kept_buffers = kept_buffers or self._buffers.copy()
-                self._buffers.restore(kept_buffers if is_last else first_buffers)
+                kept_buffers[:] = kept_buffers or self._buffers.copy()
+                self._buffers.restore(kept_buffers if part == share.micro_batches[-1] else first_buffers)
+
+        reducer.begin(world.replicas, loss_scale)
+        passes: list[Pass] = [
+            functools.partial(one_pass, *each) for each in zip(share.micro_batches, batches, strict=True)
+        ]
+        # The parameters of the other phases are frozen, so that no time goes into their gradients.
+        with _requiring_grad(self._resting[phase], False):
+            own_flags, reductions = self._sum_passes(share, passes, reducer, flags)
         if world.size > 1:
             with self._buffers.sharing(world, None if is_exact else share.samples / self._train.global_batch) as more:
                 _gate(share, [*reductions, *more])
+        self._before_update(share)
         return shares, reducer.finish(own_flags)
 
     def total_loss(self, world: World) -> float:
         """The loss of the last `compute` over all ranks. Its rounding does not depend on their number."""
         return math.fsum(itertools.chain(*world.gather([float(loss) for loss in self._losses])))
 
+    def forward_eagerly(self, batch: Any, device: torch.device, phase: str | None) -> Scalars:
+        return forward(self._model, batch, self._train.precision, device, phase)
 
-def _gate(share: Share, reductions: list[Any]) -> None:
+    def _compile(self, world_sizes: Sequence[int]) -> None:
+        self._compiled = compiled_for_job(self._model, self._train, world_sizes)
+
+    def _forward(self, batch: Any, device: torch.device, phase: str | None) -> Scalars:
+        model = self._compiled if self._train.compile else self._model
+        return forward(model, batch, self._train.precision, device, phase)
+
+    def _sum_passes(
+        self, share: Share, passes: list[Pass], reducer: Reducer, flags: Callable[[], Sequence[bool]]
+    ) -> tuple[Sequence[bool], list[Pending]]:
+        """Returns the flags that were sent, and the reductions that are under way."""
+        for one_pass in passes:
+            share.world.check()
+            with reducer.listening(is_last=one_pass is passes[-1]):
+                one_pass(True)
+            reductions = reducer.take_rest(own_flags := flags())
+        return own_flags, reductions
+
+    def _before_update(self, share: Share) -> None:
+        """The last moment at which a step may break off."""
+
+
+def _gate(share: Share, reductions: list[Pending]) -> None:
     """Return only when the reductions have finished, so that no update is ever queued behind one.
 
     An aborted reduction ends with finite garbage, which no guard would catch. The device's own work is awaited first,

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.building import build_model
 from genk8s_trainers.engine.frozen import check_frozen, digest_of, quick_sum, same_apart_from_changes
 from genk8s_trainers.engine.sampler import micro_batches_of
-from genk8s_trainers.engine.setup import Training, as_optimizer_state, load_dataset
+from genk8s_trainers.engine.setup import Place, Training, as_optimizer_state, load_dataset
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.engine.trainer import Job, Notes, Trainer
 from genk8s_trainers.errors import Genk8sError
@@ -31,21 +31,26 @@ class Handover:
     """All ranks make one together, and call `fit` and then `complete`. If all hold the same step, no tensor is sent."""
 
     def __init__(self, job: Job, trainer: Trainer | None, world: World, clock: Clock) -> None:
-        self._job, self._world, self._clock = job, world, clock
-        train = job.config.train
-        self._micro_batches = micro_batches_of(train, world.rank, world.size)
+        # Each part of a sharded state passes between the ranks that hold that part.
+        self._job, self._everyone, self._world, self._clock = job, world, world.replicas, clock
+        self._micro_batches = micro_batches_of(job.config.train, world.rank, world.size)
         has_seen = trainer is not None and all(part.size in trainer.sizes_seen for part in self._micro_batches)
-        own = {"state": _describe_state(trainer), "has_seen": has_seen, "node": node_name()}
-        self._ranks = world.gather(own)
-        held = [rank["state"] for rank in self._ranks if rank["state"]]
-        if not held:
+        everyone = world.gather({"state": _describe_state(trainer), "has_seen": has_seen, "node": node_name()})
+        self._ranks = _holders_of_part(everyone, world.rank % job.parts, job.parts)
+        states = [rank["state"] for rank in self._ranks]
+        if not any(states):
             raise Genk8sError("The ranks that held the last step have gone, so the job goes back to its checkpoint.")
-        self._newest = max(held, key=lambda state: state["step"])
-        self.source = [rank["state"] for rank in self._ranks].index(self._newest)
-        self._takers = [number for number, rank in enumerate(self._ranks) if rank["state"] != self._newest]
-        self._blueprint = self._from_source(trainer, _blueprint_of) if self._takers else None
-        self._is_fitting = trainer is not None and (world.rank not in self._takers or self._fits(trainer))
-        if train.compile and not all(rank["has_seen"] for rank in self._ranks):
+        self._newest = max(filter(None, states), key=lambda state: state["step"])
+        self._source = states.index(self._newest)
+        self.writer = self._source * job.parts
+        """The rank that has the run's record so far."""
+        self._takers = [number for number, state in enumerate(states) if state != self._newest]
+        self._is_anyone_behind = any(not state or state["step"] < self.step for state in states)
+        self._blueprint: dict[str, Any] | None = None
+        if self._takers:
+            self._blueprint = self._world.from_rank(self._source, lambda: _blueprint_of(trainer) if trainer else None)
+        self._is_fitting = trainer is not None and (self._world.rank not in self._takers or self._fits(trainer))
+        if job.config.train.compile and not all(rank["has_seen"] for rank in everyone):
             clock.expect_compiling()
 
     @property
@@ -61,7 +66,7 @@ class Handover:
         """The same trainer, or if this rank `must_build`, a new one like the source's."""
         world, derived = self._world, {}
         if self._takers and any(world.any(self.must_build)):
-            sent = {"derived": trainer.state.groups["derived"]} if trainer and world.rank == self.source else {}
+            sent = {"derived": trainer.state.groups["derived"]} if trainer and world.rank == self._source else {}
             derived = {name: tensor.to("cpu", copy=True) for _, name, tensor in self._broadcast(sent) if not trainer}
         if trainer is None:
             with self._clock.during(Phase.STARTUP):
@@ -70,21 +75,22 @@ class Handover:
 
     def complete(self, trainer: Trainer) -> None:
         world, state = self._world, trainer.state
-        if self._takers:
+        if self._is_anyone_behind:
             with self._clock.during(Phase.WAITING):
-                changing = world.gather(state.changing)
+                changing = self._everyone.gather(state.changing)
             state.note_changing(sorted(set(itertools.chain(*changing))))
-        notes = Notes.from_json(self._from_source(trainer, lambda source: dataclasses.asdict(source.notes)))
+        notes = Notes.from_json(self._everyone.from_rank(self.writer, lambda: dataclasses.asdict(trainer.notes)))
         if self._takers:
-            sent = {**state.groups, "derived": {}} if world.rank == self.source else {}
+            sent = {**state.groups, "derived": {}} if world.rank == self._source else {}
             pieces = self._broadcast(sent)
             if world.rank in self._takers:
                 self._take(trainer, notes, pieces)
             else:
                 for _ in pieces:
                     pass
-            if world.rank == self.source:
-                log.info("Gave the state of step %d to %s.", state.step, counted(len(self._takers), "rank"))
+            if self._everyone.rank == self.writer:
+                takers = counted(len(self._takers) * self._job.parts, "rank")
+                log.info("Gave the state of step %d to %s.", state.step, takers)
         trainer.notes = notes
 
     def _take(self, trainer: Trainer, notes: Notes, pieces: Iterable[Piece]) -> None:
@@ -100,7 +106,7 @@ class Handover:
                     optimizer[name] = as_optimizer_state(tensor, self._world.device)
                 else:
                     targets[group][name].copy_(tensor)
-            updaters.restore(optimizer, f"rank {self.source}")
+            updaters.restore(optimizer, f"rank {self.writer}")
             trainer.notes = notes
 
     def _fits(self, trainer: Trainer) -> bool:
@@ -111,23 +117,29 @@ class Handover:
     def _build(self, derived: dict[str, Tensor]) -> Trainer:
         assert self._blueprint
         job, world, frozen, seed = self._job, self._world, self._blueprint["frozen"], self._blueprint["seed"]
-        task = job.family.load_task()(job.config, derived)
-        dataset, model = load_dataset(task), build_model(task, world.device, seed)
-        check_frozen(model, frozen, f"rank {self.source}")
-        training = Training(task, dataset, model, frozen, DataOrigin(**self._blueprint["origin"]), seed)
+        task, place = job.family.load_task()(job.config, derived), Place(world.device, job.node)
+        dataset, model = load_dataset(task), build_model(task, place.building_device, seed)
+        check_frozen(model, frozen, f"rank {self.writer}")
+        training = Training(task, dataset, model, frozen, DataOrigin(**self._blueprint["origin"]), seed, place)
         if training.data_fingerprint != self._blueprint["data"]:
-            raise Genk8sError(f"{node_name()} has other data than rank {self.source}. Give every node the same.")
+            raise Genk8sError(f"{node_name()} has other data than rank {self.writer}. Give every node the same.")
         training.state.discard()
         training.state.step = self.step
         trainer = Trainer(job, training, world.device)
         trainer.warm_up(self._micro_batches, self._clock)
         return trainer
 
-    def _from_source(self, trainer: Trainer | None, describe: Callable[[Trainer], dict[str, Any]]) -> dict[str, Any]:
-        return self._world.from_rank(self.source, lambda: describe(trainer) if trainer else {})
-
     def _broadcast(self, groups: Groups) -> Iterator[Piece]:
-        return broadcast_groups(groups, self._world, self.source, self._clock.touch)
+        return broadcast_groups(groups, self._world, self._source, self._clock.touch)
+
+
+def _holders_of_part(ranks: list[dict[str, Any]], part: int, parts: int) -> list[dict[str, Any]]:
+    """The ranks that share this part. A node's parts count only if they are all of one step."""
+    holders = []
+    for first in range(0, len(ranks), parts):
+        steps = {rank["state"] and rank["state"]["step"] for rank in ranks[first : first + parts]}
+        holders.append(ranks[first + part] | ({} if len(steps) == 1 else {"state": None}))
+    return holders
 
 
 def _describe_state(trainer: Trainer | None) -> dict[str, int] | None:

@@ -113,7 +113,7 @@ class Loop:
         log.info(
             "Rank %d of %d trains on %s from step %d to %d: %s, %s of each %d.",
             *(world.rank, world.size, world.device, first, training.last_step),
-            counted(sum(p.numel() for p in training.model.parameters() if p.requires_grad), "parameter"),
+            counted(training.parameter_count, "parameter"),
             counted(share.samples, "sample"),
             self._config.train.global_batch,
         )

@@ -18,14 +18,18 @@ ParamGroups = list[dict[str, Any]]
 class ConfiguredOptimizer:
     needs_closure = False
 
-    def __init__(self, model: nn.Module, decays: Callable[[str, nn.Parameter], bool], optim: OptimConfig) -> None:
+    def __init__(
+        self, model: nn.Module, decays: Callable[[str, nn.Parameter], bool], optim: OptimConfig, may_fuse: bool = True
+    ) -> None:
         self._optim = optim
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         groups: dict[bool, list[nn.Parameter]] = {}
         for name, parameter in self.parameters.items():
             groups.setdefault(bool(decays(name, parameter)), []).append(parameter)
         self._optimizer = _build(
-            [{"params": group, "weight_decay": optim.weight_decay * does} for does, group in groups.items()], optim
+            [{"params": group, "weight_decay": optim.weight_decay * does} for does, group in groups.items()],
+            optim,
+            may_fuse,
         )
 
     def learning_rate(self, factor: float) -> float:
@@ -51,16 +55,16 @@ class ConfiguredOptimizer:
         }
 
 
-def _build(groups: ParamGroups, optim: OptimConfig) -> Any:
+def _build(groups: ParamGroups, optim: OptimConfig, may_fuse: bool) -> Any:
     options: dict[str, Any] = {"lr": 0.0, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
     if optim.name == "adamw8bit":
         return AdamW8bit(groups, options)
     if optim.name == "sgd":
-        return _with_state(torch.optim.SGD(groups, lr=0.0, momentum=optim.beta1, fused=True))
+        return _with_state(torch.optim.SGD(groups, lr=0.0, momentum=optim.beta1, fused=may_fuse))
     if optim.name == "radam":
         return _with_state(torch.optim.RAdam(groups, foreach=True, **options))
     kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}[optim.name]
-    return _with_state(kind(groups, fused=True, **options))
+    return _with_state(kind(groups, fused=may_fuse, **options))
 
 
 def _with_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -10,6 +10,7 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.building import build_model, rebuild_model
 from genk8s_trainers.engine.frozen import saved_weights
+from genk8s_trainers.engine.layout import Layout
 from genk8s_trainers.engine.setup import load_dataset, origin_for, restore_optimizers
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.engine.updater import Updaters
@@ -35,10 +36,10 @@ def preflight(family: Family, config: Config, run: Run, code: dict[str, str] | N
         origin_for(run, config, load_dataset(task), manifest)
         if is_changed:
             model = rebuild_model(task, world.device, manifest, run.url)
-            updaters = Updaters(task, model)
+            updaters = Updaters(task, Layout(model))
             check_fit({"model": saved_weights(model, manifest.frozen)}, run, manifest)
             if updaters.are_the_tasks_own:
-                restore_optimizers(updaters, run, manifest, world)
+                restore_optimizers(updaters, Layout(model), run, manifest, world)
             else:
                 check_fit({"optimizer": next(iter(updaters)).optimizer.tensors()}, run, manifest)
 
@@ -58,4 +59,4 @@ def check_new_task(task_type: type[Task[Any]], config: Config) -> None:
     if task_type.preparer(config) is None:
         load_dataset(task)
         if task_type.build_optimizer is not Task.build_optimizer:
-            Updaters(task, build_model(task, torch.device("cpu"), config.train.seed))
+            Updaters(task, Layout(build_model(task, torch.device("cpu"), config.train.seed)))

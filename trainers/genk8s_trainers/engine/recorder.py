@@ -46,6 +46,7 @@ class Recorder:
     """One attempt's. Every rank keeps the history, so that any survivor can store it. A thread of the writer does."""
 
     _log: AttemptLog
+    _unstored: list[AttemptLog]
 
     def __init__(
         self, trainer: Trainer, world: World, clock: Clock, orders: Orders, is_writer: bool, earlier: "Recorder | None"
@@ -62,6 +63,7 @@ class Recorder:
         self._evaluation_errors: dict[str, str] = {}
         self._closed, self._woken = threading.Event(), threading.Event()
         self._closing_seconds: dict[str, float] | None = None
+        self._closing_step: int | None = None
         self._start_step = trainer.state.step
         # A newcomer's time before it joins is no part of the attempt, but a start from the store is.
         self._counted_from: dict[str, float] = (
@@ -141,6 +143,7 @@ class Recorder:
     def close(self) -> None:
         """End the attempt without waiting for the store, and note in the trainer what the next one carries on."""
         prior, self._closing_seconds = self._notes.prior, self._clock.part_seconds()
+        self._closing_step = self._training.state.step
         prior.device_seconds, self._counted_from = self._device_seconds(), self._closing_seconds
         if self._training.state.step > self._start_step:
             prior.job_has_stepped, prior.faults = True, []
@@ -148,23 +151,34 @@ class Recorder:
         self._closed.set()
         self._woken.set()
 
-    def stand_in(self) -> None:
-        """Store the record after `close`, whichever rank this is."""
+    def store(self) -> None:
+        """Store the record now, whichever rank this is."""
+        is_last = self._closed.is_set()
         self._log.progress = self._progress()
-        self._store()
+        try:
+            for earlier in list(self._unstored):
+                earlier.store(may_be_superseded=True)
+                self._unstored = [other for other in self._unstored if other is not earlier]
+            if self._log.number.done():
+                self._log.store()
+                self._is_stored = is_last
+        except SupersededError as error:
+            self.superseded = error
+        except Genk8sError as error:
+            log.warning("The run's record was not updated: %s", error)
 
     def finish(self) -> None:
         """After `close`, wait until the store and the trackers have everything."""
         if self._writing:
             self._writing.result()
             if not self._is_stored:
-                self.stand_in()
+                self.store()
         if self._trackers:
             self._trackers.close()
 
     def _take_over(self, earlier: "Recorder | None", orders: Orders) -> None:
         notes, self._is_stored = self._notes, False
-        self._unstored: list[AttemptLog] = []
+        self._unstored = []
         if earlier and not earlier._log.number.done():
             # The store was down for all of the attempt before, so this one's record takes it in.
             self._log, self._unstored = earlier._log, earlier._unstored
@@ -201,25 +215,10 @@ class Recorder:
 
     def _keep_storing(self) -> None:
         while not self._closed.is_set():
-            self._log.progress = self._progress()
-            self._store()
+            self.store()
             self._woken.wait(PROGRESS_SECONDS)
             self._woken.clear()
-        self._store()
-
-    def _store(self) -> None:
-        try:
-            for earlier in list(self._unstored):
-                earlier.store(may_be_superseded=True)
-                self._unstored = [other for other in self._unstored if other is not earlier]
-            if self._log.number.done():
-                is_last = self._closed.is_set()
-                self._log.store()
-                self._is_stored = is_last
-        except SupersededError as error:
-            self.superseded = error
-        except Genk8sError as error:
-            log.warning("The run's record was not updated: %s", error)
+        self.store()
 
     def _seconds(self) -> dict[str, float]:
         return self._closing_seconds or self._clock.part_seconds()
@@ -235,7 +234,7 @@ class Recorder:
         return AttemptProgress(
             time=time.time(),
             start_step=began.step,
-            step=self._training.state.step,
+            step=self._training.state.step if self._closing_step is None else self._closing_step,
             total_steps=self._training.total_steps,
             seconds=_minus(self._seconds(), began.seconds),
             metrics=self._latest and self._latest | {f"skipped_{why}": count for why, count in self._skipped.items()},

@@ -76,7 +76,7 @@ class Reducer(ABC):
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self._parameters, self._buckets = list(parameters), buckets_of(parameters)
+        self.parameters, self._buckets = list(parameters), buckets_of(parameters)
         self._bucket_of = {p: number for number, bucket in enumerate(self._buckets) for p in bucket.parameters}
         self._reached: set[nn.Parameter] = set()
         self._missing: list[int] = []
@@ -84,7 +84,7 @@ class Reducer(ABC):
         self._is_reached_twice = False
         self._done = 0
         # With one bucket there is nothing to begin early, and hooks would only cost time.
-        for parameter in self._parameters if len(self._buckets) > 1 else ():
+        for parameter in self.parameters if len(self._buckets) > 1 else ():
             parameter.register_post_accumulate_grad_hook(self._note_reached)
 
     def begin(self, world: World, loss_scale: Tensor | None) -> None:
@@ -92,7 +92,7 @@ class Reducer(ABC):
         self._pending: list[Pending] = []
         self._flats: list[Tensor] = []
         self._used: set[nn.Parameter] = set()
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             parameter.grad = None
 
     @contextlib.contextmanager
@@ -118,12 +118,12 @@ class Reducer(ABC):
 
         As in plain PyTorch, `.grad` is None for a parameter that no sample has used, so optimisers leave it alone.
         """
-        agreed, used = list(flags), [parameter in self._used for parameter in self._parameters]
+        agreed, used = list(flags), [parameter in self._used for parameter in self.parameters]
         if self._world.size > 1:
             counts = [bool(count) for count in self._flats[-1][-len(flags) - len(used) :].tolist()]
             agreed, used = counts[: len(flags)], counts[len(flags) :]
         self._put_sums()
-        for parameter, is_used in zip(self._parameters, used, strict=True):
+        for parameter, is_used in zip(self.parameters, used, strict=True):
             if not is_used and self._flats:
                 parameter.grad = None
         self._flats, self._pending = [], []
@@ -150,9 +150,9 @@ class Reducer(ABC):
         self._used.update(parameter for parameter in bucket.parameters if parameter.grad is not None)
         is_sent = self._is_last and self._world.size > 1
         has_tail = self._world.size > 1 and bucket is self._buckets[-1]
-        flat = self._take(self._done - 1, (len(flags) + len(self._parameters)) * has_tail)
+        flat = self._take(self._done - 1, (len(flags) + len(self.parameters)) * has_tail)
         if is_sent and has_tail:
-            tail = torch.tensor([*flags, *(parameter in self._used for parameter in self._parameters)])
+            tail = torch.tensor([*flags, *(parameter in self._used for parameter in self.parameters)])
             flat[-len(tail) :].copy_(tail, non_blocking=True)
         if is_sent:
             self._pending.append(self._world.start_sum(flat))
@@ -187,7 +187,7 @@ class FloatReducer(Reducer):
         return flat
 
     def _put_sums(self) -> None:
-        if self._loss_scale is not None and (gradients := [p.grad for p in self._parameters if p.grad is not None]):
+        if self._loss_scale is not None and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
             torch._foreach_div_(gradients, self._loss_scale)
 
 
@@ -205,16 +205,20 @@ class ExactReducer(Reducer):
         bucket = self._buckets[number]
         scaled = bucket.parameters[0].new_empty(bucket.size + 1, dtype=torch.float32)
         bucket.take_gradients(bucket.views(scaled))
-        values = scaled[:-1].mul_(FIXED_POINT if self._loss_scale is None else FIXED_POINT / self._loss_scale).round_()
-        lowest, highest = values.aminmax()
-        # One more element counts the micro-batches that were not finite, or so large that the sum might overflow.
-        scaled[-1] = ~(highest.maximum(-lowest) < self._largest)
+        # One more element counts the micro-batches that were bad.
+        scaled[-1] = self._scale(scaled[:-1])
         if number == len(self._flats):
             self._flats.append(scaled.new_empty(len(scaled) + tail, dtype=torch.int64))
             self._flats[number][: len(scaled)].copy_(scaled)
         else:
             self._flats[number][: len(scaled)].add_(scaled.long())
         return self._flats[number]
+
+    def _scale(self, values: Tensor) -> Tensor:
+        """Make them whole numbers, in place. Says whether any is not finite, or might overflow the sum."""
+        values.mul_(FIXED_POINT if self._loss_scale is None else FIXED_POINT / self._loss_scale).round_()
+        lowest, highest = values.aminmax()
+        return ~(highest.maximum(-lowest) < self._largest)
 
     def _put_sums(self) -> None:
         sums = list(zip(self._buckets, self._flats, strict=True))

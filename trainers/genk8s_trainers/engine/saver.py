@@ -13,14 +13,15 @@ import time
 from concurrent.futures import Future, wait
 from typing import Any
 
-from genk8s_trainers.checkpoints.save import Position, Writer, Written
-from genk8s_trainers.checkpoints.shards import Groups, StagingBuffer, plan_shards
+from genk8s_trainers.checkpoints.save import Position, Writer
+from genk8s_trainers.checkpoints.shards import StagingBuffer
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.save_stats import SaveStats, failure_of
+from genk8s_trainers.engine.save_stats import SaveStats
 from genk8s_trainers.engine.schedules import is_due
+from genk8s_trainers.engine.staging import Staging, write_together
 from genk8s_trainers.engine.state import State
 from genk8s_trainers.errors import Genk8sError
-from genk8s_trainers.runs.attempts import SupersededError, number_when_claimed
+from genk8s_trainers.runs.attempts import number_when_claimed
 from genk8s_trainers.runs.manifest import SNAPSHOTS, checkpoint_folder
 from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.threads import in_thread
@@ -100,16 +101,15 @@ class Saver:
         self._wait()
         state.follow_changes(self._world)
         position, kinds = next_save(self._writer, state, self.stats, self._world.rank == 0)
-        self._buffers = files = self._share_of(state.groups, self._buffers)
-        snapshot = None
+        files, snapshot = Staging(state.layout, state.groups, self._world, self._buffers), None
         if SNAPSHOT in kinds:
-            self._snapshot_buffers = snapshot = self._share_of(state.averaged, self._snapshot_buffers)
-        copying = time.monotonic()
-        for buffer in [*files, *(snapshot or ())]:
-            buffer.fill()
+            snapshot = Staging(state.layout, state.averaged, self._world, self._snapshot_buffers)
+            self._snapshot_buffers = snapshot.buffers
+        self._buffers, copying = files.buffers, time.monotonic()
+        filled = files.fill(), snapshot.fill() if snapshot else None
         self._last_begun, self._is_put_off, self._has_much_to_lose = time.monotonic(), False, kinds != [CHECKPOINT]
         self.stats.begun, self.stats.stall_seconds, self.stats.unfinished = time.time(), self._last_begun - begun, kinds
-        self._upload = in_thread(functools.partial(self._store, position, files, snapshot, copying))
+        self._upload = in_thread(functools.partial(self._store, position, *filled, copying))
 
     def finish_milestone(self) -> None:
         """Wait for an upload that no later save could replace. The next attempt would fence it off."""
@@ -136,15 +136,6 @@ class Saver:
         """Let go of the staging buffers. An upload that is under way keeps those that it needs."""
         self._buffers, self._snapshot_buffers = [], []
 
-    def _share_of(self, groups: Groups, earlier: list[StagingBuffer]) -> list[StagingBuffer]:
-        """A buffer for each of this rank's files. New ones are made only if the state has changed its shape."""
-        buffers, reusable = [], {buffer.layout: buffer for buffer in earlier}
-        for shard in plan_shards(groups, self._world.size):
-            if shard.rank == self._world.rank:
-                buffers.append(reusable.get(shard.layout) or StagingBuffer(shard))
-                buffers[-1].shard = shard
-        return buffers
-
     def _cannot_wait(self, step: int) -> bool:
         return self._writer.is_milestone(step) or is_due(step, self._settings.snapshot_every)
 
@@ -153,20 +144,10 @@ class Saver:
             self._world.result(self._upload)
 
     def _write(self, writer: Writer, files: list[StagingBuffer], position: Position) -> dict[str, Any]:
-        """A rank whose upload fails still tells the others, so that none is left waiting."""
-        own: dict[str, Any]
-        try:
-            number = number_when_claimed(self._attempt, self._settings.retry_seconds)
-            writer = dataclasses.replace(writer, attempt=number)
-            own = dataclasses.asdict(writer.upload(position.step, files, self._world.check))
-        except Exception as error:
-            own = failure_of(error)
-        parts = self._upload_world.gather(own)
-        failed = next((part for part in parts if "error" in part), None)
-        result = failed or self._upload_world.from_rank_0(lambda: _commit(writer, position, parts))
-        if result.get("is_superseded"):
-            raise SupersededError(result["error"])
-        return result
+        def claimed() -> Writer:
+            return dataclasses.replace(writer, attempt=number_when_claimed(self._attempt, self._settings.retry_seconds))
+
+        return write_together(claimed, files, position, self._upload_world, self._world.check)
 
     def _store(
         self, position: Position, files: list[StagingBuffer], snapshot: list[StagingBuffer] | None, copying: float
@@ -225,10 +206,3 @@ def prune(writer: Writer) -> None:
             run.snapshots.prune(1)
     except Genk8sError as error:
         log.warning("Old checkpoints were not pruned: %s", error)
-
-
-def _commit(writer: Writer, position: Position, parts: list[dict[str, Any]]) -> dict[str, Any]:
-    try:
-        return {"bytes": writer.commit(position, (Written(**part) for part in parts)).bytes}
-    except Exception as error:
-        return failure_of(error)

@@ -13,19 +13,21 @@ from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.batches import map_tensors
 from genk8s_trainers.engine.ema import Ema
 from genk8s_trainers.engine.frozen import CHANGING, Frozen, frozen_parameters, quick_sum, saved_weights
+from genk8s_trainers.engine.layout import Layout
 from genk8s_trainers.engine.updater import Updater, Updaters
 
 
 class State:
     def __init__(
         self,
-        model: nn.Module,
+        layout: Layout,
         updaters: Updaters,
         ema: Ema,
         derived: Mapping[str, Tensor],
         frozen: Frozen | None = None,
     ) -> None:
         self.step = self.samples = 0
+        self.layout, model = layout, layout.model
         self.frozen = dict(frozen or {})
         self._model, self._updaters, self._ema, self._derived = model, updaters, ema, dict(derived)
         self._lock = threading.Lock()
@@ -179,5 +181,7 @@ class State:
         return {name: int(total) for name, total in sums.items()}
 
     def _live(self, name: str) -> Tensor:
-        tensor: Tensor = operator.attrgetter(name)(self._model)
+        # While a sharded model computes, its attributes are not this process's own rows.
+        parts = self.layout.parts
+        tensor: Tensor = parts[name] if name in parts else operator.attrgetter(name)(self._model)
         return tensor.detach()

@@ -21,6 +21,7 @@ from genk8s_trainers.engine import schedules
 from genk8s_trainers.engine.batches import over_phases, run_model, scalars_in
 from genk8s_trainers.engine.datasets import Dataset, MapStyle
 from genk8s_trainers.engine.ema import AveragedParts
+from genk8s_trainers.engine.units import repeated_blocks
 from genk8s_trainers.errors import UserError
 
 if TYPE_CHECKING:
@@ -96,6 +97,10 @@ class Task(ABC, Generic[C]):
         its own update.
         """
         return None
+
+    def units(self, model: nn.Module) -> Sequence[nn.Module]:
+        """The parts that `train.shard` gathers one by one, and that `train.checkpoint_activations` computes again."""
+        return repeated_blocks(model)
 
     def lr_factor(self, step: float, total_steps: int) -> float:
         """What multiplies each parameter group's own rate in update `step`, counted from 0."""

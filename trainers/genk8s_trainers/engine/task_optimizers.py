@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.engine.optimizer_state import flatten_state, unflatten_state
+from genk8s_trainers.engine.sharding.optimizers import fit_to_rows
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.utils.formatting import some_of
@@ -111,7 +113,9 @@ class TaskOptimizers:
 
 def optimizers_of(task: Task[Any], model: nn.Module) -> dict[str | None, TaskOptimizers]:
     """The task's own optimisers by phase. It is empty for a task that leaves the optimiser to the settings."""
-    built = _by_phase(task.build_optimizer(model))
+    built, train = _by_phase(task.build_optimizer(model)), task.config.train
+    for optimizer in itertools.chain(*built.values()) if train.shard else ():
+        fit_to_rows(optimizer, train.exact)
     phases = {phase: TaskOptimizers(optimizers, model, phase) for phase, optimizers in built.items()}
     if not phases:
         return phases
@@ -121,7 +125,7 @@ def optimizers_of(task: Task[Any], model: nn.Module) -> dict[str | None, TaskOpt
             f"No optimiser holds {some_of(missed)}, which would never train.\n"
             "Add them in build_optimizer, or freeze them in build_model with requires_grad_(False)."
         )
-    _check_settings_are_read(task, model, built)
+    _check_settings_are_read(task, model)
     return phases
 
 
@@ -140,7 +144,7 @@ def _by_phase(built: Any) -> dict[str | None, list[torch.optim.Optimizer]]:
     return phases
 
 
-def _check_settings_are_read(task: Task[Any], model: nn.Module, built: Mapping[str | None, list[Any]]) -> None:
+def _check_settings_are_read(task: Task[Any], model: nn.Module) -> None:
     """Refuse an override such as `optim.lr=1e-5` if the task builds the same optimisers without it."""
 
     def described(phases: Mapping[str | None, list[Any]]) -> str:
@@ -156,7 +160,9 @@ def _check_settings_are_read(task: Task[Any], model: nn.Module, built: Mapping[s
         if value not in (default, *(flatten(preset).get(f"optim.{name}") for preset in task.presets.values())):
             twin, optim = copy.copy(task), dataclasses.replace(task.config.optim, **{name: default})
             twin.config = dataclasses.replace(task.config, optim=optim)
-            if described(_by_phase(twin.build_optimizer(model))) == described(built):
+            if described(_by_phase(twin.build_optimizer(model))) == described(
+                _by_phase(copy.copy(task).build_optimizer(model))
+            ):
                 raise UnusableOptimizerError(
                     f"optim.{name}={value} would have no effect, because the task builds its own optimiser.\n"
                     f"Read self.config.optim.{name} in build_optimizer, or leave the setting out."

@@ -9,15 +9,15 @@ import torch
 
 from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
+from genk8s_trainers.distributed.node import Node
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.compile_cache import CompiledCode
 from genk8s_trainers.engine.dry_run import check_gradients, dry_run
 from genk8s_trainers.engine.gradients import Gradients, Share
 from genk8s_trainers.engine.loader import Loader
-from genk8s_trainers.engine.previews import with_copies
 from genk8s_trainers.engine.sampler import MicroBatch, micro_batches_of
 from genk8s_trainers.engine.save_stats import SaveStats
-from genk8s_trainers.engine.setup import Training, set_up, set_up_unloaded
+from genk8s_trainers.engine.setup import Place, Training, set_up, set_up_unloaded
 from genk8s_trainers.family import Family
 from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.runs import Run
@@ -34,6 +34,13 @@ class Job:
     run: Run
     world_sizes: tuple[int, ...]
     """The numbers of ranks that it may come to have."""
+    node: Node | None = None
+    """The processes over which the model is sharded, if it is."""
+
+    @property
+    def parts(self) -> int:
+        """Into how many the state is cut."""
+        return self.node.size if self.node else 1
 
 
 @dataclasses.dataclass
@@ -56,7 +63,7 @@ class Trainer:
 
     def __init__(self, job: Job, training: Training, device: torch.device) -> None:
         self.job, self.training, self.state, self.device = job, training, training.state, device
-        self.gradients = Gradients(training.model, job.config.train, training.updaters.phases, job.world_sizes)
+        self.gradients = _gradients_of(training, job.world_sizes)
         self.loader = Loader(training.dataset, job.config, device, training.origin)
         self.flops_per_sample = 0.0
         self.sizes_seen: set[int] = set()
@@ -77,9 +84,8 @@ class Trainer:
             return
         batches = next(self.loader.load(range(step, step + 1), micro_batches))
         with self.state.dry_running(group or alone):
-            # The model may need what `begin_step` gives it. The first step calls that again, so it gets copies here.
-            with with_copies(training.model, {}):
-                training.begin_step(step)
+            # The model may need what `begin_step` gives it. The first step calls that again, so this is a trial.
+            training.begin_step(step, is_trial=True)
             self.flops_per_sample = dry_run(training, self.gradients, batches[0], self.device) / micro_batches[0].size
             if group:
                 check_gradients(training.model, group)
@@ -92,15 +98,26 @@ class Trainer:
         self.sizes_seen = {part.size for part in micro_batches}
 
 
+def _gradients_of(training: Training, world_sizes: tuple[int, ...]) -> Gradients:
+    details = (training.config.train, training.updaters.phases, world_sizes)
+    if not training.layout.parts:
+        return Gradients(training.model, *details)
+    from genk8s_trainers.engine.sharding.gradients import ShardedGradients
+    from genk8s_trainers.engine.sharding.layout import ShardedLayout
+
+    assert isinstance(training.layout, ShardedLayout)
+    return ShardedGradients(training.layout, *details)
+
+
 def start_from_store(
-    job: Job, attempt: int, world: World, clock: Clock, on_step_known: Callable[[int], None] = lambda _: None
+    job: Job, attempt: int, world: World, clock: Clock, on_built: Callable[[Training], None] = lambda _: None
 ) -> Trainer:
     """Begin the run, or resume it from its newest checkpoint. All ranks call this together."""
     prior = PriorAttempts(**world.from_rank_0(lambda: dataclasses.asdict(prior_attempts_of(job.run, attempt))))
     clock.count_from(prior.held_since, prior.is_recovery)
-    training = set_up(job.family.load_task(), job.config, job.run, world)
+    training = set_up(job.family.load_task(), job.config, job.run, world, job.node)
     trainer, first, restored = Trainer(job, training, world.device), training.state.step, training.restored
-    on_step_known(first)
+    on_built(training)
     saves = SaveStats(restored.step, restored.time, restored.bytes) if restored else SaveStats()
     saves.failures, saves.job_has_saved = prior.checkpoint_failures, prior.job_has_saved
     trainer.notes = Notes(prior, saves, attempt)
@@ -120,6 +137,8 @@ def start_from_store(
 
 def start_on_standby(job: Job, rank: int, size: int, device: torch.device, clock: Clock) -> Trainer:
     """Get ready alone, while the others train, to be about this rank of this many."""
-    trainer = Trainer(job, set_up_unloaded(job.family.load_task(), job.config, job.run, device), device)
+    trainer = Trainer(
+        job, set_up_unloaded(job.family.load_task(), job.config, job.run, Place(device, job.node)), device
+    )
     trainer.warm_up(micro_batches_of(job.config.train, rank, size), clock)
     return trainer

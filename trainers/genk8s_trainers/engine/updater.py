@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from genk8s_trainers.checkpoints.shards import Groups
 from genk8s_trainers.config import Config
 from genk8s_trainers.engine.health import Health
+from genk8s_trainers.engine.layout import Layout
 from genk8s_trainers.engine.optimizers import ConfiguredOptimizer
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.task import Task
@@ -24,9 +25,9 @@ class Updater:
     """Updates one phase's parameters. It decides on the device from the reduced gradient, so all ranks agree."""
 
     def __init__(
-        self, optimizer: ConfiguredOptimizer | TaskOptimizers, config: Config, phase: str | None = None
+        self, optimizer: ConfiguredOptimizer | TaskOptimizers, config: Config, layout: Layout, phase: str | None = None
     ) -> None:
-        self.optimizer, self.phase, self._config = optimizer, phase, config
+        self.optimizer, self.phase, self._config, self._layout = optimizer, phase, config, layout
         self._device = device = next(iter(optimizer.parameters.values())).device
         self.health = Health(device)
         self._counters = {f"skipped_{why}": torch.zeros((), dtype=torch.int64, device=device) for why in SKIP_REASONS}
@@ -72,7 +73,7 @@ class Updater:
         optim, parameters = self._config.optim, self.optimizer.parameters.values()
         if not (gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]):
             return torch.zeros((), device=self._device)
-        norm = nn.utils.get_total_norm(gradients, foreach=True)
+        norm = self._layout.norm_of(gradients)
         skip = nonfinite = ~norm.isfinite()
         self._counters["skipped_nonfinite"] += nonfinite
         if step >= optim.spike_after and (optim.spike_norm or optim.spike_ratio):
@@ -87,6 +88,7 @@ class Updater:
         # An optimiser that adds noise or rounds at random must do so alike on all ranks.
         seed_all(self._config.train.seed, "update", step, self.phase or "")
         self.optimizer.step(lr_factor, skip, closure)
+        self._layout.note_update()
         if self.loss_scale is not None:
             _adapt_loss_scale(self.loss_scale, self._counters["finite_updates"], nonfinite)
         return norm
@@ -95,10 +97,14 @@ class Updater:
 class Updaters:
     """The updaters of all phases, in their order. Most tasks have one."""
 
-    def __init__(self, task: Task[Any], model: nn.Module) -> None:
-        config, self._own = task.config, optimizers_of(task, model)
-        self._all = [Updater(optimizers, config, phase) for phase, optimizers in self._own.items()]
-        self._all = self._all or [Updater(ConfiguredOptimizer(model, task.decays, config.optim), config)]
+    def __init__(self, task: Task[Any], layout: Layout) -> None:
+        config, model, self._own = task.config, layout.model, optimizers_of(task, layout.model)
+        # A fused kernel rounds a tensor's last numbers otherwise than the rest, so its result depends on the cut.
+        may_fuse = not (config.train.shard and config.train.exact)
+        self._all = [Updater(optimizers, config, layout, phase) for phase, optimizers in self._own.items()]
+        self._all = self._all or [
+            Updater(ConfiguredOptimizer(model, task.decays, config.optim, may_fuse), config, layout)
+        ]
         self.phases = {updater.phase: list(updater.optimizer.parameters.values()) for updater in self._all}
 
     def __iter__(self) -> Iterator[Updater]:

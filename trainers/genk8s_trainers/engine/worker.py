@@ -3,39 +3,40 @@
 import contextlib
 import logging
 import signal
-import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from genk8s_trainers.config import Config
+from genk8s_trainers.distributed.node import Node
 from genk8s_trainers.distributed.torch_setup import configure_torch
 from genk8s_trainers.distributed.world import DEVICE_SECONDS, GroupBrokenError, World, pick_device
+from genk8s_trainers.engine.endings import ending_for
 from genk8s_trainers.engine.handover import Handover
 from genk8s_trainers.engine.loop import Loop
+from genk8s_trainers.engine.memory import describe_full_device, peak_bytes_of
 from genk8s_trainers.engine.orders import Orders
 from genk8s_trainers.engine.preflight import preflight
-from genk8s_trainers.engine.rescue import rescue
-from genk8s_trainers.engine.saver import CannotSaveError
+from genk8s_trainers.engine.rescue import Rescue
+from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.engine.trainer import Job, Trainer, start_from_store, start_on_standby
-from genk8s_trainers.errors import Genk8sError, MissingGpuError, UserError
+from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.family import Family
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.monitoring.status import Standing, WorkerStatus
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.attempts import Ending, Failure, SupersededError
+from genk8s_trainers.runs.attempts import Ending, SupersededError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.claiming import begin_attempt, check_is_idle
 from genk8s_trainers.runs.resuming import check_resumable
-from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.process import end_forks_with_this_process, stop_signals
-from genk8s_trainers.utils.tracebacks import located, own_frames_first
 
 log = logging.getLogger(__name__)
 
-_LONGEST_QUOTE = 200
 _WATCH_SECONDS = 0.1
 _STOP_PATIENCE = {Phase.STARTUP: 0, Phase.WAITING: 0, Phase.JOINING: 0, Phase.EVALUATION: 2, Phase.COMMUNICATION: 10}
 """How many seconds a stop that must hurry waits in a phase, before it breaks the group."""
@@ -49,7 +50,10 @@ def train_alone(family: Family, config: Config, out: str) -> Loop:
     """Train in this process, with no launcher and no signal handling. Errors are raised."""
     configure_torch(config.train)
     run = Run(out, config.checkpoint.retry_seconds)
-    job, code = Job(uuid.uuid4().hex, family, config, run, (1,)), family.pin_code().digests
+    job, code = (
+        Job(uuid.uuid4().hex, family, config, run, (1,), Node(0, 1) if config.train.shard else None),
+        family.pin_code().digests,
+    )
     check_is_idle(run)
     check_resumable(run, family.name, config)
     preflight(family, config, run, code)
@@ -64,7 +68,7 @@ def train_alone(family: Family, config: Config, out: str) -> Loop:
                 loop.leave(is_orderly=ending.cause != Cause.ERROR)
                 if ending.cause == Cause.ERROR and loop.trainer.state.freeze(_UPDATE_SECONDS):
                     (now := threading.Event()).set()
-                    rescue(loop.trainer.writer, loop.trainer.state, loop.trainer.notes.saves, 0, threading.Event(), now)
+                    Rescue(loop.trainer, 0, now).run()
                 loop.recorder.finish()
             attempt.end(ending.cause or Cause.ERROR, ending.failure)
     if ending.failure:
@@ -75,6 +79,8 @@ def train_alone(family: Family, config: Config, out: str) -> Loop:
 def open_loop(job: Job, attempt: int, world: World) -> Loop:
     """The loop of a claimed attempt that no other follows in this process."""
     clock = Clock()
+    if job.node:
+        job.node.connect(world.device)
     return Loop(start_from_store(job, attempt, world, clock), world, clock, Orders.for_attempt(attempt))
 
 
@@ -95,9 +101,10 @@ class Worker:
         self._world: World | None = None
         self._rank: int | None = None
         self._first_step: int | None = None
+        self._starting: Training | None = None
         self._standing = Standing()
         self._has_left, self._leaving = threading.Event(), threading.Lock()
-        self._rescue_called_off = threading.Event()
+        self._rescue: Rescue | None = None
         self._is_hurried_off = False
         # The job has been claimed in this store, even if this rank has not used it yet.
         job.run.store.has_answered = True
@@ -113,9 +120,8 @@ class Worker:
     def warm_up(self, rank: int, size: int) -> None:
         """Build and compile while the others train."""
         try:
-            device = pick_device(self._job.config.train.device, self._local_rank)
-            self._trainer = start_on_standby(self._job, rank, size, device, self.clock)
-        except (Exception, SystemExit) as error:
+            self._trainer = start_on_standby(self._job, rank, size, self._take_device(), self.clock)
+        except (Exception, SystemExit, GroupBrokenError) as error:
             self._report(self._explain(error), Standing(can_go_on=False))
         else:
             self.clock.leave(is_orderly=True)
@@ -123,7 +129,8 @@ class Worker:
 
     def expect(self, orders: Orders) -> None:
         """Announce the next attempt, from any thread. The main thread then calls `take_part`."""
-        self._rescue_called_off.set()
+        if self._rescue:
+            self._rescue.call_off()
         self._note_claim()
         self.clock.touch()
         self.orders, self._has_left, self._is_hurried_off = orders, threading.Event(), False
@@ -138,13 +145,15 @@ class Worker:
             self._loop = self._join(rank, size, open_store, claim)
             ending = self._loop.train()
         except GroupBrokenError as error:
-            self._leave(has_left, self._explain(error), can_go_on=True)
+            self._leave(has_left, self._explain(error), can_go_on=self._leave_node())
         except (Exception, SystemExit) as error:
-            self._leave(has_left, self._explain(error), can_go_on=isinstance(error, SupersededError))
+            self._leave(
+                has_left, self._explain(error), can_go_on=isinstance(error, SupersededError) and self._leave_node()
+            )
         else:
             # A rank that exits would otherwise cut off one that is still in the last collective.
             self.wait_for_peers()
-            self._leave(has_left, ending, can_go_on=True, is_orderly=True)
+            self._leave(has_left, ending, can_go_on=self._leave_node(), is_orderly=True)
 
     def wait_for_peers(self) -> None:
         with contextlib.suppress(GroupBrokenError):
@@ -154,17 +163,14 @@ class Worker:
     def prepare_rescue(self) -> Callable[[], None]:
         """A function that stores the state that this worker holds, unless another attempt is expected first."""
         self._note_claim()
-        trainer, loop, rank = self._trainer, self._loop, self._rank or 0
-        self._rescue_called_off = called_off = threading.Event()
-        if trainer is None or self._standing.step is None:
+        if self._trainer is None or self._standing.step is None:
             return lambda: None
-        writer, saves = trainer.writer, trainer.notes.saves
+        loop, orders, saves = self._loop, self.orders, self._trainer.notes.saves
+        rescue = self._rescue = Rescue(self._trainer, self._rank or 0, self.must_hurry)
 
         def save() -> None:
-            has_saved = rescue(writer, trainer.state, saves, rank, called_off, self.must_hurry)
-            saves.is_waiting = False
-            if loop and (has_saved or saves.error) and not called_off.is_set():
-                loop.recorder.stand_in()
+            if (rescue.run() or saves.error) and loop and self.orders is orders:
+                loop.recorder.store()
 
         return save
 
@@ -176,34 +182,52 @@ class Worker:
     def _join(self, rank: int, size: int, open_store: Callable[[], Any], claim: Callable[[World], None]) -> Loop:
         job, orders, clock, earlier = self._job, self.orders, self.clock, self._world
         clock.rejoin()
+        if job.node:
+            job.node.begin_attempt()
         if self._trainer and self._trainer.state.is_whole and orders.after:
             self._trainer.notes.prior.note_ending(orders.after, orders.fault)
         if earlier:
             # Every rank that lives has reported by now, so none can take what an abort leaves for a finished sum.
             with clock.during(Phase.JOINING):
                 self._abort(earlier)
-        device = pick_device(job.config.train.device, self._local_rank)
-        self._world = world = World(rank, size, device, orders.broken)
+        if self._rescue:
+            self._rescue.await_staging()
+        self._world = world = World(rank, size, self._take_device(), orders.broken)
         if orders.is_in_place:
             clock.enter(Phase.WAITING)
         world.meet(open_store)
         claim(world)
         if not orders.is_in_place:
-            world.connect()
-            self._trainer = start_from_store(job, orders.attempt.result(), world, clock, self._note_first_step)
+            world.connect(job.parts)
+            self._trainer = start_from_store(job, orders.attempt.result(), world, clock, self._note_built)
             return Loop(self._trainer, world, clock, orders)
         clock.enter(Phase.JOINING)
-        world.connect()
+        world.connect(job.parts)
         handover = Handover(job, self._trainer, world, clock)
-        self._note_first_step(handover.step)
+        self._first_step = handover.step
         if handover.must_build:
-            self._trainer = self._loop = None
+            self._trainer = self._loop = self._starting = None
         self._trainer = handover.fit(self._trainer)
         handover.complete(self._trainer)
-        return Loop(self._trainer, world, clock, orders, handover.source, self._loop)
+        return Loop(self._trainer, world, clock, orders, handover.writer, self._loop)
 
-    def _note_first_step(self, step: int) -> None:
-        self._first_step = step
+    def _take_device(self) -> torch.device:
+        device = pick_device(self._job.config.train.device, self._local_rank)
+        if self._job.node:
+            self._job.node.connect(device)
+        return device
+
+    def _leave_node(self) -> bool:
+        """Whether the other processes that share its model are still there."""
+        try:
+            if self._job.node:
+                self._job.node.leave()
+        except GroupBrokenError:
+            return False
+        return True
+
+    def _note_built(self, training: Training) -> None:
+        self._first_step, self._starting = training.state.step, training
 
     def _abort(self, world: World) -> None:
         try:
@@ -263,19 +287,12 @@ class Worker:
 
     def _explain(self, error: BaseException) -> Ending:
         step = self._loop.training.state.step if self._loop else self._first_step
-        if isinstance(error, GroupBrokenError):
-            if self._is_hurried_off or not str(error):
-                return Ending(Cause.PREEMPTED if self._is_hurried_off else None)
-            log.warning("Lost the other ranks: %s", str(error).partition("\n")[0][:_LONGEST_QUOTE])
-            return Ending(None, Failure(str(error), self._rank, step))
-        if isinstance(error, SupersededError):
-            return Ending(Cause.SUPERSEDED)
-        if isinstance(error, Genk8sError):
-            # Neither a refusal by the store nor a missing GPU is the user's mistake here. Both worked when this attempt
-            # began, and may work in the next.
-            is_mistake = isinstance(error, UserError) and not isinstance(error, StoreError | MissingGpuError)
-            is_fatal = is_mistake or isinstance(error, CannotSaveError)
-            return Ending(Cause.ERROR, Failure(str(error), self._rank, step), is_mistake, is_fatal)
-        trace = own_frames_first(error)
-        print(trace, end="", file=sys.stderr)
-        return Ending(Cause.ERROR, Failure(located(error), self._rank, step, trace))
+        if self._is_hurried_off and isinstance(error, GroupBrokenError):
+            return Ending(Cause.PREEMPTED)
+        ending = ending_for(error, self._rank, step)
+        if isinstance(error, torch.OutOfMemoryError) and self._world and ending.failure:
+            training = self._trainer.training if self._trainer else self._starting
+            ending.failure.message = describe_full_device(
+                self._job.config.train, training, peak_bytes_of(self._world.device)
+            )
+        return ending

@@ -18,9 +18,10 @@ from genk8s_trainers import __version__
 from genk8s_trainers.config.values import as_json
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family.run_spec import RunSpec
+from genk8s_trainers.launcher.claims import Claims
 from genk8s_trainers.launcher.crew import Crew
 from genk8s_trainers.launcher.display import Display
-from genk8s_trainers.launcher.group import AgentContext, Group, listen
+from genk8s_trainers.launcher.group import AgentContext, listen
 from genk8s_trainers.launcher.records import Records
 from genk8s_trainers.launcher.rendezvous.client import RendezvousClient
 from genk8s_trainers.launcher.rendezvous.protocol import LONGEST_SILENCE_SECONDS, Member, NodeState, Round, Start
@@ -33,9 +34,8 @@ from genk8s_trainers.launcher.worker_process import run_probe
 from genk8s_trainers.monitoring.exporter import Exporter
 from genk8s_trainers.runs.attempts import PROGRESS_SECONDS, Ending
 from genk8s_trainers.runs.causes import COMPLETE, Cause
-from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS, begin_attempt, check_same_code
+from genk8s_trainers.runs.claiming import check_same_code
 from genk8s_trainers.runs.run import Outcome
-from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.formatting import counted
 from genk8s_trainers.utils.process import (
     allow_many_open_files,
@@ -49,7 +49,6 @@ log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 _OUTCOME_POLL_SECONDS = 5.0
-_CLAIM_PAUSE_SECONDS = 1.0
 _SHORTEST_SILENCE_SECONDS = 3.0
 
 
@@ -98,11 +97,12 @@ class _Agent:
             spec, spec.family.pin_code(), run, self._rendezvous, changed, exporter, display, Records(run.store)
         )
         self._context.grace_seconds, self._context.is_attended = options.grace_seconds, options.is_attended
+        self._context.is_submitted = options.job is not None
         self._folder: OutputFolder | None = None
         self._last_error: tuple[str, int] | None = None
         self._rounds_joined: set[str] = set()
         self._crew: Crew | None = None
-        self._store_down_since: float | None = None
+        self._claims = Claims(self._context)
         self._has_diverged = False
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -120,7 +120,7 @@ class _Agent:
             self._connect()
             self._tasks.append(asyncio.create_task(self._keep_flushing()))
             if self._crew:
-                stack.callback(self._crew.kill)
+                stack.callback(self._crew.close)
             while group := await self._next_round():
                 await self._join_round(group)
             if self._crew:
@@ -130,11 +130,7 @@ class _Agent:
             await asyncio.sleep(0)
         if self._has_diverged:
             await asyncio.to_thread(self._context.exporter.await_scrape)
-        return self._outcome
-
-    @property
-    def _outcome(self) -> Outcome | None:
-        return self._rendezvous.node_state.outcome or self._rendezvous.view.outcome
+        return self._context.outcome
 
     def _leave(self, number: int) -> None:
         grace = self._options.grace_seconds
@@ -164,6 +160,7 @@ class _Agent:
             self._crew = Crew(self._context, range(options.min_nodes * procs, options.max_nodes * procs + 1, procs))
             self._rendezvous.update(**self._crew.offer())
         kind = f"genk8s {__version__} and code {code.digest} on {'GPUs' if gpus else 'CPUs'}"
+        kind += f", sharded over {procs}" * spec.config.train.shard
         self._rendezvous.update(member=dataclasses.replace(self._rendezvous.node_state.member, procs=procs, kind=kind))
         return True
 
@@ -188,7 +185,7 @@ class _Agent:
     async def _next_round(self) -> Round | None:
         rendezvous, polled, has_logged = self._rendezvous, time.monotonic(), False
         polling: asyncio.Task[None] | None = None
-        while not self._outcome:
+        while not self._context.outcome:
             group = rendezvous.view.round
             is_member = group is not None and group.includes(rendezvous.node_state.member.node)
             if group and is_member:
@@ -268,49 +265,13 @@ class _Agent:
         crew, attempt = self._crew, None
         # After these the job may have to give up, which only the run's record can tell.
         is_in_doubt = crew is None or crew.fruitless_faults > 0 or crew.last_cause == Cause.SUPERSEDED
-        if is_in_doubt or not group.is_in_place:
-            async with self._context.claiming:
-                if (attempt := await self._claim(group, may_give_up=True)) is None:
-                    return None
+        kept = crew.kept if crew and group.is_in_place else None
+        if (is_in_doubt or kept is None) and (attempt := await self._claims.before(group, kept)) is None:
+            return None
         if crew:
             await crew.make_ready(group)
         port = crew.port if crew else stack.enter_context(listen(group.members[0].address, True)).getsockname()[1]
         return Start(attempt, port, dataclasses.asdict(self._spec.config))
-
-    async def _claim(self, group: Round, may_give_up: bool, kept_step: int | None = None) -> int | None:
-        """Try once. `may_give_up` ends the job if the store has been down for too long."""
-        spec, context, held_since = self._spec, self._context, group.members[0].since
-        if group.is_in_place and self._crew:
-            held_since, kept_step = self._crew.left_at, kept_step or self._crew.kept_step or 0
-        details = (spec.family.name, spec.config, self._job, group.world_size, held_since, context.code.digests)
-        try:
-            await asyncio.to_thread(context.records.flush_ends)
-            attempt = await asyncio.to_thread(begin_attempt, context.run, *details, kept_step)
-        except Genk8sError as error:
-            self._store_down_since = self._store_down_since or time.monotonic()
-            is_mistake = isinstance(error, UserError)
-            # A refusal by a store that has accepted this job before is probably passing, as when credentials are being
-            # rotated.
-            may_pass = isinstance(error, StoreError) and (self._rendezvous.view.has_begun or not is_mistake)
-            if may_pass and not (may_give_up and time.monotonic() - self._store_down_since > STORE_PATIENCE_SECONDS):
-                log.warning("%s", error)
-                await asyncio.sleep(_CLAIM_PAUSE_SECONDS)
-            else:
-                await self._end_job(Outcome(False, str(error), is_mistake))
-            return None
-        self._store_down_since = None
-        return attempt.number
-
-    async def _claim_meanwhile(self, group: Round, part: Group, kept_step: int | None) -> None:
-        """Keep trying while the workers train."""
-        async with self._context.claiming:
-            while part.number is None and not self._outcome:
-                own = self._rendezvous.node_state
-                if not (own.is_busy and own.round and own.round.id == group.id):
-                    break
-                if number := await self._claim(group, may_give_up=False, kept_step=kept_step):
-                    part.note_claim(number)
-        self._context.changed.set()
 
     async def _await_start(self, group: Round) -> Start | None:
         while not self._context.ending_of(group):
@@ -333,7 +294,7 @@ class _Agent:
             part.note_claim(start.attempt)
         elif is_first and self._crew:
             self._tasks = [task for task in self._tasks if not task.done()]
-            self._tasks.append(asyncio.create_task(self._claim_meanwhile(group, part, self._crew.kept_step)))
+            self._tasks.append(asyncio.create_task(self._claims.meanwhile(group, part, self._crew.kept)))
         ending = await part.run()
         if isinstance(part, ScriptGroup):
             lines, reached = ["Finished."], part.version.advanced_in
@@ -341,12 +302,12 @@ class _Agent:
             lines = [f"{str(ending.cause).capitalize()} at step {part.step}.", *part.evaluation_errors]
             reached = (ending.failure and ending.failure.step) or 0
         if ending.cause in COMPLETE:
-            await self._end_job(Outcome(True, "\n".join(lines)))
+            await self._context.end_job(Outcome(True, "\n".join(lines)))
         elif ending.is_fatal and ending.failure:
             self._has_diverged = ending.cause == Cause.DIVERGED
-            await self._end_job(Outcome(False, ending.failure.message, ending.is_users_mistake))
+            await self._context.end_job(Outcome(False, ending.failure.message, ending.is_users_mistake))
         elif reason := self._why_not_again(ending, reached):
-            await self._end_job(Outcome(False, reason))
+            await self._context.end_job(Outcome(False, reason))
         else:
             attempt = f"Attempt {part.number}" if part.number else "The attempt"
             log.info("%s ended: %s.", attempt, str(ending.cause).replace("_", " "))
@@ -368,18 +329,6 @@ class _Agent:
             return None
         where = "with no new output" if self._folder else f"at step {reached}" if failure.step else "before any step"
         return f"The same error came twice {where}, so it is not tried again: {failure.message}"
-
-    async def _end_job(self, outcome: Outcome) -> None:
-        def record() -> None:
-            if self._options.job or self._context.run.exists():
-                self._context.run.record_outcome(self._job, outcome)
-
-        try:
-            await asyncio.to_thread(record)
-        except (StoreError, UserError) as error:
-            if outcome.message != str(error):
-                log.warning("The end of the job was not recorded: %s", error)
-        self._rendezvous.update(outcome=outcome)
 
 
 def _metrics_host(options: AgentOptions) -> str:

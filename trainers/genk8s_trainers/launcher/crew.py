@@ -3,10 +3,13 @@
 import asyncio
 import dataclasses
 import logging
+import tempfile
 import time
+import uuid
 from collections.abc import Sequence
 
 from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.launcher.claims import Kept
 from genk8s_trainers.launcher.group import AgentContext, listen
 from genk8s_trainers.launcher.orders import Assignment, Commission, Order
 from genk8s_trainers.launcher.rendezvous.protocol import Round
@@ -29,12 +32,17 @@ class Crew:
         self.last_cause: Cause | None = None
         self.last_fault: str | None = None
         self.fruitless_faults = 0
-        self.left_at = time.time()
+        self._left_at = time.time()
         self._context, self._world_sizes = context, list(world_sizes)
         self._world_size, self._interruptions = 1, 0
         self._doubted_step: int | None = None
         self._failed_warm_ups = 0
+        self._folder = tempfile.TemporaryDirectory(prefix="genk8s-node-")
         self._has_said_waiting = False
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._context.spec.config.train.shard
 
     @property
     def step(self) -> int | None:
@@ -43,8 +51,12 @@ class Crew:
     @property
     def kept_step(self) -> int | None:
         """The newest step from which one of its workers can go on."""
-        steps = (worker.standing.step for worker in self.workers if worker.standing and self._may_stay(worker))
+        steps = (worker.standing.step for worker in self._holders() if worker.standing and self._may_stay(worker))
         return max((step for step in steps if step is not None), default=None)
+
+    @property
+    def kept(self) -> Kept:
+        return Kept(self.kept_step or 0, self._left_at)
 
     def offer(self) -> dict[str, bool]:
         """What the rendezvous needs to know of the workers between two rounds."""
@@ -63,7 +75,7 @@ class Crew:
     async def make_ready(self, group: Round) -> None:
         """Replace the workers that cannot take part. A round that starts from the store gets only new ones."""
         self.watch_rendezvous()
-        await self._replace(self._unfit() if group.is_in_place else [w for w in self.workers if w.is_used])
+        await self._replace(self._unfit() if group.is_in_place else self.workers)
         self._doubted_step = None
 
     def assign(self, group: Round, ranks: range, port: int, attempt: int | None) -> None:
@@ -74,7 +86,7 @@ class Crew:
             worker.assign(Assignment(rank, group.world_size, *details))
 
     def note_ending(self, cause: Cause, fault: str | None, has_stepped: bool) -> None:
-        self.last_cause, self.last_fault, self.left_at = cause, fault, time.time()
+        self.last_cause, self.last_fault, self._left_at = cause, fault, time.time()
         self.fruitless_faults = 0 if has_stepped else self.fruitless_faults + (cause in FAULTS)
 
     def watch_rendezvous(self) -> None:
@@ -99,7 +111,7 @@ class Crew:
         is_passed = view.round is not None and view.round.id != self.round_id
         # The claim that is under way would fence a save off.
         if not (is_passed or (context.rendezvous.is_connected and view.goes_on) or context.claiming.locked()):
-            for worker in self.workers:
+            for worker in self._holders():
                 worker.order(Order.SAVE)
             self.send_off(self.workers if must_go else self._unfit())
         elif is_passed and must_go:
@@ -113,7 +125,8 @@ class Crew:
         procs, most = self._context.rendezvous.node_state.member.procs, self._world_sizes[-1]
         if self.workers and not any(worker.has_served or worker.ending for worker in self.workers):
             return
-        if failed := next((w.ending.failure for w in self.workers if w.ending and not w.has_served), None):
+        failures = (worker.ending.failure for worker in self.workers if worker.ending and not worker.has_served)
+        if failed := next(filter(None, failures), None):
             self._failed_warm_ups += 1
             if self._failed_warm_ups >= _MOST_FAILED_WARM_UPS:
                 raise Genk8sError(f"This node could not get ready to join: {failed.message}")
@@ -146,13 +159,24 @@ class Crew:
             await self._context.await_change()
         self._context.rendezvous.update(**self.offer())
 
+    def close(self) -> None:
+        self.kill()
+        self._folder.cleanup()
+
     def kill(self) -> None:
         for worker in self.workers:
             worker.kill()
 
     def _may_stay(self, worker: WorkerProcess) -> bool:
         is_doubted = self._doubted_step is not None or self.fruitless_faults == _MOST_FRUITLESS_FAULTS
-        return worker.can_go_on and not (worker.has_served and is_doubted)
+        can_go_on = all(each.can_go_on for each in self.workers) if self.is_sharded else worker.can_go_on
+        return can_go_on and not (worker.has_served and is_doubted)
+
+    def _holders(self) -> list[WorkerProcess]:
+        """The workers that hold a finished step. Those that share a model do so only all together."""
+        steps = {worker: worker.standing.step if worker.standing else None for worker in self.workers}
+        is_torn = self.is_sharded and len(set(steps.values())) > 1
+        return [worker for worker, step in steps.items() if step is not None and not is_torn]
 
     def _unfit(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers if not self._may_stay(worker)]
@@ -163,16 +187,26 @@ class Crew:
         # A new worker needs the memory that the old one holds on its GPU.
         await asyncio.gather(*(worker.wait() for worker in old))
         procs, kept = self._context.rendezvous.node_state.member.procs, dict(enumerate(self.workers))
+        meeting_file = f"{self._folder.name}/{uuid.uuid4().hex}"
         self.workers = [
-            kept[place] if place in kept and kept[place] not in old else await self._start(place, procs)
+            kept[place] if place in kept and kept[place] not in old else await self._start(place, procs, meeting_file)
             for place in range(procs)
         ]
 
-    async def _start(self, local_rank: int, procs: int) -> WorkerProcess:
+    async def _start(self, local_rank: int, procs: int, meeting_file: str) -> WorkerProcess:
         context, spec, own = self._context, self._context.spec, self._context.rendezvous.node_state
         settings = dataclasses.asdict(spec.config)
         commission = Commission(
-            own.job, spec.family.reference, context.code, settings, spec.out, self._world_sizes, local_rank, procs
+            own.job,
+            spec.family.reference,
+            context.code,
+            settings,
+            spec.out,
+            self._world_sizes,
+            local_rank,
+            procs,
+            own.member.address,
+            meeting_file,
         )
         worker = WorkerProcess(lambda rank, text: context.show(rank, self._world_size, text), context.changed.set)
         has_keyboard = context.is_attended and self._world_sizes == [1]

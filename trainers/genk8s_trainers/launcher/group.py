@@ -20,6 +20,8 @@ from genk8s_trainers.monitoring.exporter import Exporter
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Ending
 from genk8s_trainers.runs.causes import COMPLETE, FINAL, Cause, most_severe
+from genk8s_trainers.runs.run import Outcome
+from genk8s_trainers.store import StoreError
 from genk8s_trainers.utils.formatting import counted
 
 log = logging.getLogger(__name__)
@@ -48,8 +50,26 @@ class AgentContext:
     grace_seconds: float | None = None
     is_attended: bool = False
     """Whether a person has started this node from a shell."""
+    is_submitted: bool = False
+    """Whether the job has an id by which pods that start later ask for its outcome."""
     deadline: float | None = None
     """When workers that are still running are killed, on the monotonic clock."""
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.rendezvous.node_state.outcome or self.rendezvous.view.outcome
+
+    async def end_job(self, outcome: Outcome) -> None:
+        def record() -> None:
+            if self.is_submitted or self.run.exists():
+                self.run.record_outcome(self.rendezvous.node_state.job, outcome)
+
+        try:
+            await asyncio.to_thread(record)
+        except (StoreError, UserError) as error:
+            if outcome.message != str(error):
+                log.warning("The end of the job was not recorded: %s", error)
+        self.rendezvous.update(outcome=outcome)
 
     async def await_change(self) -> None:
         begun = time.monotonic()

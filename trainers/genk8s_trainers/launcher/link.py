@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.5
 
 
-def gloo_variables(first_address: str) -> dict[str, str]:
+def gloo_variables(address: str) -> dict[str, str]:
     """Keep the ranks of a job on one machine off the network."""
     with contextlib.suppress(ValueError):
-        if ipaddress.ip_address(first_address).is_loopback:
+        if ipaddress.ip_address(address).is_loopback:
             return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return {}
 
@@ -110,8 +110,6 @@ class Link:
 
     def _take_part(self, assignment: Assignment) -> None:
         os.environ.update(RANK=str(assignment.rank), WORLD_SIZE=str(assignment.world_size))
-        for name, value in gloo_variables(assignment.first_address).items():
-            os.environ.setdefault(name, value)
         self._worker.take_part(assignment.rank, assignment.world_size, lambda: self._open_store(assignment))
 
     def _open_store(self, assignment: Assignment) -> Any:

@@ -20,7 +20,7 @@ class Order(StrEnum):
     BREAK = "break"
     """The group is broken, so wait for it no longer."""
     GIVE_UP = "give_up"
-    """The same for the worker that hangs."""
+    """The same for a worker that hangs, and so cannot go on."""
     SAVE = "save"
     """After an attempt: store the last step alone, because no group goes on from it yet."""
     HURRY = "hurry"
@@ -40,6 +40,10 @@ class Commission:
     world_sizes: list[int]
     local_rank: int
     local_size: int
+    address: str
+    """The node's own."""
+    meeting_file: str
+    """Where the workers that share a sharded model find each other."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -98,9 +98,11 @@ class WorkerGroup(Group):
         if is_fault or (own and own.is_broken) or (current and current.is_broken) or not is_current:
             self._broken_at = self._broken_at or now
         if self._broken_at:
-            for worker in self._workers:
-                if not worker.has_reported:
-                    worker.kill() if now - self._broken_at > _REPORT_SECONDS else worker.order(Order.BREAK)
+            # Workers that share a model with one that has failed may wait for it in a collective that never ends.
+            is_stuck = self._crew.is_sharded and not all(worker.can_go_on for worker in self._workers)
+            for worker in (worker for worker in self._workers if not worker.has_reported):
+                is_late = now - self._broken_at > _REPORT_SECONDS
+                worker.kill() if is_late else worker.order(Order.GIVE_UP if is_stuck else Order.BREAK)
         elif self._cause in GRACEFUL and current:
             self._stopping_at = self._stopping_at or now
             is_known = rendezvous.is_connected and current.ending is not None

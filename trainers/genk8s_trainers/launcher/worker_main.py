@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.family import find_family
 from genk8s_trainers.family.pinning import PinnedCode
-from genk8s_trainers.launcher.link import Link
+from genk8s_trainers.launcher.link import Link, gloo_variables
 from genk8s_trainers.launcher.orders import Commission
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.run import is_script
@@ -87,6 +87,9 @@ def work(
     listener: socket.socket | None,
     keyboard: Connection | None,
 ) -> NoReturn:
+    from torch.distributed import FileStore
+
+    from genk8s_trainers.distributed.node import Node
     from genk8s_trainers.distributed.torch_setup import configure_torch
     from genk8s_trainers.engine.trainer import Job
 
@@ -96,12 +99,15 @@ def work(
     # process ends.
     multiprocessing.set_start_method("fork", force=True)
     os.environ["LOCAL_RANK"] = str(commission.local_rank)
+    for name, value in gloo_variables(commission.address).items():
+        os.environ.setdefault(name, value)
     commission.code.install()
     family = find_family(commission.family)
     config = family.restore(commission.config)
     configure_torch(config.train, commission.local_size)
     run = Run(commission.out, config.checkpoint.retry_seconds)
-    job = Job(commission.job, family, config, run, tuple(commission.world_sizes))
+    node = Node(commission.local_rank, commission.local_size, lambda: FileStore(commission.meeting_file))
+    job = Job(commission.job, family, config, run, tuple(commission.world_sizes), node if config.train.shard else None)
     Link(control, listener).serve(job, commission.local_rank)
 
 

@@ -85,9 +85,9 @@ class WorkerProcess:
         """What it last reported. None while it trains or warms up, and once it has exited."""
         self.status: WorkerStatus | None = None
         self.phase = Phase.STARTUP
-        self.is_used = self.has_served = self.has_exited = False
-        """Whether it has been given any work, a place in an attempt, and whether its process has ended."""
-        self.is_orderly = False
+        self.has_served = False
+        """Whether it has been given a place in an attempt."""
+        self.is_orderly = self.has_exited = False
         self._on_line, self._on_change = on_line, on_change
         self._heard = self._progressed = time.monotonic()
         self._lines: collections.deque[str] = collections.deque(maxlen=LINES_KEPT)
@@ -125,11 +125,11 @@ class WorkerProcess:
         return not (self.has_exited or self._is_dismissed) and (self.standing is None or self.standing.can_go_on)
 
     def warm_up(self, rank: int, world_size: int) -> None:
-        self.rank, self.is_used = rank, True
+        self.rank = rank
         self.order(Order.WARM_UP, rank=rank, world_size=world_size)
 
     def assign(self, assignment: Assignment) -> None:
-        self.rank, self.is_used, self.has_served, self.is_orderly = assignment.rank, True, True, False
+        self.rank, self.has_served, self.is_orderly = assignment.rank, True, False
         if self.can_go_on:
             self.ending = self.standing = self.status = None
             self._orders.clear()

@@ -21,7 +21,7 @@ SCRIPT_KEYS = ("output.settle_seconds", "recovery.max_failures", "checkpoint.ret
 _OPERATIONAL = (
     *("checkpoint.", "recovery.", "log.", "preview.", "eval.", "track.", "sample.", "lpips."),
     *("data.workers", "data.cache_gib", "data.prepare_in", "train.compile", "train.channels_last", "train.micro_batch"),
-    "train.threads",
+    *("train.threads", "train.shard", "train.checkpoint_activations"),
 )
 """These decide how a run is watched, kept and computed. Every other key decides what it learns."""
 
