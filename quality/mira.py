@@ -7,9 +7,10 @@ import torch
 import trimesh
 from PIL import Image
 
+from genk8s_trainers.families.mira.casting import render_mesh
 from genk8s_trainers.families.mira.datasets import open_objects
-from genk8s_trainers.families.mira.meshes import Part, render_mesh
 from genk8s_trainers.families.mira.model import as_images
+from genk8s_trainers.families.mira.parts import Part
 from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from genk8s_trainers.scoring.fidelity import psnr

@@ -114,6 +114,27 @@ def test_grey_alpha_16_bits_and_exif_give_the_result_of_a_plain_file(run, tmp_pa
         np.testing.assert_array_equal(files[f"{name}_x2.png"], files["plain_x2.png"])
 
 
+def test_transparency_is_kept_and_hidden_colours_do_not_bleed(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    Image.new("RGB", (13, 9), (200, 30, 30)).save(tmp_path / "in/opaque.png")
+    sprite = Image.new("RGBA", (13, 9))
+    sprite.paste((200, 30, 30, 128), (3, 2, 9, 8))
+    sprite.save(tmp_path / "in/sprite.png")
+    files = upscaled(run, tmp_path / "in", tmp_path / "out")
+    np.testing.assert_array_equal(files["sprite_x2.png"][..., :3], files["opaque_x2.png"])
+    assert files["sprite_x2.png"][10, [0, 12, 25], 3].tolist() == [0, 128, 0]
+
+
+def test_an_input_of_12_bits_takes_the_given_range(run, tmp_path):
+    grey = image(tmp_path / "plain.png", 6, 9)[..., 0]
+    Image.fromarray(grey).save(tmp_path / "plain.png")
+    Image.fromarray(grey.astype(np.uint16) * 16).save(tmp_path / "scan.png")
+    with pytest.raises(UserError, match="value_range=0,4095"):
+        upscaled(run, tmp_path, tmp_path / "refused")
+    files = upscaled(run, tmp_path, tmp_path / "out", "data.value_range=0,4080")
+    np.testing.assert_array_equal(files["scan_x2.png"], files["plain_x2.png"])
+
+
 @pytest.mark.parametrize("out", [".", "results"])
 def test_results_may_lie_among_the_images_and_are_not_upscaled_again(run, tmp_path, out):
     for name in ("a.png", "a.jpg", "sub/b.png"):

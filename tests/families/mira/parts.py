@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from genk8s_trainers.data import PreparedData
+from genk8s_trainers.data import PreparedData, Source
 from genk8s_trainers.families.mira import FAMILY
 from genk8s_trainers.families.mira.cameras import random_poses
+from genk8s_trainers.families.mira.meshes import read_mesh
 from tests.families.using import command
 
 FOCAL_LENGTH = 35 / 32
@@ -59,3 +60,15 @@ def write_clip(folder):
     torch.manual_seed(0)
     transformers.CLIPModel(config).save_pretrained(folder)
     return folder
+
+
+def parts_of(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    listed = {file.name: file for file in Source(str(folder)).files((), list)}
+    return read_mesh(listed[next(iter(files))], listed, "z")
+
+
+def colour_of(part):
+    return part.colours_at(np.array([0]), np.full((1, 3), 1 / 3))[0].round().tolist()

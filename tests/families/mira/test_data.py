@@ -9,16 +9,15 @@ import torch
 import trimesh
 from PIL import Image
 
-from genk8s_trainers.data import BrokenItem, Source
+from genk8s_trainers.data import BrokenItem
 from genk8s_trainers.data.prepare import Preparation
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.agreement import agreement
 from genk8s_trainers.families.mira.cameras import limits_of, rays_of
 from genk8s_trainers.families.mira.datasets import TrainingViews, open_objects
-from genk8s_trainers.families.mira.meshes import read_mesh
 from genk8s_trainers.families.mira.prepare import ObjectPreparer
 from genk8s_trainers.families.mira.views import squared, unpack
-from tests.families.mira.parts import BALL, RADIUS, RED, broken, prepare, tiny, write_object
+from tests.families.mira.parts import BALL, RADIUS, RED, broken, colour_of, parts_of, prepare, tiny, write_object
 
 
 def views_of(record):
@@ -197,18 +196,6 @@ PLY = (
 )
 
 
-def parts_of(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    listed = {file.name: file for file in Source(str(folder)).files((), list)}
-    return read_mesh(listed[next(iter(files))], listed, "z")
-
-
-def colour_of(part):
-    return part.colours_at(np.array([0]), np.full((1, 3), 1 / 3))[0].round().tolist()
-
-
 @pytest.mark.parametrize(
     "files",
     [
@@ -241,7 +228,7 @@ def test_a_glb_keeps_its_transforms_and_the_vertex_colours_under_its_material(tm
     scene.graph.update("twin", "arm", matrix=np.diag([2.0, 2, 2, 1]), geometry="box")
     parts = parts_of(tmp_path, {"a.glb": scene.export(file_type="glb")})
     assert sorted(part.vertices.max(0).tolist() for part in parts) == [[0.5, 0.5, 0.5], [6, 1, 1]]
-    assert [colour_of(part) for part in parts] == [[0, 200, 0]] * 2
+    assert [colour_of(part) for part in parts] == [[0, 229, 0]] * 2
 
 
 def test_a_compressed_glb_is_called_so(tmp_path):

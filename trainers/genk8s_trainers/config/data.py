@@ -23,6 +23,9 @@ class DataConfig:
         minimum=0,
         maximum=0.9,
     )
+    value_range: list[float] = setting(
+        [], "Black and white in 16-bit and float images, as in `0,4095`; empty takes 0 to 65535, or 0 to 1."
+    )
     max_broken: float = setting(
         0.05, "Share of broken files at which preparing stops; one is always let through.", minimum=0, maximum=1
     )

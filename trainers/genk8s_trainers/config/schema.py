@@ -181,6 +181,8 @@ class Config:
         """Raise `UserError` if settings contradict each other. Families extend this."""
         if (self.train.steps is None) == (self.train.epochs is None):
             raise UserError("Set exactly one of train.steps and train.epochs.")
+        if (ends := self.data.value_range) and (len(ends) != 2 or ends[0] >= ends[1]):
+            raise UserError("data.value_range is the value of black and the higher one of white, as in 0,4095.")
         if self.train.global_batch > MAX_MICRO_BATCHES * self.train.micro_batch:
             raise UserError(
                 f"train.global_batch={self.train.global_batch} takes over {MAX_MICRO_BATCHES} forward passes of "

@@ -6,7 +6,7 @@ from pathlib import Path
 from genk8s_trainers.config import Config
 from genk8s_trainers.data.format import MANIFEST
 from genk8s_trainers.data.prepare import MARK, Preparation
-from genk8s_trainers.data.preparer import Preparer
+from genk8s_trainers.data.preparer import Preparer, check_settings
 from genk8s_trainers.data.reader import PreparedData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
@@ -39,6 +39,7 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
             f"{location} holds prepared {data.kind}, but this family trains on {preparer.kind}. "
             "Run `genk8s prepare` for this family on the source files."
         )
+    check_settings(["value_range"], config.data, {"value_range": [], **data.recipe}, location)
     preparer.check_recipe(data.recipe, location)
     return data
 

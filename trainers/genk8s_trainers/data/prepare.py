@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data.format import FORMAT, MANIFEST, digest_of, fingerprint_of, read_manifest
+from genk8s_trainers.data.images.value_range import ValueRange
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Preparer
 from genk8s_trainers.data.sources import Source
 from genk8s_trainers.data.writer import ShardWriter, check_same_fields, write_part
@@ -33,7 +34,9 @@ class Preparation:
         """List the source's items and divide them into parts. Nothing is written yet."""
         self._preparer, self._settings, self._location = preparer, settings, location
         source = Source(location)
+        preparer.value_range = ValueRange(settings.value_range)
         self._items = preparer.items(source)
+        preparer.value_range.files = (file for item in self._items for file in item.files)
         if not self._items:
             raise UserError(f"There is nothing to prepare in {location}. Check the path.")
         self._part_items = min(max(-(-len(self._items) // PARTS), MIN_PART_ITEMS), MAX_PART_ITEMS)
@@ -41,7 +44,7 @@ class Preparation:
         self._receipts: dict[int, dict[str, Any]] = {}
         self._broken: list[dict[str, str]] = []
         self._done = 0
-        recipe = [FORMAT, preparer.kind, preparer.recipe(), settings.held_out, len(self._items), self._part_items]
+        recipe = [FORMAT, preparer.kind, self._recipe, settings.held_out, len(self._items), self._part_items]
         self.identity = digest_of([*recipe, source.identity])
         """A digest of the source and the settings. Two preparations share work only if theirs are equal."""
 
@@ -67,6 +70,11 @@ class Preparation:
                 f"{store.url} was prepared from other files or with other settings. Remove it, or give another --out."
             )
         return manifest
+
+    @property
+    def _recipe(self) -> dict[str, Any]:
+        given = self._settings.value_range
+        return {**self._preparer.recipe(), **({"value_range": given} if given else {})}
 
     @property
     def _work(self) -> str:
@@ -113,7 +121,7 @@ class Preparation:
             "kind": kind,
             "fingerprint": fingerprint_of(kind, info, splits),
             "source": self.identity,
-            "recipe": dict(self._preparer.recipe()),
+            "recipe": self._recipe,
             "info": dict(info),
             "broken": len(self._broken),
             "splits": splits,

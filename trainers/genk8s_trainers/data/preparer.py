@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
+    from genk8s_trainers.data.images.value_range import ValueRange
+
 Record = Mapping[str, "NDArray[Any]"]
 """One sample. A split's records share field names, types and numbers of axes; the shapes may differ."""
 
@@ -42,6 +44,8 @@ class Preparer(ABC):
     """Names the layout of the records. Training refuses data of another kind."""
     batch_size = 32
     """The largest number of records in one call of `encode`."""
+    value_range: "ValueRange | None" = None
+    """What to give `decode_image`, so that all 16-bit and float images get one range. It is set before `items`."""
 
     def recipe(self) -> Mapping[str, Any]:
         """Return every setting that changes the records, as JSON data. Work is reused only under the same recipe."""

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from genk8s_trainers.data import BrokenItem, SourceFile
-from genk8s_trainers.data.images import Pixels, decode_image
+from genk8s_trainers.data.images import Pixels, ValueRange, decode_with_alpha, on_white
 from genk8s_trainers.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,11 @@ _CAPTION_HEIGHT = 18
 
 
 def readable_files(
-    files: Iterable[SourceFile], may_be_thin: bool = False, has_more: bool = False
+    files: Iterable[SourceFile],
+    value_range: ValueRange,
+    may_be_thin: bool = False,
+    has_more: bool = False,
+    keep_alpha: bool = False,
 ) -> Iterator[tuple[SourceFile, Image.Image]]:
     """Decode images and skip broken ones with a warning. If all are broken, raise `UserError`.
 
@@ -36,14 +40,14 @@ def readable_files(
     faults, has_any = list[str](), has_more
     for file in files:
         try:
-            image = decode_image(file.read(), may_be_thin)
+            image = decode_with_alpha(file.read(), may_be_thin, value_range)
         except BrokenItem as error:
             faults.append(f"{file.name!r}: {error}")
             continue
         has_any = True
         while faults:
             log.warning("Skipping %s", faults.pop(0))
-        yield file, image
+        yield file, image if keep_alpha else on_white(image)
     if faults and not has_any:
         raise UserError(f"Cannot use {faults[0]}. Give an image that a viewer can open.")
     for fault in faults:

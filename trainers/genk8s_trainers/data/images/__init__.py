@@ -1,17 +1,17 @@
 """Users' images: decoding them, reading their layout, and preparing them."""
 
 from genk8s_trainers.data.images.decoding import (
-    IMAGE_SUFFIXES,
-    MAX_ASPECT,
-    MAX_PIXELS,
     Pixels,
+    check_texture,
     decode_image,
-    decode_texture,
     decode_with_alpha,
+    on_white,
     texture_colours,
 )
+from genk8s_trainers.data.images.formats import IMAGE_SUFFIXES, MAX_ASPECT, MAX_PIXELS
 from genk8s_trainers.data.images.layout import NO_CLASS, labelled_items
 from genk8s_trainers.data.images.preparer import PicturePreparer
+from genk8s_trainers.data.images.value_range import ValueRange
 
 __all__ = [
     "IMAGE_SUFFIXES",
@@ -20,9 +20,11 @@ __all__ = [
     "NO_CLASS",
     "PicturePreparer",
     "Pixels",
+    "ValueRange",
+    "check_texture",
     "decode_image",
-    "decode_texture",
     "decode_with_alpha",
     "labelled_items",
+    "on_white",
     "texture_colours",
 ]

@@ -11,6 +11,7 @@ from PIL import Image
 
 from genk8s_trainers.data import HELD_OUT, TRAIN, BrokenItem, Item, Preparer, Record, Source, SourceFile
 from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, decode_image, labelled_items
+from genk8s_trainers.data.images.formats import read_image
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.data.writer import split_of
 from genk8s_trainers.errors import UserError
@@ -97,11 +98,11 @@ class TilePreparer(Preparer):
         return records_of(pixels, item.label, self._for_validation or item.split == HELD_OUT)
 
     def _image(self, item: Item) -> Image.Image:
-        return decode_image(item.files[0].read(), may_be_thin=not self._data.resize_size)
+        return decode_image(item.files[0].read(), not self._data.resize_size, self.value_range)
 
     def _is_readable(self, item: Item) -> bool:
         try:
-            self._image(item)
+            read_image(item.files[0].read(), may_be_thin=not self._data.resize_size)
         except BrokenItem:
             return False
         return True

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from genk8s_trainers.config.lpips import SMALLEST_SIDE
 from genk8s_trainers.data import SourceFile
-from genk8s_trainers.data.images import Pixels
+from genk8s_trainers.data.images import Pixels, ValueRange, on_white
 from genk8s_trainers.engine.batches import on_device
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.seeding import seed_of
@@ -28,6 +29,7 @@ from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.outputs import LARGEST_SIDE, MOST_ROWS, ComparisonGrid
 from genk8s_trainers.families.flowsr.prepare import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
+from genk8s_trainers.families.flowsr.transparency import colours_of, with_alpha_of
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.scoring.fidelity import psnr, ssim
@@ -159,13 +161,17 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
             )
         labels = None if config.sample.label is None else torch.tensor([config.sample.label], device=model.device)
         names, files = result_names(self._input_files, config.ir.scale), self._input_files[indices.start : indices.stop]
-        for file, image in readable_files(files, may_be_thin=True, has_more=len(files) < len(self._input_files)):
+        value_range = ValueRange(config.data.value_range, self._input_files)
+        has_more = len(files) < len(self._input_files)
+        for file, image in readable_files(files, value_range, may_be_thin=True, has_more=has_more, keep_alpha=True):
             log.info("Upscaling %r from %dx%d", file.name, *image.size)
-            small = as_images(torch.from_numpy(np.array(image))[None])
+            small = as_images(colours_of(image)[None])
             # All files use the same seed, so that a result depends on neither the file's name nor the other files.
             result = Restoration(model, config.sample, small, [config.sample.seed], labels).pixels()[0].numpy()
-            sheet.add(small[0], {"flowsr": result})
-            yield names[file.name], png(result)
+            large = with_alpha_of(image, Image.fromarray(result))
+            shown = as_images(torch.from_numpy(np.array(on_white(image)))[None])[0]
+            sheet.add(shown, {"flowsr": np.asarray(on_white(large))})
+            yield names[file.name], png(np.asarray(large))
         if sheet.rows and indices.start == 0:
             yield GRID_FILE, sheet.png()
 

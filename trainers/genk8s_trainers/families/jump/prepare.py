@@ -100,7 +100,8 @@ class JumpPreparer(Preparer):
 
     def load(self, item: Item) -> Iterable[Record]:
         if item.files:
-            return ({"pixels": image} for image in read_images(self._layout, item.files[0], self._settings.image_size))
+            images = read_images(self._layout, item.files[0], self._settings.image_size, self.value_range)
+            return ({"pixels": image} for image in images)
         whole = self._whole()
         count = len(whole) if self._layout == "dsprites" else whole.values.shape[0]
         first, last = (count * edge // _BLOCKS for edge in (item.label, item.label + 1))

@@ -89,7 +89,9 @@ class MiraDataConfig(DataConfig):
         0.8, "Skip an object if other views explain less of its silhouettes; 0 is off.", minimum=0, maximum=1
     )
     distance: list[float] = setting([1.5, 3.0], "Least and greatest distance of a mesh's cameras.", minimum=1)
-    up: str = setting("auto", "A mesh's upward axis; `auto` is z for PLY, otherwise y.", choices=("auto", "y", "z"))
+    up: str = setting(
+        "auto", "A mesh's upward axis; `auto` is z for PLY and STL, otherwise y.", choices=("auto", "y", "z")
+    )
 
 
 @dataclass

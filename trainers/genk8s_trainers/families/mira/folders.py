@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from genk8s_trainers.data import BrokenItem, Item, Record, SourceFile
-from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, decode_with_alpha
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, ValueRange, decode_with_alpha, on_white
 from genk8s_trainers.families.mira.agreement import agreement
 from genk8s_trainers.families.mira.cameras import Array, cameras_of
 from genk8s_trainers.families.mira.config import MiraDataConfig
@@ -43,7 +43,7 @@ def object_items(files: Iterable[SourceFile]) -> list[Item]:
     ]
 
 
-def read_object(item: Item, settings: MiraDataConfig, extent: float) -> Record:
+def read_object(item: Item, settings: MiraDataConfig, extent: float, value_range: ValueRange | None) -> Record:
     matrices = {_stem(file): file for file in item.files if file.suffix == CAMERA_SUFFIX}
     images = [file for file in item.files if file.suffix != CAMERA_SUFFIX]
     views, stored = [], []
@@ -51,7 +51,7 @@ def read_object(item: Item, settings: MiraDataConfig, extent: float) -> Record:
         try:
             if _stem(file) not in matrices:
                 raise BrokenItem(f"it has no camera, {posixpath.basename(_stem(file))}{CAMERA_SUFFIX}")
-            matrix, view = _read_matrix(matrices[_stem(file)]), _read_view(file, settings.image_size)
+            matrix, view = _read_matrix(matrices[_stem(file)]), _read_view(file, settings.image_size, value_range)
         except BrokenItem as error:
             log.warning("Skipping the view %r: %s", file.name, error)
             continue
@@ -99,9 +99,9 @@ def _read_matrix(file: SourceFile) -> Array:
     return matrix
 
 
-def _read_view(file: SourceFile, size: int) -> Pixels:
-    image, alpha = decode_with_alpha(file.read())
-    colours = squared(image, size)
+def _read_view(file: SourceFile, size: int, value_range: ValueRange | None) -> Pixels:
+    image = decode_with_alpha(file.read(), value_range=value_range)
+    colours, alpha = squared(on_white(image), size), image.getchannel("A") if image.mode == "RGBA" else None
     silhouette = np.where(colours.min(2) < _NEARLY_WHITE, 255, 0) if alpha is None else squared(alpha, size, "black")
     if not silhouette.any():
         raise BrokenItem("it shows nothing")

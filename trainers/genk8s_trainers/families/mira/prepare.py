@@ -14,10 +14,11 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.cameras import Array, cameras_of, random_poses
 from genk8s_trainers.families.mira.config import MiraConfig, MiraDataConfig
 from genk8s_trainers.families.mira.folders import CAMERA_SUFFIX, fewest_views, object_items, read_object, view_files
+from genk8s_trainers.families.mira.neighbours import BUFFER_SUFFIXES
 from genk8s_trainers.families.mira.views import pack
 from genk8s_trainers.utils.extras import needing_extra
 
-MESH_SUFFIXES = frozenset({".glb", ".obj", ".ply"})
+MESH_SUFFIXES = frozenset({".glb", ".gltf", ".obj", ".ply", ".stl"})
 _MATERIAL_SUFFIXES = IMAGE_SUFFIXES | {".mtl", ".tga"}
 _READING, _LENS = ("cameras", "up"), ("focal_length", "principal_point")
 
@@ -63,9 +64,10 @@ class ObjectPreparer(Preparer):
 
     def load(self, item: Item) -> Iterable[Record]:
         if item.files[0].suffix not in MESH_SUFFIXES:
-            return [read_object(item, self._settings, self._extent)]
+            return [read_object(item, self._settings, self._extent, self.value_range)]
         with needing_extra("mira"):
-            from genk8s_trainers.families.mira.meshes import read_mesh, render_mesh
+            from genk8s_trainers.families.mira.casting import render_mesh
+            from genk8s_trainers.families.mira.meshes import read_mesh
 
         cameras = random_cameras(self._settings, _generator_of(item))
         parts = read_mesh(item.files[0], self._neighbours, self._settings.up)
@@ -83,7 +85,7 @@ class ShapePreparer(ObjectPreparer):
 
     def load(self, item: Item) -> Iterable[Record]:
         with needing_extra("mira"):
-            from genk8s_trainers.families.mira.meshes import render_mesh
+            from genk8s_trainers.families.mira.casting import render_mesh
             from genk8s_trainers.families.mira.shapes import random_shape
 
         rng = _generator_of(item)
@@ -103,4 +105,5 @@ def _generator_of(item: Item) -> np.random.Generator:
 def _views_or_meshes(files: list[SourceFile]) -> list[SourceFile]:
     """Prefer views to meshes: if a source has both, the views were probably rendered from the meshes."""
     meshes = [file for file in files if file.suffix in MESH_SUFFIXES]
-    return view_files(files) or (meshes and meshes + [file for file in files if file.suffix in _MATERIAL_SUFFIXES])
+    needed = _MATERIAL_SUFFIXES | (BUFFER_SUFFIXES if any(file.suffix == ".gltf" for file in meshes) else set())
+    return view_files(files) or (meshes and meshes + [file for file in files if file.suffix in needed])

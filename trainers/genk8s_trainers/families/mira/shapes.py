@@ -7,7 +7,7 @@ import numpy as np
 import trimesh
 
 from genk8s_trainers.families.mira.cameras import Array
-from genk8s_trainers.families.mira.meshes import Part
+from genk8s_trainers.families.mira.parts import Part
 
 _SECTIONS = 24
 
@@ -35,7 +35,7 @@ def random_shape(rng: np.random.Generator) -> list[Part]:
         width, height = rng.uniform(0.35, 1), rng.uniform(0.6, 1.2) / count
         colour = 255 * np.array(colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.6, 1), rng.uniform(0.6, 1)), np.float32)
         placed = vertices * [width, width, height] + [0, 0, floor]
-        parts.append(Part(placed, np.asarray(faces), np.broadcast_to(colour, (len(faces), 3, 3))))
+        parts.append(Part(placed, np.asarray(faces), colour))
         # The next part sinks in a little, so that the two are one body.
         floor += 0.8 * height
     return parts

@@ -9,6 +9,7 @@ from skimage.measure import marching_cubes
 from torch import Tensor
 
 from genk8s_trainers.families.mira.cameras import Array
+from genk8s_trainers.families.mira.gltf import glb_file
 from genk8s_trainers.families.mira.meshes import Y_UP_TO_Z_UP
 from genk8s_trainers.families.mira.renderer import Renderer
 
@@ -30,7 +31,6 @@ def surface(renderer: Renderer, planes: Tensor, densities: Array, threshold: flo
 def mesh_file(mesh: Any, kind: str) -> bytes:
     """A PLY keeps z up. In a GLB y is up, as that format demands."""
     if kind == "glb":
-        mesh = mesh.copy()
-        mesh.vertices = mesh.vertices @ Y_UP_TO_Z_UP
+        return glb_file(mesh.vertices @ Y_UP_TO_Z_UP, mesh.faces, mesh.visual.vertex_colors)
     content: bytes = mesh.export(file_type=kind)
     return content

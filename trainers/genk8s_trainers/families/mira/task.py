@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.data import Source, SourceFile
-from genk8s_trainers.data.images import IMAGE_SUFFIXES
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, ValueRange
 from genk8s_trainers.engine.batches import on_device
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.task import Batch, File, IndexedTask
@@ -125,7 +125,8 @@ class MiraTask(IndexedTask[MiraConfig]):
         numbers = {id(file): number for number, file in enumerate(files, indices.start)}
         pose = looking_at_origin([config.sample.camera])
         camera = torch.from_numpy(as_source(cameras_of(pose, config.data.focal_length, config.data.principal_point))[0])
-        for file, image in readable_files(files, has_more=len(files) < len(self._input_files)):
+        value_range = ValueRange(config.data.value_range, self._input_files)
+        for file, image in readable_files(files, value_range, has_more=len(files) < len(self._input_files)):
             log.info("Object %06d is %r", numbers[id(file)], file.name)
             yield numbers[id(file)], torch.from_numpy(squared(image, config.encoder.source_size)), camera
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from genk8s_trainers.data import BrokenItem
 from genk8s_trainers.data.files import MAX_FILE_BYTES
-from genk8s_trainers.data.images import decode_image
+from genk8s_trainers.data.images import ValueRange, decode_image
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import RandarSampleConfig
 from genk8s_trainers.inputs import fetch
@@ -26,10 +26,10 @@ class Canvas(NamedTuple):
     known: Tensor
 
 
-def read_canvas(settings: RandarSampleConfig, tokenizer: Tokenizer, side: int) -> Canvas:
+def read_canvas(settings: RandarSampleConfig, tokenizer: Tokenizer, side: int, value_range: ValueRange) -> Canvas:
     """Encode the input, resized so that its short side is the model's. A cell is unknown if any of its pixels is."""
     assert settings.input
-    image = _read(settings.input)
+    image = _read(settings.input, value_range)
     cell = min(image.size) / side
     columns, rows = (round(length / cell) for length in image.size)
     left, top, right, bottom = (math.ceil(pixels / cell) for pixels in settings.extend or (0, 0, 0, 0))
@@ -47,7 +47,7 @@ def _to_draw(settings: RandarSampleConfig, size: tuple[int, int]) -> Tensor:
     width, height = size
     marked = torch.zeros(height, width, dtype=torch.bool)
     if settings.mask:
-        mask = _read(settings.mask)
+        mask = _read(settings.mask, value_range=None)
         if abs(mask.width * height / (mask.height * width) - 1) > 0.02:
             raise UserError(
                 f"The mask is {mask.width}x{mask.height}, but the input {width}x{height}. Give it that shape."
@@ -63,11 +63,11 @@ def _to_draw(settings: RandarSampleConfig, size: tuple[int, int]) -> Tensor:
     return marked
 
 
-def _read(location: str) -> Image.Image:
+def _read(location: str, value_range: ValueRange | None) -> Image.Image:
     path = fetch(location)
     try:
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise BrokenItem("it is not one image")
-        return decode_image(path.read_bytes())
+        return decode_image(path.read_bytes(), value_range=value_range)
     except (BrokenItem, OSError) as error:
         raise UserError(f"Cannot use {location}: {error}. Give an image that a viewer can open.") from None

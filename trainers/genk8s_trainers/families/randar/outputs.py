@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from genk8s_trainers.data.images import Pixels
+from genk8s_trainers.data.images import Pixels, ValueRange
 from genk8s_trainers.engine.precision import autocast
 from genk8s_trainers.engine.task import Batch, File
 from genk8s_trainers.errors import UserError, unknown
@@ -40,6 +40,7 @@ class ImageSampler:
     settings: RandarSampleConfig
     classes: Sequence[str]
     precision: str
+    value_range: ValueRange
 
     def __post_init__(self) -> None:
         self._device = self.model.rotations.device
@@ -59,7 +60,7 @@ class ImageSampler:
         settings, turns = self.settings, chosen_labels(self.settings.classes, self.classes)
         if (settings.input or settings.extrapolate) and self.model.config.position_order != "random":
             raise UserError("This model knows only the raster order, so it cannot complete or enlarge images.")
-        canvas = read_canvas(settings, self.tokenizer, self.model.side) if settings.input else None
+        canvas = read_canvas(settings, self.tokenizer, self.model.side, self.value_range) if settings.input else None
         shown: list[Pixels] = []
         npz = None
         for first in range(0, len(indices), settings.batch):

@@ -94,7 +94,7 @@ class CodePreparer(Preparer):
     def load(self, item: Item) -> Iterable[Record]:
         if self._files:
             return [self._files.load(item)]
-        data, image = self._config.data, decode_image(item.files[0].read())
+        data, image = self._config.data, decode_image(item.files[0].read(), value_range=self.value_range)
         if data.crop == "adm":
             views = mirrored_pair(image, self._size)
             middle = views[0]
@@ -126,7 +126,8 @@ class CodePreparer(Preparer):
         images, settings = [], self._config.tokenizer
         for item in self._items[:: math.ceil(len(self._items) / _IMAGES_TO_FIT)]:
             with contextlib.suppress(BrokenItem):
-                images.append(center_crop(decode_image(item.files[0].read()), self._size))
+                image = decode_image(item.files[0].read(), value_range=self.value_range)
+                images.append(center_crop(image, self._size))
         if not images:
             raise UserError(f"Too many images of {self._location} are broken to fit a codebook. Remove those.")
         return PatchTokenizer.fit(torch.from_numpy(np.stack(images)), settings.codes, settings.patch)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from genk8s_trainers.data import PreparedData, open_data
+from genk8s_trainers.data.images import ValueRange
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.task import Batch, File, IndexedTask
@@ -120,7 +121,8 @@ class RandarTask(IndexedTask[RandarConfig]):
     def _sampler(self, model: nn.Module) -> ImageSampler:
         assert isinstance(model, Transformer)
         config = self.config
-        return ImageSampler(model, self.tokenizer, config.sample, self._metadata.coding.classes, config.train.precision)
+        classes, value_range = self._metadata.coding.classes, ValueRange(config.data.value_range)
+        return ImageSampler(model, self.tokenizer, config.sample, classes, config.train.precision, value_range)
 
     @classmethod
     def derive_imported(cls, config: RandarConfig, weights: Weights) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.data import Record, Source, open_data
-from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels, ValueRange
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.data.images.crops import center_crop, random_crop
 from genk8s_trainers.engine.datasets import Dataset
@@ -148,7 +148,8 @@ class VqTask(IndexedTask[VqConfig]):
             crops = self._shown
             order = _mixed(len(crops))
             return (crops.middles(order[[index % len(order)]])[0].numpy() for index in indices)
-        images = readable_files(Source(self.config.sample.input).files(IMAGE_SUFFIXES))
+        files = Source(self.config.sample.input).files(IMAGE_SUFFIXES)
+        images = readable_files(files, ValueRange(self.config.data.value_range, files))
         wanted = itertools.islice(images, indices.start, indices.stop, indices.step)
         return (center_crop(image, self.config.data.image_size) for _, image in wanted)
 

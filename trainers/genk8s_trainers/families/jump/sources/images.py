@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from genk8s_trainers.data import BrokenItem, SourceFile
-from genk8s_trainers.data.images import Pixels, decode_image
+from genk8s_trainers.data.images import Pixels, ValueRange, decode_image
 from genk8s_trainers.data.images.crops import center_crop
 from genk8s_trainers.families.jump.sources.pickled import pickled_dict
 from genk8s_trainers.families.jump.sources.table import MAX_UNPACKED_BYTES, content_of, damaged
@@ -22,12 +22,12 @@ _CELEBA_SIZE, _CELEBA_FACE = (178, 218), (25, 57, 153, 185)
 _SPRITE_BYTES, _SPRITES_AT_ONCE = 64 * 64, 1024
 
 
-def read_images(layout: str, file: SourceFile, side: int) -> Iterator[Pixels]:
+def read_images(layout: str, file: SourceFile, side: int, value_range: ValueRange | None) -> Iterator[Pixels]:
     if layout == "mnist":
         return _mnist(file.name, content_of(file))
     if layout == "cifar10":
         return iter(_cifar(file.name, content_of(file)))
-    image = decode_image(file.read())
+    image = decode_image(file.read(), value_range=value_range)
     if layout != "celeba":
         return iter([center_crop(image, side).transpose(2, 0, 1)])
     if image.size != _CELEBA_SIZE:
