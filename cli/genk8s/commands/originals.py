@@ -46,7 +46,10 @@ def import_(
         typer.Argument(metavar="[KEY=VALUE]... [-- FLAGS]", help="Our settings, then the original script's flags."),
     ] = None,
     config_file: Annotated[Path | None, typer.Option("--config", help="The original's config file.")] = None,
-    weights: Annotated[str | None, typer.Option(help="A safetensors or torch file: a path or s3:// URL.")] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(help="A safetensors or torch file, or a folder or index of shards: a path or s3:// URL."),
+    ] = None,
     preset: Annotated[str | None, typer.Option(help="Fills in what is not given; by default the main one.")] = None,
     as_json: AsJson = False,
 ) -> None:

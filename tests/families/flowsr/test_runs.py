@@ -277,7 +277,7 @@ def test_a_warm_start_computes_what_the_diffusion_model_did(tmp_path):
     x, condition, times = torch.randn(2, 3, 8, 8), torch.randn(2, 3, 8, 8), torch.rand(2)
     torch.testing.assert_close(model.velocity(x, times, condition), source.velocity(x, times, condition))
     with pytest.raises(UserError, match="without the condition"):
-        original_tensors(Weights({"ema": {"shadow_params": list(source.parameters())}}), model.state_dict())
+        original_tensors(Weights({"ema": {"shadow_params": list(source.parameters())}}), model.state_dict(), True)
 
 
 def test_presets_say_where_to_get_the_files_that_they_need(tmp_path):

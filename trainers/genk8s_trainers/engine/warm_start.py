@@ -1,5 +1,6 @@
 """First weights that come from elsewhere: fine-tuning, and warm starts."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from genk8s_trainers.engine.frozen import differing, digest_of, frozen_tensors, 
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import advice_on
+from genk8s_trainers.interop.state_dicts import unwrapped
 from genk8s_trainers.interop.weights import Weights, read_weights
 from genk8s_trainers.runs.settings import changed_fixed_keys, listed
 from genk8s_trainers.utils.formatting import some_of
@@ -31,8 +33,10 @@ def read_init(config: Config) -> Weights | None:
 def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
     """Overwrite a new model's tensors, and say where the new run differs from the one that trained them."""
     config, is_run = task.config, weights.step is not None
-    copy_weights(weights.content if is_run else task.import_weights(weights), model, weights)
+    copy_weights(weights.content if is_run else imported_tensors(weights, task, model), model, weights)
     log.info("Beginning from %s%s.", weights.source, f" at step {weights.step}" if is_run else "")
+    for note in weights.notes:
+        log.info("%s", note)
     # Fine-tuning starts a new optimiser, so a different kind is not worth a warning.
     if changed := changed_fixed_keys({**weights.settings, "optim.name": config.optim.name}, config):
         log.warning("Those weights were trained with other settings: %s.", listed(changed))
@@ -46,11 +50,20 @@ def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
         )
 
 
+def imported_tensors(weights: Weights, task: Task[Any], model: nn.Module) -> Mapping[str, Tensor]:
+    """Another trainer's tensors under the model's names. What was chosen is added to `weights.notes`."""
+    weights = dataclasses.replace(weights, expected=list(model.state_dict()))
+    if type(task).import_weights is Task.import_weights:
+        return weights.network(task.config.sample.ema)
+    return task.import_weights(weights)
+
+
 def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weights) -> None:
     """Copy all the tensors into the model, or raise if they do not fit exactly or are not finite.
 
     The model may freeze other parts than the one that they were trained in.
     """
+    tensors = _as_in(model, tensors)
     # A large tensor that was frozen in the source and trains here is not among `tensors`. It may stay as it was built,
     # if the source's digest of it matches.
     wanted = {
@@ -64,3 +77,13 @@ def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weight
     for name, tensor in reversed(wanted.items()):
         if not tensor.copy_(tensors[name]).isfinite().all():
             raise UserError(f"{name} of {origin.source} is not finite. Take a checkpoint from before it diverged.")
+
+
+def _as_in(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Put back the wrappers that the model itself has, and the tied names that safetensors files leave out."""
+    state = model.state_dict(keep_vars=True)
+    ours = unwrapped({name: name for name in state})
+    renamed = {name if name in state else ours.get(name, name): tensor for name, tensor in tensors.items()}
+    given = {id(state[name]): tensor for name, tensor in renamed.items() if name in state}
+    tied = {name: given[id(tensor)] for name, tensor in state.items() if id(tensor) in given}
+    return tied | renamed

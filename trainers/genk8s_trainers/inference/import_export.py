@@ -10,7 +10,7 @@ from genk8s_trainers.config.settings import flatten, settings_of
 from genk8s_trainers.engine.building import build_model, classify_frozen
 from genk8s_trainers.engine.frozen import check_frozen, saved_weights
 from genk8s_trainers.engine.seeding import seed_all
-from genk8s_trainers.engine.warm_start import copy_weights
+from genk8s_trainers.engine.warm_start import copy_weights, imported_tensors
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import MAIN_PRESET, Family
 from genk8s_trainers.inference.load import Trained, create_run
@@ -40,7 +40,8 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
     seed_all(config.train.seed, "derive")
     task = task_type(config, task_type.derive_imported(config, weights))
     model = build_model(task, torch.device("cpu"), config.train.seed)
-    copy_weights(task.import_weights(weights), model, weights)
+    copy_weights(imported_tensors(weights, task, model), model, weights)
+    original.notes += weights.notes
     check_frozen(model, weights.frozen, weights.source)
     frozen = classify_frozen(task, model, config.train.seed)
     create_run(run, family.name, config, saved_weights(model, frozen), task.derived, frozen)

@@ -1,18 +1,14 @@
-"""Weights that a user brings: a safetensors file, a `torch.save` file or a run, by path or s3:// URL."""
+"""Weights that a user brings: safetensors or `torch.save` files, or a run, by path or s3:// URL."""
 
-import argparse
 import base64
 import dataclasses
 import json
 import math
-import pickle
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -21,23 +17,18 @@ from genk8s_trainers.checkpoints.load import from_step, read_group
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.inputs import RETRY_SECONDS, exists, fetch
+from genk8s_trainers.inputs import RETRY_SECONDS, exists
+from genk8s_trainers.interop.state_dicts import Saved
+from genk8s_trainers.interop.torch_files import read_torch_file
+from genk8s_trainers.interop.weight_files import weight_files
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.store import is_remote
 from genk8s_trainers.store.records import check_format
+from genk8s_trainers.utils.formatting import some_of
 
 FORMAT = 1
 _NOTE = "genk8s"
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
-_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
-# The unpickler's allow-list. Scripts save their parsed flags with the weights, and schedulers leave NumPy scalars.
-_PLAIN_DATA: list[Any] = [
-    argparse.Namespace,
-    *((_NUMPY_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-    np.dtype,
-    *(type(np.dtype(name)) for name in ("float64", "float32", "int64")),
-]
 
 
 @dataclasses.dataclass
@@ -52,20 +43,39 @@ class Weights:
     frozen: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """As in a manifest: the digests of the frozen tensors that are not in `content`."""
     build_seed: int | None = None
+    expected: Collection[str] = ()
+    """In `import_weights`, the names of the tensors of the model that is to be filled."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What the user should be told about the tensors that were taken."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """The state dict, bare or under `model` or `state_dict`, without the prefixes of DDP and the compiler."""
-        nested = (self.content.get(key) for key in ("model", "state_dict"))
-        state = next((value for value in nested if isinstance(value, Mapping)), self.content)
-        return {_WRAPPERS.sub("", str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
+        """The state dict, however it is nested, without what wrappers such as DDP add to its names."""
+        return Saved(self.content, self.source).state_dict()
+
+    def network(self, averaged: bool) -> dict[str, Tensor]:
+        """The tensors with the `expected` names, under any prefix. `averaged` takes their averages if there are any."""
+        tensors, notes = Saved(self.content, self.source).network(self.expected, averaged)
+        self.notes += notes
+        return tensors
+
+    def around(self, *names: str) -> "Weights":
+        """Only the network that has one of these names. Its sizes can be read before there is a model to fill."""
+        tensors, notes = Saved(self.content, self.source).network(names, averaged=False)
+        return dataclasses.replace(self, content=tensors, notes=notes)
+
+    def contents(self) -> str:
+        """A sentence for an error about what the file lacks."""
+        return f"It has {some_of(list(self.tensors), 3) or 'no named tensors'}."
 
     def shape(self, name: str, axes: int) -> tuple[int, ...]:
         """The shape of a tensor that tells a network's size."""
         tensor = self.tensors.get(name)
         if tensor is None or tensor.ndim != axes or not tensor.numel():
             fault = "lacks" if tensor is None else "has the wrong shape in"
-            raise UserError(f"{self.source} {fault} the tensor {name}. Check that it is the right file, and whole.")
+            raise UserError(
+                f"{self.source} {fault} the tensor {name}. {self.contents()}\nCheck that it is the right file."
+            )
         return tuple(tensor.shape)
 
     def count(self, prefix: str) -> int:
@@ -96,7 +106,7 @@ def untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def read_weights(location: str, step: int | None = None, keep: bool = False) -> Weights:
-    """Read a file of weights, or a run's checkpoint (the newest or that of `step`) with its EMA weights if it has any.
+    """Read files of weights, or a run's checkpoint (the newest or that of `step`) with its EMA weights if it has any.
 
     With `keep` that checkpoint is never pruned, for a caller that stores only a reference to it.
     """
@@ -104,18 +114,23 @@ def read_weights(location: str, step: int | None = None, keep: bool = False) -> 
         return _of_run(run, step, keep)
     if step is not None and exists(location):
         raise UserError(f"{location} is not a run, so it has no step {step}. Leave the step out.")
-    path = fetch(location)
-    if path.is_dir():
-        path /= "model.safetensors"
-    if not path.is_file():
-        raise UserError(f"{location} is not a run, and holds no model.safetensors. Point to the file of weights.")
+    first, *others = files = weight_files(location)
+    if not others:
+        return _of_file(first, location)
+    shards = [_of_file(path, f"{path.name} of {location}").content for path in files]
+    return Weights({name: tensor for shard in shards for name, tensor in shard.items()}, source=location)
+
+
+def _of_file(path: Path, location: str) -> Weights:
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
     except OSError as error:
         raise UserError(f"Cannot read {location}: {error.strerror}. Check its rights.") from None
     try:
-        return _of_safetensors(path, location) if is_safetensors else _of_torch_file(path, location)
+        if is_safetensors:
+            return _of_safetensors(path, location)
+        return Weights(read_torch_file(path, location), source=location)
     except (UserError, MemoryError):
         raise
     except Exception:
@@ -143,20 +158,3 @@ def _of_safetensors(path: Path, source: str) -> Weights:
     derived = safetensors.torch.load(base64.b64decode(note["derived"])) if "derived" in note else {}
     settings, frozen = dict(note.get("settings", {})), dict(note.get("frozen", {}))
     return Weights(safetensors.torch.load_file(path), settings, source, derived=derived, frozen=frozen)
-
-
-def _of_torch_file(path: Path, source: str) -> Weights:
-    try:
-        with torch.serialization.safe_globals(_PLAIN_DATA), warnings.catch_warnings(), path.open("rb") as file:
-            warnings.simplefilter("ignore")
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if not (named := re.search(r"GLOBAL ([\w.]{1,100})", str(error))):
-            raise
-        raise UserError(
-            f"{source} holds a Python object ({named[1]}), and loading that could run code. "
-            "Save only its state dict, where you trust the file."
-        ) from None
-    if not isinstance(content, Mapping):
-        raise UserError(f"{source} holds a {type(content).__name__}, not named tensors. Give the model's state dict.")
-    return Weights(content, source=source)

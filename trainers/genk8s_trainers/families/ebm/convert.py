@@ -34,6 +34,7 @@ _UNUSED = (
     *("--data-name", "--use-captions", "--test-prompt", "--buffer", "--buffer-size", "--upscale-factor"),
     "--image-to-upsample",
 )
+_FIRST_CONVOLUTION = "input_blocks.0.0.weight"
 _NO_UPSAMPLER = "The original's upsampler never ran, and ebm has none. To upscale images, use the flowsr family."
 
 
@@ -87,7 +88,8 @@ def _labels_of_flag(classes: object) -> dict[str, Any]:
 
 
 def _inferred_settings(weights: Weights) -> dict[str, Any]:
-    if weights.shape("input_blocks.0.0.weight", 4)[1] == 6:
+    weights = weights.around(_FIRST_CONVOLUTION)
+    if weights.shape(_FIRST_CONVOLUTION, 4)[1] == 6:
         raise UserError(_NO_UPSAMPLER)
     names = weights.tensors
     sizes = [weights.shape(f"obj_emb.{number}.weight", 2)[0] for number in range(weights.count("obj_emb"))]

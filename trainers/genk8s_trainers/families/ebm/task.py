@@ -1,5 +1,6 @@
 """The ebm family's `Task`, through which the engine trains, samples and scores it."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -135,7 +136,8 @@ class EbmTask(IndexedTask[EbmConfig]):
         return label_metadata(config, config.model.num_classes).as_derived()
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
-        return {_PREFIX + name.removeprefix(_PREFIX): tensor for name, tensor in weights.tensors.items()}
+        bare = dataclasses.replace(weights, expected=[name.removeprefix(_PREFIX) for name in weights.expected])
+        return {_PREFIX + name: tensor for name, tensor in bare.network(self.config.sample.ema).items()}
 
     def export(self, weights: Weights) -> Weights:
         tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in weights.content.items()}

@@ -11,6 +11,7 @@ from genk8s_trainers.config.files import parse_yaml
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import NO_DISTILLING, NO_REALSR
 from genk8s_trainers.families.flowsr.model import FIRST_CONVOLUTION
+from genk8s_trainers.interop.state_dicts import Saved, took_averages
 from genk8s_trainers.interop.upstream import Original, whole_number
 from genk8s_trainers.interop.weights import Weights
 
@@ -162,31 +163,34 @@ def _inferred_settings(original: Original, weights: Weights) -> dict[str, Any]:
     """Infer what settings can be read from the original's weights, and require the user to give the rest."""
     for key, meaning in _REQUIRED.items():
         original.require(key, meaning)
-    averages = _averages(weights)
-    first = next((tensor for tensor in averages if tensor.ndim == 4), weights.tensors.get(FIRST_CONVOLUTION))
+    averages, tensors = _averages(weights), weights.around(FIRST_CONVOLUTION).tensors
+    first = next((tensor for tensor in averages if tensor.ndim == 4), tensors.get(FIRST_CONVOLUTION))
     if first is None or first.ndim != 4:
-        raise UserError(f"{weights.source} holds no guided-diffusion UNet. Check that it is the right file.")
+        raise UserError(
+            f"{weights.source} holds no guided-diffusion UNet. {weights.contents()}\nCheck that it is the right file."
+        )
     if original.has_config:
         return {}
     original.notes.append("Unless they are given, ir.scale_factor and ir.sigma_y are the preset's.")
-    sizes = _RELEASED.get((len(first), len(averages or weights.tensors)))
+    sizes = _RELEASED.get((len(first), len(averages or tensors)))
     return {"fm_model.use_cond": first.shape[1] == 6} | ({"model.num_channels": len(first), **sizes} if sizes else {})
 
 
-def original_tensors(weights: Weights, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def original_tensors(weights: Weights, wanted: Mapping[str, Tensor], averaged: bool) -> dict[str, Tensor]:
     """Return a checkpoint's EMA weights, or the tensors of a plain state dict.
 
     The original stores its EMA as a list without names, so `wanted` must be the model's parameters in their order.
     """
-    if averages := _averages(weights):
+    if (averages := _averages(weights)) and (averaged or not weights.tensors):
         if len(averages) != len(wanted):
             raise UserError(
                 f"{weights.source} has {len(averages)} tensors, and the model {len(wanted)}. "
                 "Give the --config or the model.* settings that it was trained with."
             )
         tensors = dict(zip(wanted, averages, strict=True))
+        weights.notes.append(took_averages("ema", weights.source, has_trained=bool(weights.tensors)))
     else:
-        tensors = weights.tensors
+        tensors = weights.network(averaged)
     first = tensors.get(FIRST_CONVOLUTION)
     if first is not None and first.ndim == 4 and (first.shape[1], wanted[FIRST_CONVOLUTION].shape[1]) == (3, 6):
         if averages or weights.settings:
@@ -197,9 +201,7 @@ def original_tensors(weights: Weights, wanted: Mapping[str, Tensor]) -> dict[str
 
 
 def _averages(weights: Weights) -> list[Tensor]:
-    ema = weights.content.get("ema")
-    found = ema.get("shadow_params") if isinstance(ema, Mapping) else None
-    return [value for value in found if isinstance(value, Tensor)] if isinstance(found, list) else []
+    return Saved(weights.content, weights.source).unnamed_averages
 
 
 def _is_true(value: Any) -> bool:

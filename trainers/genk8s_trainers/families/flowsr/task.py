@@ -214,7 +214,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         with torch.device("meta"):
-            return original_tensors(weights, dict(Flow(self.config).named_parameters()))
+            return original_tensors(weights, dict(Flow(self.config).named_parameters()), self.config.sample.ema)
 
     def export(self, weights: Weights) -> Weights:
         """Also export the sampling and scoring settings, which an import would otherwise take from the main preset."""

@@ -5,15 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.jump.config import JumpConfig, ModelConfig
 from genk8s_trainers.families.jump.data_config import BUILTINS, PUBLISHED_IMAGES, SmoothConfig, SyntheticConfig
 from genk8s_trainers.families.jump.diffusion_config import DiffusionConfig
 from genk8s_trainers.interop.upstream import Original
-from genk8s_trainers.interop.weights import Weights
 
 # Where the original keeps each set below its root, and the set's size, which turns epochs into steps.
 _SETS = {
@@ -98,12 +95,6 @@ _ALIASES = {"poisson_jump": "ordinal_jump", "bit_poisson_jump": "bit_jump", "ddp
 _NULLS = (None, "", "null", "None", "none")
 
 
-def averaged_tensors(weights: Weights) -> dict[str, Tensor]:
-    ema = weights.content.get("ema")
-    shadow = ema.get("shadow") if isinstance(ema, Mapping) else None
-    return Weights(shadow).tensors if isinstance(shadow, Mapping) else {}
-
-
 def original_settings(original: Original) -> dict[str, Any]:
     if path := original.take("--config-path"):
         original.read_config(Path(str(path)))
@@ -128,8 +119,6 @@ def original_settings(original: Original) -> dict[str, Any]:
     if "dataset" in given:
         _translate_data(original, given, settings)
     _translate_trainer(original, given, settings)
-    if original.weights and averaged_tensors(original.weights):
-        original.notes.append("The file has averaged weights, which are taken unless you add sample.ema=false.")
     original.drop("the data decide them", "model.in_dim", "model.out_dim", "model.*_channels", "diffusion.signal_stat")
     original.drop("its training never reads them", "seed", "diffusion.time_diff", "--beta-start", "--beta-end")
     original.drop("--out is the run's name and place", "exp_name", "--*-dir", "--chkpt-path", "--resume", "--no-log")

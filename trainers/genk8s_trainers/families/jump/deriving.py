@@ -15,6 +15,7 @@ from genk8s_trainers.interop.weights import Weights
 log = logging.getLogger(__name__)
 
 _FORMS = {"20news": DOCUMENTS, "nips": DOCUMENTS, "ml_1m": RATINGS, "ml_10m": RATINGS, "ml_20m": RATINGS}
+_UNET_TENSOR = "_model.in_conv.weight"
 
 
 def metadata_of_data(config: JumpConfig, with_held_out: bool = False) -> DataMetadata:
@@ -39,7 +40,7 @@ def metadata_of_import(config: JumpConfig, weights: Weights) -> DataMetadata:
 
     The original's checkpoint holds neither its data's mean nor its schedule.
     """
-    name, is_unet = config.data.name, "_model.in_conv.weight" in weights.tensors
+    name, is_unet = config.data.name, _UNET_TENSOR in weights.around(_UNET_TENSOR).tensors
     has_data = config.data.path is not None or config.data.builtin is not None
     if name in PUBLISHED_IMAGES and not is_unet:
         raise UserError(f"{weights.source} is not a network for {name}. Give the --config or --preset that trained it.")

@@ -18,7 +18,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump import outputs
 from genk8s_trainers.families.jump.builtin import density
 from genk8s_trainers.families.jump.config import JumpConfig
-from genk8s_trainers.families.jump.convert import averaged_tensors, original_settings
+from genk8s_trainers.families.jump.convert import original_settings
 from genk8s_trainers.families.jump.data_config import SyntheticConfig
 from genk8s_trainers.families.jump.datasets import Data, RealImages, RowSet, pixel_range
 from genk8s_trainers.families.jump.deriving import metadata_of_data, metadata_of_import
@@ -164,7 +164,7 @@ class JumpTask(IndexedTask[JumpConfig]):
         return dict(weights.derived) if "about" in weights.derived else metadata_of_import(config, weights).as_derived()
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
-        return (self.config.sample.ema and averaged_tensors(weights)) or weights.tensors
+        return weights.network(self.config.sample.ema)
 
     def export(self, weights: Weights) -> Weights:
         """Also export the solved schedule, which the original needs as explicit numbers, and all settings that sampling

@@ -26,6 +26,7 @@ _RENAMED = {
     "weight_decay": "optim.weight_decay",
 }
 _SHIPPED_FOCAL_LENGTH = 0.75
+_POSITIONS = "transformer.decoder.pos_embed"
 _ENCODER = "transformer.encoder."
 
 
@@ -57,18 +58,13 @@ def original_settings(original: Original) -> dict[str, Any]:
     return settings
 
 
-def trained_tensors(weights: Weights) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in _state(weights).tensors.items() if not name.startswith(_ENCODER)}
-
-
-def _state(weights: Weights) -> Weights:
-    nested = weights.content.get("model_state_dict")
-    return Weights(nested, source=weights.source) if isinstance(nested, dict) else weights
+def trained_tensors(weights: Weights, averaged: bool) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in weights.network(averaged).items() if not name.startswith(_ENCODER)}
 
 
 def _sizes_of(weights: Weights) -> dict[str, int]:
-    state = _state(weights)
-    _, tokens, width = state.shape("transformer.decoder.pos_embed", 3)
+    state = weights.around(_POSITIONS)
+    _, tokens, width = state.shape(_POSITIONS, 3)
     return {
         "model.camera_embed_dim": state.shape("transformer.camera_embeddings.mlp.0.weight", 2)[0],
         "model.decoder_hidden_dim": width,

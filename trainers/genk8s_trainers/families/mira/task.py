@@ -131,7 +131,7 @@ class MiraTask(IndexedTask[MiraConfig]):
             yield numbers[id(file)], torch.from_numpy(squared(image, config.encoder.source_size)), camera
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
-        return trained_tensors(weights)
+        return trained_tensors(weights, self.config.sample.ema)
 
     def export(self, weights: Weights) -> Weights:
         """Also export the camera, render and sample settings, which an import would otherwise take from a preset."""

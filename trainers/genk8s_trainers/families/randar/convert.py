@@ -9,6 +9,7 @@ from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
 
 _HEAD_WIDTH = 64
+_EMBEDDINGS = "tok_embeddings.weight"
 _RENAMED = {
     **{f"ar_model.params.{key}": f"model.{key}" for key in settings_of(ModelConfig)},
     "tokenizer.params.codebook_l2_norm": "tokenizer.codebook_l2_norm",
@@ -74,7 +75,8 @@ def original_settings(original: Original) -> dict[str, Any]:
 
 
 def _sizes_of(weights: Weights) -> dict[str, Any]:
-    vocab_size, dim = weights.shape("tok_embeddings.weight", 2)
+    weights = weights.around(_EMBEDDINGS)
+    vocab_size, dim = weights.shape(_EMBEDDINGS, 2)
     return {
         "model.dim": dim,
         "model.n_layer": weights.count("layers"),

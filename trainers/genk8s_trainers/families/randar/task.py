@@ -136,6 +136,10 @@ class RandarTask(IndexedTask[RandarConfig]):
             config, DataMetadata(Coding(model.vocab_size, model.block_size, classes, config.tokenizer.name))
         )
 
+    def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
+        """RandAR and LlamaGen sample from the trained weights, even if a checkpoint also has averaged ones."""
+        return weights.network(averaged=False)
+
     def export(self, weights: Weights) -> Weights:
         sizes = {f"model.{key}": getattr(self._sizes, key) for key in ("vocab_size", "block_size", "num_classes")}
         order = {"model.position_order": self._sizes.position_order, "tokenizer.name": self.config.tokenizer.name}

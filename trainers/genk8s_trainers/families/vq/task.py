@@ -168,13 +168,13 @@ class VqTask(IndexedTask[VqConfig]):
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         """The discriminator always begins anew, so an import is also the way to add one to a run, or to drop it."""
-        tensors = tokenizer_tensors(weights)
+        tensors = tokenizer_tensors(weights.network(self.config.sample.ema))
         if self.config.adversarial.enabled:
             tensors |= Discriminator(self.config.adversarial).state_dict(prefix=DISCRIMINATOR)
         return tensors
 
     def export(self, weights: Weights) -> Weights:
-        tensors = {**tokenizer_tensors(weights), USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
+        tensors = {**tokenizer_tensors(weights.tensors), USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
         settings = {key: value for key, value in weights.settings.items() if not key.startswith("adversarial.")}
         return Weights(tensors, {**settings, "data.image_size": self.config.data.image_size})
 

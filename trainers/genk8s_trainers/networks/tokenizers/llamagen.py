@@ -1,7 +1,7 @@
 """LlamaGen's VQ tokenizer (Sun et al., arXiv:2406.06525). Its tensors have the original's names."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -13,6 +13,7 @@ from genk8s_trainers.networks.layers import Residual, conv3x3, group_norm, named
 from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.base import Tokenizer, nearest, resized
 
+FIRST_CONVOLUTION = "encoder.conv_in.weight"
 USAGE_BUFFER = "quantize.codebook_used"
 """A buffer in the original's checkpoints that lists recently used codes. It does not affect the output."""
 DISCRIMINATOR = "discriminator."
@@ -135,13 +136,14 @@ class LlamaGenTokenizer(Tokenizer):
         return F.normalize(vectors, dim=-1) if self.l2_norm else vectors
 
 
-def tokenizer_tensors(weights: Weights) -> dict[str, Tensor]:
+def tokenizer_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tokenizer's own tensors, without the usage buffer and the discriminator."""
-    return {name: t for name, t in weights.tensors.items() if not name.startswith((USAGE_BUFFER, DISCRIMINATOR))}
+    return {name: t for name, t in tensors.items() if not name.startswith((USAGE_BUFFER, DISCRIMINATOR))}
 
 
 def llamagen_sizes(weights: Weights) -> dict[str, Any]:
-    base, levels = weights.shape("encoder.conv_in.weight", 4)[0], range(weights.count("encoder.conv_blocks"))
+    weights = weights.around(FIRST_CONVOLUTION)
+    base, levels = weights.shape(FIRST_CONVOLUTION, 4)[0], range(weights.count("encoder.conv_blocks"))
     encoder, decoder = (
         [weights.shape(f"{half}.conv_blocks.{level}.res.0.conv1.weight", 4)[0] // base for level in levels]
         for half in ("encoder", "decoder")

@@ -1,5 +1,6 @@
 """A trained tokenizer from its weights. The tensors tell its kind and size, so no setting can contradict them."""
 
+import logging
 from collections.abc import Mapping
 
 import torch
@@ -10,9 +11,16 @@ from genk8s_trainers.checkpoints.load import check_shapes
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
-from genk8s_trainers.networks.tokenizers.llamagen import LlamaGenTokenizer, llamagen_sizes, tokenizer_tensors
+from genk8s_trainers.networks.tokenizers.llamagen import (
+    FIRST_CONVOLUTION,
+    LlamaGenTokenizer,
+    llamagen_sizes,
+    tokenizer_tensors,
+)
 from genk8s_trainers.networks.tokenizers.maskgit import MaskGitTokenizer, maskgit_sizes
 from genk8s_trainers.networks.tokenizers.patches import PatchTokenizer
+
+log = logging.getLogger(__name__)
 
 _PREFIX = "tokenizer."
 _L2_NORM = "tokenizer_l2_norm"
@@ -25,7 +33,11 @@ def frozen_tokenizer(weights: Weights, l2_norm: bool = True) -> Tokenizer:
     """
     if carried := carried_tokenizer(weights.derived):
         return carried
-    tensors = tokenizer_tensors(weights)
+    # RandAR and LlamaGen make their codes with a checkpoint's trained weights, even if it also has averaged ones.
+    weights = weights.around(FIRST_CONVOLUTION, "patches")
+    for note in weights.notes:
+        log.info("%s", note)
+    tensors = tokenizer_tensors(weights.tensors)
     try:
         with torch.device("meta"):
             tokenizer = _empty(weights, bool(weights.settings.get("model.codebook_l2_norm", l2_norm)))
@@ -44,7 +56,9 @@ def _empty(weights: Weights, l2_norm: bool) -> Tokenizer:
         return LlamaGenTokenizer(**llamagen_sizes(weights), codebook_l2_norm=l2_norm)
     if weights.count("encoder.down"):
         return MaskGitTokenizer(**maskgit_sizes(weights))
-    raise UserError(f"{weights.source} is not a LlamaGen or MaskGIT tokenizer. Give their weights, or a `vq` run.")
+    raise UserError(
+        f"{weights.source} is not a LlamaGen or MaskGIT tokenizer. {weights.contents()}\nGive one, or a `vq` run."
+    )
 
 
 def as_derived(tokenizer: Tokenizer) -> dict[str, Tensor]:
