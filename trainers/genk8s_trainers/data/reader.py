@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from genk8s_trainers.data.cache import ShardCache
 from genk8s_trainers.data.format import OFFSET, Codec, DamagedDataError, DataShard, read_manifest, shards_of
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Record
+from genk8s_trainers.data.shapes import check_one_shape
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.store import MissingKeyError, Store, is_remote, open_store
@@ -96,6 +97,8 @@ class Records:
         import torch
 
         records = self.read(indices)
+        for name in self.fields:
+            check_one_shape(name, (record[name].shape for record in records))
         return {name: torch.from_numpy(np.stack([record[name] for record in records])) for name in self.fields}
 
     def _read_from_disk(self, number: int, position: int) -> Record | None:

@@ -1,6 +1,7 @@
 """The two kinds of data set that a task may return. The engine reads both by the batch."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -9,8 +10,12 @@ import torch.utils.data
 from numpy.typing import NDArray
 from torch import Tensor
 
+from genk8s_trainers.data.shapes import check_one_shape
 from genk8s_trainers.engine.seeding import seed_cpu
 from genk8s_trainers.errors import UserError
+
+# How torch and NumPy refuse to stack arrays.
+_UNEQUAL = re.compile("equal size|same shape")
 
 
 class Dataset(Protocol):
@@ -52,10 +57,28 @@ class Collated:
         for index, seed in zip(indices.tolist(), seeds, strict=True):
             seed_cpu(seed)
             samples.append(self._samples[index])
-        batch, first = self._collate(samples), samples[0]
+        try:
+            batch, first = self._collate(samples), samples[0]
+        except (UserError, RuntimeError, ValueError) as error:
+            if _UNEQUAL.search(str(error)):
+                _check_images(samples)
+            raise
         # Torch's collation turns tuples into a list of their fields, and a task's `collate` often ends by calling it.
         is_fields = isinstance(batch, list) and isinstance(first, tuple | list) and len(batch) == len(first)
         return tuple(batch) if is_fields and any(isinstance(field, Tensor) for field in batch) else batch
+
+
+def _check_images(samples: list[Any]) -> None:
+    """Raise `UserError` if a field of the samples holds images of different sizes."""
+    shapes: dict[str, list[Any]] = {}
+    for sample in samples:
+        parts = sample if isinstance(sample, tuple | list) else [sample]
+        for name, value in sample.items() if isinstance(sample, Mapping) else enumerate(parts):
+            if getattr(value, "ndim", 0) > 2:
+                shapes.setdefault(f"field {name!r}", []).append(value.shape)
+    advice = "Resize and crop each image to one size in the data set's __getitem__, or pad them in collate(samples)."
+    for field, found in shapes.items():
+        check_one_shape(field, found, advice)
 
 
 def as_dataset(given: Any, collate: Callable[[list[Any]], Any], hook: str) -> Dataset:
