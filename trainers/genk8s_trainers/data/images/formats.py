@@ -104,7 +104,7 @@ def _read(content: bytes, may_be_thin: bool, formats: Sequence[str]) -> Image.Im
         if content.startswith(_TIFF_STARTS):
             return _deep_tiff(content, may_be_thin)
         raise
-    _check_size(*image.size, may_be_thin)
+    _check_size(image.size, may_be_thin)
     # Pillow keeps only the upper 8 bits of colours, which leaves little of 12-bit data.
     tags = getattr(image, "tag_v2", {})
     is_plain = tags.get(ExifTags.Base.PhotometricInterpretation) in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
@@ -113,8 +113,8 @@ def _read(content: bytes, may_be_thin: bool, formats: Sequence[str]) -> Image.Im
     image.load()
     if image.format == "PNG" and content[_PNG_DEPTH] == 16 and not image.mode.startswith("I"):
         return _deep_png(content, image)
-    image = _upright(image)
-    return deep_grey(image) or image
+    upright = _upright(image)
+    return deep_grey(upright) or upright
 
 
 def _heif(content: bytes, may_be_thin: bool) -> Image.Image:
@@ -123,7 +123,7 @@ def _heif(content: bytes, may_be_thin: bool) -> Image.Image:
         import pi_heif
 
     file = pi_heif.open_heif(io.BytesIO(content))
-    _check_size(*file.size, may_be_thin)
+    _check_size(file.size, may_be_thin)
     image: Image.Image = file.to_pillow()
     if described := image.info.get("nclx_profile"):
         image.info["icc_profile"] = profile_of(described["color_primaries"], described["transfer_characteristics"])
@@ -148,7 +148,7 @@ def _deep_tiff(content: bytes, may_be_thin: bool) -> Deep:
 
     with tifffile.TiffFile(io.BytesIO(content)) as file:
         page = file.pages.first
-        _check_size(page.imagewidth, page.imagelength, may_be_thin)
+        _check_size((page.imagewidth, page.imagelength), may_be_thin)
         colours, extra = 3 if page.photometric == _RGB else 1, next(iter(page.extrasamples), None)
         has_alpha = extra in (_PREMULTIPLIED, _STRAIGHT)
         is_plain = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) and page.imagedepth == 1
@@ -167,7 +167,8 @@ def _deep_tiff(content: bytes, may_be_thin: bool) -> Deep:
         )
 
 
-def _check_size(width: int, height: int, may_be_thin: bool) -> None:
+def _check_size(size: tuple[int, int], may_be_thin: bool) -> None:
+    width, height = size
     if width * height > MAX_PIXELS:
         raise BrokenItem(_TOO_LARGE)
     if max(width, height) > MAX_ASPECT * min(width, height) and not may_be_thin:

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 
 from genk8s_trainers.data import Record, Records, open_data
-from genk8s_trainers.data.images import Pixels, decode_image
+from genk8s_trainers.data.images import Pixels
 from genk8s_trainers.data.images.builtin import builtin_images, package_folder
 from genk8s_trainers.engine.task import Batch
 from genk8s_trainers.errors import UserError
@@ -126,7 +127,8 @@ def _check_classes(config: FlowSrConfig, classes: list[str], key: str) -> None:
 
 def bundled_photos(names: Mapping[str, Sequence[str]]) -> list[Pixels]:
     paths = [package_folder(package) / name for package in names for name in names[package]]
-    return [np.asarray(decode_image(path.read_bytes())) for path in paths]
+    # Their values are taken as stored, so that the demo's data never change with the rules for users' files.
+    return [np.asarray(Image.open(path).convert("RGB")) for path in paths]
 
 
 @functools.cache
