@@ -50,6 +50,7 @@ chaos: $(VENV) $(PROGRAMS) $(MODELS) ## Run every fault case, and random schedul
 
 bench: $(VENV) $(PROGRAMS) $(MODELS) ## Run the benchmarks and write docs/benchmarks.md and the README's table (ONLY="name ..." picks some)
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[bench]'
+	$(BIN)/pip install --quiet --no-deps litdata==0.2.78
 	$(BIN)/python -m benchmarks $(ONLY)
 
 quality: $(VENV) $(MODELS) ## Train each family's demo and check its quality threshold (ONLY="family ..." picks some)

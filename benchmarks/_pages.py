@@ -11,7 +11,7 @@ START, END = "<!-- Figures: written by `make bench` -->\n", "<!-- End of figures
 TOPICS = {
     "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled", "sharding"],
     "Checkpoints and recovery": ["checkpoint", "recovery", "joining", "goodput", "rendezvous"],
-    "Data": ["loader", "prepare"],
+    "Data": ["loader", "streaming", "prepare"],
     "The model families": [
         *("randar_step", "randar_speed", "photographs", "ebm_step", "ebm_evaluations", "flowsr_step"),
         *("jump_savings", "jump_distances", "mira_renderer", "mira_base"),

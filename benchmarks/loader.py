@@ -17,9 +17,11 @@ from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data import Item, Preparer
 from genk8s_trainers.data.prepare import Preparation
 from genk8s_trainers.engine.loader import Loader
+from genk8s_trainers.engine.prefetch import with_order
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.families.randar.metadata import Coding
 from genk8s_trainers.family import find_family
+from genk8s_trainers.runs.manifest import DataOrigin
 from genk8s_trainers.store import open_store
 from genk8s_trainers.utils.cache_dir import cache_folder
 from tests.support.minio import start_minio
@@ -70,7 +72,8 @@ def ours(data, steps, *overrides):
     sizes = [f"train.global_batch={BATCH}", f"train.micro_batch={BATCH}"]
     config = family.resolve("tiny", None, [f"data.path={data}", *sizes, *overrides])
     dataset = family.load_task()(config, family.load_task().derive(config)).load_data()
-    loaded = Loader(dataset, config, CPU).load(range(steps), micro_batches_of(config.train, 0, 1))
+    origin = with_order(DataOrigin(BATCH, len(dataset)), dataset, step=0)
+    loaded = Loader(dataset, config, CPU, origin).load(range(steps), micro_batches_of(config.train, 0, 1))
     return (batch for (batch,) in loaded)
 
 

@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as arrays
 
 from genk8s_trainers.config import Config, DataConfig
 from genk8s_trainers.data import Item, PreparedData, Preparer, open_data, writer
+from genk8s_trainers.data.format import FORMAT
 from genk8s_trainers.data.images import PicturePreparer
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import fetch
@@ -88,7 +89,7 @@ def test_another_kind_or_a_newer_format_is_refused(numbers):
     with pytest.raises(UserError, match="holds prepared given, but this family trains on pictures"):
         open_data(Config(data=DataConfig(path=numbers)), PicturePreparer())
     manifest = Path(numbers, "genk8s-data.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": FORMAT + 1}))
     with pytest.raises(UserError, match="Upgrade"):
         PreparedData(numbers)
 

@@ -12,6 +12,8 @@ from genk8s_trainers.inference.import_export import exported
 from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.summary import summarize
+from tests.data.preparing import contents
+from tests.support.numbered import NUMBERED
 from tests.support.training import train
 
 FOLDER = Path(__file__).parent
@@ -39,6 +41,23 @@ def test_prepared_data_of_version_1_open_and_train(tmp_path):
     assert {record["pixels"].shape for record in records} == {(8, 8, 3)}
     training = train(tmp_path, f"data.path={FOLDER / 'data-v1'}", "train.steps=2", family="vq", preset="tiny").training
     assert len(training.dataset) == 18
+
+
+def test_prepared_data_of_version_2_open_with_their_compressed_images():
+    records = PreparedData(str(FOLDER / "data-v2")).train
+    assert contents(records) == [(200, 1), (40, 0), (0, 0), (160, 1), (80, 0), (120, 1)]
+    assert [record["pixels"].shape for record in records.scan()] == [(4, 4, 3), *[(150, 188, 3)] * 5]
+    assert records.shuffled_items == 6
+
+
+def test_a_run_that_prepared_its_data_in_version_1_does_so_again_and_keeps_its_order(tmp_path, caplog):
+    run = shutil.copytree(FOLDER / "raw-data-run-v2", tmp_path / "run")
+    resumed = train(run, family=NUMBERED).training
+    assert (resumed.restored.step, resumed.origin.block) == (10, 0)
+    assert "data.shuffle" not in caplog.text
+    whole = train(tmp_path / "whole", "data.path=/dev/null", "data.shuffle=false", family=NUMBERED).training
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+    assert train(tmp_path / "new", "data.path=/dev/null", "train.steps=1", family=NUMBERED).training.origin.block
 
 
 @pytest.mark.parametrize("version", [1, 2])

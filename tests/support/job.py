@@ -159,14 +159,14 @@ class Job:
     def summary(self):
         return summarize(Run(self.out))
 
-    def finish(self, *, may_redo=False):
-        """Let the run end, check that it is that of an undisturbed one, and return its summary."""
+    def finish(self, *, may_redo=False, weights=None):
+        """Let the run end, check that it has an undisturbed run's `weights`, and return its summary."""
         running = [process for process in self._processes if process.is_running]
         self.switch("slow").unlink()
         assert [process.exit_code() for process in running] == [0] * len(running)
         summary = self.summary()
         assert summary["state"] == "finished"
-        assert summary["weights_sha256"] == undisturbed_weights(*self._recipe)
+        assert summary["weights_sha256"] == (weights or undisturbed_weights(*self._recipe))
         if not may_redo:
             steps = [step for attempt in self.logged().values() for step in attempt.steps]
             assert all(before < after for before, after in itertools.pairwise(steps)), "a step was trained twice"

@@ -1,6 +1,8 @@
 """The settings of training data and of evaluation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from genk8s_trainers.config.settings import setting
 
@@ -13,7 +15,11 @@ class DataConfig:
         0, "Processes per rank that load batches ahead; 0 loads them in the rank.", minimum=0, maximum=256
     )
     allow_change: bool = setting(False, "Resume although the data differ from what the run has trained on.")
-    cache_gib: float = setting(20.0, "Most disk space on a node for shards read from S3; 0 is off.", minimum=0)
+    cache_gib: float = setting(
+        20.0, "Most disk space on a node for data read from S3; 0 is off. A fifth of the disk stays free.", minimum=0
+    )
+    shuffle: bool = setting(True, "Shuffle a large set when preparing it, so that training can stream it in blocks.")
+    compress: bool = setting(True, "When preparing, keep a large JPEG or WebP image as its file; no pixel changes.")
     prepare_in: str | None = setting(
         None, "Where raw data at `data.path` are prepared: by default the cache, on a cluster <bucket>/data/prepared."
     )
@@ -29,6 +35,11 @@ class DataConfig:
     max_broken: float = setting(
         0.05, "Share of broken files at which preparing stops; one is always let through.", minimum=0, maximum=1
     )
+
+
+def with_implied(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete a run's settings, by dotted key. One that lacks these keys must prepare its data as it did before."""
+    return ({"data.shuffle": False, "data.compress": False} if stored.get("data.path") else {}) | dict(stored)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The stored form of prepared data: a manifest, and shards of records that end in their index.
 
 A record is a checksum, the axis lengths of its fields, and their values. All numbers are little-endian.
+If the top bit of a field's first length is set, its value is the size and the bytes of an image file.
 """
 
 import dataclasses
@@ -9,21 +10,24 @@ import json
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
+from genk8s_trainers.data.compressed import pixels_of
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Record
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.store import DamagedError, Store
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "genk8s-data.json"
 OFFSET = np.dtype("<u8")
 SHARD_NAME = re.compile(r"shards/[\w-]+\.bin")
 _CHECKSUM_BYTES = 8
+_IS_FILE, _FILE_SIZE = 2**31, struct.Struct("<I")
 
 Fields = Mapping[str, Mapping[str, Any]]
 """The `dtype` and `axes` of each field, by name."""
@@ -42,6 +46,22 @@ class DataShard:
         return self.size - (self.count + 1) * OFFSET.itemsize
 
 
+def store_shard(store: Store, prefix: str, records: Sequence[bytes | memoryview]) -> DataShard:
+    content = b"".join([*records, np.cumsum([0, *map(len, records)]).astype(OFFSET).tobytes()])
+    digest = xxhash.xxh3_128_hexdigest(content)
+    # The key includes the digest, so a second process that writes this part cannot replace a shard with other content.
+    store.write(key := f"{prefix}-{digest[:12]}.bin", content)
+    return DataShard(key, len(records), len(content), digest)
+
+
+def parse_index(content: bytes, count: int, size: int) -> NDArray[Any] | None:
+    """The index at the end of a shard of `count` records and `size` bytes, or None if it is damaged."""
+    if len(content) != (count + 1) * OFFSET.itemsize:
+        return None
+    index = np.frombuffer(content, OFFSET)
+    return index if index[0] == 0 and index[-1] == size - len(content) and (index[1:] > index[:-1]).all() else None
+
+
 def fields_of(record: Record) -> Fields:
     arrays = {name: np.asarray(record[name]) for name in sorted(record)}
     for name, array in arrays.items():
@@ -55,10 +75,19 @@ class Codec:
         self._fields = [(name, np.dtype(f["dtype"]).newbyteorder("<"), f["axes"]) for name, f in sorted(fields.items())]
         self._header = struct.Struct(f"<Q{sum(axes for _, _, axes in self._fields)}I")
 
-    def encode(self, record: Record) -> bytes:
-        arrays = [np.asarray(record[name], dtype) for name, dtype, _ in self._fields]
-        header = self._header.pack(0, *(length for array in arrays for length in array.shape))
-        body = b"".join([header[_CHECKSUM_BYTES:], *(array.tobytes() for array in arrays)])
+    def encode(self, record: Record, may_compress: bool = False) -> bytes:
+        lengths, values = list[int](), list[bytes]()
+        for name, dtype, axes in self._fields:
+            array, file = np.asarray(record[name], dtype), getattr(record[name], "file", None)
+            if axes == 3 and len(array) >= _IS_FILE:
+                raise UserError(f"The field {name!r} has over 2^31 rows. Divide it among several records.")
+            if may_compress and file:
+                lengths += [len(array) | _IS_FILE, *array.shape[1:]]
+                values += [_FILE_SIZE.pack(len(file)), file]
+            else:
+                lengths += array.shape
+                values.append(array.tobytes())
+        body = b"".join([self._header.pack(0, *lengths)[_CHECKSUM_BYTES:], *values])
         return xxhash.xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body
 
     def decode(self, content: bytes) -> Record | None:
@@ -71,8 +100,13 @@ class Codec:
         record, offset = {}, self._header.size
         for name, dtype, axes in self._fields:
             shape, lengths = lengths[:axes], lengths[axes:]
-            record[name] = np.ndarray(shape, dtype, content, offset)
-            offset += math.prod(shape) * dtype.itemsize
+            if axes == 3 and shape[0] >= _IS_FILE:
+                start = offset + _FILE_SIZE.size
+                offset = start + _FILE_SIZE.unpack_from(content, offset)[0]
+                record[name] = pixels_of(content[start:offset], (shape[0] - _IS_FILE, *shape[1:]))
+            else:
+                record[name] = np.ndarray(shape, dtype, content, offset)
+                offset += math.prod(shape) * dtype.itemsize
         return record
 
 

@@ -1,12 +1,15 @@
 """Prepare a source. Any number of processes may do so at once, and any of them may be killed and started again."""
 
+import dataclasses
 import json
+import logging
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import DataConfig
-from genk8s_trainers.data.format import FORMAT, MANIFEST, digest_of, fingerprint_of, read_manifest
+from genk8s_trainers.data import shuffling, writer
+from genk8s_trainers.data.format import FORMAT, MANIFEST, DamagedDataError, digest_of, fingerprint_of, read_manifest
 from genk8s_trainers.data.images.value_range import ValueRange
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Preparer
 from genk8s_trainers.data.sources import Source
@@ -21,12 +24,15 @@ from genk8s_trainers.utils.progress import LoggedProgress, Progress
 if TYPE_CHECKING:
     import torch
 
+log = logging.getLogger(__name__)
+
 MARK = "genk8s-prepare.json"
 BROKEN = "broken.json"
 MIN_PART_ITEMS, MAX_PART_ITEMS, PARTS = 1024, 16384, 64
 # These match the files that an abandoned preparation leaves. Anything else in those folders is the user's.
 _SHARD = re.compile(rf"shards/({TRAIN}|{HELD_OUT})-\d{{5,}}-\d{{3,}}-[0-9a-f]{{12}}\.bin")
-_WORK = re.compile(r"work/[0-9a-f]{16}/(claims|done)/\d{5,}(\.after-[0-9a-f]*)?")
+_STAGED = re.compile(rf"work/[0-9a-f]{{16}}/staged/{TRAIN}-\d{{5,}}-\d{{3,}}-[0-9a-f]{{12}}\.bin")
+_WORK = re.compile(r"work/[0-9a-f]{16}/(shuffle/)?(claims|done)/\d{5,}(\.after-[0-9a-f]*)?")
 
 
 class Preparation:
@@ -44,8 +50,12 @@ class Preparation:
         self._receipts: dict[int, dict[str, Any]] = {}
         self._broken: list[dict[str, str]] = []
         self._done = 0
-        recipe = [FORMAT, preparer.kind, self._recipe, settings.held_out, len(self._items), self._part_items]
-        self.identity = digest_of([*recipe, source.identity])
+        self._is_shuffled = settings.shuffle and len(self._items) >= shuffling.MIN_ITEMS
+        recipe = [1, preparer.kind, self._recipe, settings.held_out, len(self._items), self._part_items]
+        # Data that are neither shuffled nor compressed are those of format 1, and have the identity that it gave them.
+        self._plain_identity = digest_of([*recipe, source.identity])
+        forms = [self._is_shuffled, settings.compress]
+        self.identity = digest_of([self._plain_identity, *forms]) if any(forms) else self._plain_identity
         """A digest of the source and the settings. Two preparations share work only if theirs are equal."""
 
     def run(self, out: str, device: "torch.device", progress: Progress | None = None) -> dict[str, Any]:
@@ -64,11 +74,18 @@ class Preparation:
                 self._done += min(self._part_items, len(self._items) - part * self._part_items)
                 self._check_broken([])
                 progress(self._done, len(self._items))
-            manifest = self._commit(store)
-        if manifest.get("source") != self.identity:
+            try:
+                manifest = self._commit(store)
+            except DamagedDataError:
+                # Another process may have finished, and removed the staged shards that this one was still reading.
+                if (manifest := read_manifest(store)) is None:
+                    raise
+        if manifest.get("source") != (self._plain_identity if manifest["format"] == 1 else self.identity):
             raise UserError(
                 f"{store.url} was prepared from other files or with other settings. Remove it, or give another --out."
             )
+        if self._is_shuffled:
+            store.delete(list(filter(_STAGED.fullmatch, store.sizes("work/"))))
         return manifest
 
     @property
@@ -96,7 +113,11 @@ class Preparation:
             progress(done, len(self._items))
 
         items = self._items[part * self._part_items : (part + 1) * self._part_items]
-        writers = {split: ShardWriter(store, self._preparer, split, part, device) for split in (TRAIN, HELD_OUT)}
+        staging = {TRAIN: f"{self._work}staged/" if self._is_shuffled else None, HELD_OUT: None}
+        writers = {
+            split: ShardWriter(store, self._preparer, split, part, device, self._settings.compress, prefix)
+            for split, prefix in staging.items()
+        }
         # Only some ranks may get parts to prepare, so the random generators are restored to keep all ranks alike.
         with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             return write_part(self._preparer, items, writers, self._settings.held_out, on_item)
@@ -115,6 +136,8 @@ class Preparation:
         splits = {split: _joined([receipt["splits"][split] for receipt in receipts]) for split in (TRAIN, HELD_OUT)}
         if not splits[TRAIN]["count"]:
             raise UserError(f"No sample of {self._location} is left to train on. Add some, or set data.held_out=0.")
+        if self._is_shuffled:
+            splits[TRAIN] = self._shuffled(store, splits[TRAIN])
         kind, info = self._preparer.kind, self._preparer.info()
         manifest = {
             "format": FORMAT,
@@ -132,8 +155,28 @@ class Preparation:
             return read_manifest(store) or manifest
         used = {shard["key"] for split in splits.values() for shard in split["shards"]}
         store.delete([key for key in store.sizes("shards/") if _SHARD.fullmatch(key) and key not in used])
-        store.delete([key for key in store.sizes("work/") if _WORK.fullmatch(key) and not key.startswith(self._work)])
+        abandoned = (key for key in store.sizes("work/") if not key.startswith(self._work))
+        store.delete([key for key in abandoned if _WORK.fullmatch(key) or _STAGED.fullmatch(key)])
         return manifest
+
+    def _shuffled(self, store: Store, staged: Mapping[str, Any]) -> dict[str, Any]:
+        """Turn the staged shards into the final ones, together with the other processes."""
+        shuffle, progress = (
+            shuffling.Shuffle(store, staged["shards"], writer.SHARD_BYTES),
+            LoggedProgress("Shuffled", "shards"),
+        )
+
+        def write(part: int) -> bytes:
+            shard = shuffle.write(part)
+            return json.dumps([dataclasses.asdict(shard)] if shard else []).encode()
+
+        log.info("Shuffling the training samples.")
+        written = {}
+        for part, receipt in share_out(store, f"{self._work}shuffle/", len(shuffle), write):
+            written[part] = {"fields": staged["fields"], "shards": json.loads(receipt)}
+            progress(len(written), len(shuffle))
+        items = sum(shard["items"] for shard in staged["shards"])
+        return _joined([written[part] for part in sorted(written)]) | {"shuffled_items": items}
 
 
 def _mark_place(store: Store) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import xxhash
 
 from genk8s_trainers.data.files import BrokenItem
-from genk8s_trainers.data.format import OFFSET, Codec, DataShard, Fields, fields_of
+from genk8s_trainers.data.format import Codec, Fields, fields_of, store_shard
 from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer, Record
+from genk8s_trainers.data.shuffling import Bundle, stage
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.secrets import mask
 from genk8s_trainers.store import Store
@@ -29,15 +29,28 @@ SHARD_BYTES = 64 * 2**20
 class ShardWriter:
     """Encodes one split's records in batches, and stores a shard whenever enough have gathered."""
 
-    def __init__(self, store: Store, preparer: Preparer, split: str, part: int, device: "torch.device") -> None:
+    def __init__(
+        self,
+        store: Store,
+        preparer: Preparer,
+        split: str,
+        part: int,
+        device: "torch.device",
+        may_compress: bool,
+        staging: str | None = None,
+    ) -> None:
+        """With a prefix for `staging`, the shards go there, to be shuffled."""
         self._store, self._preparer, self._split, self._part, self._device = store, preparer, split, part, device
-        self._waiting: list[Record] = []
-        self._content, self._offsets = bytearray(), [0]
+        self._may_compress, self._staging = may_compress, staging
+        self._waiting: list[tuple[Item, Record]] = []
+        self._bundles: list[Bundle] = []
+        self._size = 0
+        self._item: Item | None = None
         self._fields: Fields = {}
-        self._shards: list[DataShard] = []
+        self._shards: list[dict[str, Any]] = []
 
-    def add(self, record: Record) -> None:
-        self._waiting.append(record)
+    def add(self, item: Item, record: Record) -> None:
+        self._waiting.append((item, record))
         if len(self._waiting) >= self._preparer.batch_size:
             self._encode()
 
@@ -45,31 +58,34 @@ class ShardWriter:
         """The split's entry in the part's receipt."""
         self._encode()
         self._flush()
-        return {"fields": self._fields, "shards": [dataclasses.asdict(shard) for shard in self._shards]}
+        return {"fields": self._fields, "shards": self._shards}
 
     def _encode(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for record in self._preparer.encode(waiting, self._split, self._device) if waiting else ():
+        records = self._preparer.encode([record for _, record in waiting], self._split, self._device) if waiting else ()
+        if len(records) != len(waiting):
+            raise UserError(f"encode gave {len(records)} records for {len(waiting)}. Return one for each.")
+        for (item, _), record in zip(waiting, records, strict=True):
             if not self._fields:
                 self._fields = fields_of(record)
                 self._codec = Codec(self._fields)
             check_same_fields(self._fields, fields_of(record))
-            self._content += self._codec.encode(record)
-            self._offsets.append(len(self._content))
-            if len(self._content) >= SHARD_BYTES:
-                self._flush()
+            # Shuffling keeps an item's records together, so a staged shard must not end among them.
+            if item is not self._item or not self._staging:
+                if self._size >= SHARD_BYTES:
+                    self._flush()
+                self._bundles.append([])
+            self._bundles[-1].append(content := self._codec.encode(record, self._may_compress))
+            self._item, self._size = item, self._size + len(content)
 
     def _flush(self) -> None:
-        if not self._content:
-            return
-        self._content += np.array(self._offsets, OFFSET).tobytes()
-        digest = xxhash.xxh3_128_hexdigest(self._content)
-        # The key includes the digest, so a second process that writes this part cannot replace a shard with other
-        # content.
-        key = f"shards/{self._split}-{self._part:05}-{len(self._shards):03}-{digest[:12]}.bin"
-        self._store.write(key, memoryview(self._content))
-        self._shards.append(DataShard(key, len(self._offsets) - 1, len(self._content), digest))
-        self._content, self._offsets = bytearray(), [0]
+        name = f"{self._split}-{self._part:05}-{len(self._shards):03}"
+        if self._bundles and self._staging:
+            self._shards.append(stage(self._store, self._staging + name, self._bundles))
+        elif self._bundles:
+            records = [record for bundle in self._bundles for record in bundle]
+            self._shards.append(dataclasses.asdict(store_shard(self._store, f"shards/{name}", records)))
+        self._bundles, self._size = [], 0
 
 
 def check_same_fields(first: Fields, other: Fields) -> None:
@@ -117,6 +133,6 @@ def write_part(
             broken.append({"name": item.name, "reason": mask(str(records))})
         else:
             for position, record in enumerate(records):
-                writers[split_of(item, position, held_out)].add(record)
+                writers[split_of(item, position, held_out)].add(item, record)
         on_item(broken)
     return {"splits": {split: writer.finish() for split, writer in writers.items()}, "broken": broken}

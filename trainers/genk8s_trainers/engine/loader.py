@@ -15,6 +15,7 @@ from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.distributed.torch_setup import one_thread
 from genk8s_trainers.engine.batches import map_tensors, on_device
 from genk8s_trainers.engine.datasets import Collated, Dataset
+from genk8s_trainers.engine.prefetch import Prefetcher
 from genk8s_trainers.engine.sampler import MicroBatch, sample_indices
 from genk8s_trainers.engine.seeding import seed_cpu, seed_of
 from genk8s_trainers.runs.manifest import DataOrigin
@@ -73,6 +74,7 @@ class Loader:
         self, dataset: Dataset, config: Config, device: torch.device, origin: DataOrigin | None = None
     ) -> None:
         self._source, self._plan, self._device = _Steps(dataset, config.train, origin), _Plan(), device
+        self._prefetcher = Prefetcher(dataset, config, origin)
         self._loader: Iterable[_Step] | None = None
         if config.data.workers or device.type == "cuda":
             self._loader = torch.utils.data.DataLoader(
@@ -89,7 +91,8 @@ class Loader:
     def load(self, steps: range, micro_batches: list[MicroBatch]) -> Iterator[list[Any]]:
         """The batches of each step. A later call ends this one."""
         self._plan.steps, self._plan.micro_batches = steps, micro_batches
-        loaded = (self._source[key] for key in self._plan) if self._loader is None else self._loader
+        loaded: Iterable[_Step] = (self._source[key] for key in self._plan) if self._loader is None else self._loader
+        loaded = self._prefetcher.following(loaded, steps, micro_batches)
         is_copied = self._device.type == "cuda"
         yield from _copied_aside(loaded, self._device) if is_copied else (step.batches for step in loaded)
 

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.engine.block_order import epoch_of, lanes_of
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.runs.manifest import DataOrigin
 
@@ -51,9 +53,8 @@ def origin_after(saved: DataOrigin, step: int, train: TrainConfig, set_size: int
     if (saved.batch, saved.set_size or set_size) == (train.global_batch, set_size):
         return dataclasses.replace(saved, set_size=set_size)
     epoch, offset, _ = _locate(saved, saved.set_size or set_size, (step - saved.step) * saved.batch)
-    return DataOrigin(
-        train.global_batch, set_size, step, epoch, min(offset, set_size), saved.schedule_batch or saved.batch
-    )
+    place = (train.global_batch, set_size, step, epoch, min(offset, set_size), saved.schedule_batch or saved.batch)
+    return DataOrigin(*place, saved.block, saved.lanes, saved.window)
 
 
 def planned_steps(train: TrainConfig, set_size: int, origin: DataOrigin | None = None) -> int:
@@ -80,6 +81,8 @@ def sample_indices(
 ) -> NDArray[np.int64]:
     """The samples of one micro-batch of update number `step`, counted from 0."""
     origin = origin or DataOrigin(train.global_batch)
+    if origin.block:
+        return _batch_by_lane(train.seed, set_size, step, origin)[part.start : part.start + part.size].copy()
     position = (step - origin.step) * origin.batch + part.start
     end = position + part.size
     pieces = []
@@ -90,6 +93,32 @@ def sample_indices(
         pieces.append(_shuffled_block(train.seed, epoch, set_size, block)[start : start + count])
         position += count
     return np.concatenate(pieces)
+
+
+def rounds_ahead(
+    seed: int, set_size: int, steps: range, parts: list[MicroBatch], origin: DataOrigin
+) -> Iterator[tuple[int, list[int]]]:
+    """For each round that these steps draw on: the last step that does, and the blocks that these parts need."""
+    lanes = lanes_of(origin, parts[0].start, parts[-1].start + parts[-1].size)
+    position, end = ((step - origin.step) * origin.batch for step in (steps.start, steps.stop))
+    while position < end:
+        number, offset, left = _locate(origin, set_size, position)
+        epoch = epoch_of(seed, number, set_size, origin)
+        current = epoch.round_at(offset)
+        position += min(left, int(epoch.starts[current + 1]) - offset)
+        yield origin.step + (position - 1) // origin.batch, epoch.blocks(current, lanes)
+
+
+@functools.lru_cache(maxsize=1)
+def _batch_by_lane(seed: int, set_size: int, step: int, origin: DataOrigin) -> NDArray[np.int64]:
+    position = (step - origin.step) * origin.batch
+    end, samples, lanes = position + origin.batch, [], []
+    while position < end:
+        epoch, offset, left = _locate(origin, set_size, position)
+        samples.append(piece := epoch_of(seed, epoch, set_size, origin).samples(offset, min(end - position, left)))
+        lanes.append(np.arange(offset, offset + len(piece)) % origin.lanes)
+        position += len(piece)
+    return np.concatenate(samples)[np.argsort(np.concatenate(lanes).astype(np.int16), kind="stable")]
 
 
 def _locate(origin: DataOrigin, set_size: int, position: int) -> tuple[int, int, int]:

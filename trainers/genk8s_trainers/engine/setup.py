@@ -20,6 +20,7 @@ from genk8s_trainers.engine.ema import AveragedParts, Ema
 from genk8s_trainers.engine.frozen import Frozen, check_frozen, enter_training_mode, saved_weights
 from genk8s_trainers.engine.held_out import seed_loading
 from genk8s_trainers.engine.layout import Layout
+from genk8s_trainers.engine.prefetch import with_order
 from genk8s_trainers.engine.sampler import origin_after, planned_steps, schedule_position
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.state import State
@@ -121,7 +122,7 @@ def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> D
             f"The data are not those that {run.url} has trained on.\n"
             "Point data.path at the same data, or go on with these by adding data.allow_change=true."
         )
-    origin = origin_after(saved.origin, saved.step, config.train, len(dataset))
+    origin = with_order(origin_after(saved.origin, saved.step, config.train, len(dataset)), dataset, saved.step)
     if config.train.epochs:
         check_length(run, config, saved, planned_steps(config.train, len(dataset), origin))
     return origin
@@ -195,7 +196,8 @@ def _begin(task_type: type[Task[Any]], config: Config, world: World, place: Plac
         check_frozen(model, frozen, "rank 0")
     # The family may have drawn its first weights from a generator of its own.
     world.share(saved_weights(model, frozen).values())
-    return Training(task, dataset, model, frozen, DataOrigin(config.train.global_batch, len(dataset)), seed, place)
+    origin = with_order(DataOrigin(config.train.global_batch, len(dataset)), dataset, step=0)
+    return Training(task, dataset, model, frozen, origin, seed, place)
 
 
 def _lay_out(task: Task[Any], model: nn.Module, place: Place) -> Layout:

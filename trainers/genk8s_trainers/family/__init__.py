@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.data import with_implied
 from genk8s_trainers.config.files import read_config_file
 from genk8s_trainers.config.merge import merge, parse_overrides
 from genk8s_trainers.config.schema import PER_INVOCATION
@@ -114,7 +115,7 @@ class Family:
 def restore_config(schema: type[Config], stored: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
     """Merge `layers` over stored settings, without those that the family's code has dropped since."""
     known = {key: value for key, value in flatten(stored, schema).items() if key in settings_of(schema)}
-    return merge(schema, known, *layers)
+    return merge(schema, with_implied(known), *layers)
 
 
 def _registered() -> dict[str, EntryPoint]:

@@ -36,7 +36,7 @@ class ShardFile:
 
 @dataclasses.dataclass(frozen=True)
 class DataOrigin:
-    """The place in the data at the step where the batch size or the data last changed."""
+    """The place in the data at the step where the batch size or the data last changed, and the kind of order."""
 
     batch: int
     set_size: int | None = None
@@ -46,6 +46,10 @@ class DataOrigin:
     """Samples of that epoch that had been trained on."""
     schedule_batch: int | None = None
     """In a run of `train.epochs`, the batch size in whose steps the learning rate's schedule is counted."""
+    block: int = 0
+    """The samples in a block of `engine.block_order`. With 0, an epoch is one permutation of all the samples."""
+    lanes: int = 1
+    window: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.data import with_implied
 from genk8s_trainers.config.schema import PER_INVOCATION
 from genk8s_trainers.config.settings import flatten, nest, settings_of
 from genk8s_trainers.config.values import as_json
@@ -51,11 +52,11 @@ def changes_between(old: Mapping[str, Any], new: Config | Mapping[str, Any]) -> 
     """A key that `old` lacks was added by later code, so it had its default."""
     if not isinstance(new, Config):
         defaults = dataclasses.asdict(Config())
-        before = nest(flatten(defaults) | flatten(old))
+        before = nest(flatten(defaults) | with_implied(flatten(old)))
         changes = _differences(as_json(before), as_json(nest(new)), defaults)
         return [change for change in changes if change.key not in PER_INVOCATION]
     schema = type(new)
-    before = as_json(flatten(dataclasses.asdict(schema()), schema) | flatten(old, schema))
+    before = as_json(flatten(dataclasses.asdict(schema()), schema) | with_implied(flatten(old, schema)))
     after = as_json(flatten(dataclasses.asdict(new), schema))
     keys = (key for key in after if key in before and key not in PER_INVOCATION)
     return [Change(key, before[key], after[key]) for key in keys if before[key] != after[key]]

@@ -15,13 +15,16 @@ def is_remote(url: str) -> bool:
     return url.lower().startswith("s3://")
 
 
-def open_store(url: str, retry_seconds: float = CLIENT_RETRY_SECONDS) -> Store:
-    """Open a folder or an `s3://bucket/prefix`, without touching it. Failed requests are retried for a while."""
+def open_store(url: str, retry_seconds: float = CLIENT_RETRY_SECONDS, stall_seconds: float = 60) -> Store:
+    """Open a folder or an `s3://bucket/prefix`, without touching it. Failed requests are retried for a while.
+
+    A request fails if S3 is silent for `stall_seconds`.
+    """
     if is_remote(url):
         # boto3 takes a fifth of a second to import, which commands on folders need not pay.
         from genk8s_trainers.store.s3 import S3Store
 
-        return S3Store(url, retry_seconds)
+        return S3Store(url, retry_seconds, stall_seconds)
     if "://" in url:
         raise UserError(f"{url.split('://')[0]}:// URLs are not supported. Use a folder or s3://bucket/prefix.")
     if not url:

@@ -40,7 +40,7 @@ _NO_CREDENTIALS = (boto_errors.NoCredentialsError, boto_errors.PartialCredential
 
 
 class S3Store(Store):
-    def __init__(self, url: str, retry_seconds: float) -> None:
+    def __init__(self, url: str, retry_seconds: float, stall_seconds: float = 60) -> None:
         self._bucket, _, prefix = url[len("s3://") :].partition("/")
         if "@" in url and ":" in url.partition("@")[0][len("s3://") :]:
             raise UserError("An s3:// URL cannot hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
@@ -48,7 +48,7 @@ class S3Store(Store):
             raise UserError(f"{url} names no bucket. Write s3://bucket/prefix.")
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
         self.url = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
-        self._retry_seconds = retry_seconds
+        self._retry_seconds, self._stall_seconds = retry_seconds, stall_seconds
         self._lock = threading.Lock()
         self._cached_client: S3Client | None = None
 
@@ -179,6 +179,7 @@ class S3Store(Store):
                 config = botocore.config.Config(
                     retries={"total_max_attempts": 1},
                     connect_timeout=5,
+                    read_timeout=self._stall_seconds,
                     max_pool_connections=32,
                     tcp_keepalive=True,
                     # Several stores refuse boto3's default trailers, and a checkpoint carries its own checksums.

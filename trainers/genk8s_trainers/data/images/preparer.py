@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from genk8s_trainers.data.compressed import with_file
 from genk8s_trainers.data.images.decoding import decode_image
 from genk8s_trainers.data.images.formats import IMAGE_SUFFIXES
 from genk8s_trainers.data.images.layout import labelled_items
@@ -42,8 +43,8 @@ class PicturePreparer(Preparer):
         return {"classes": self.classes}
 
     def load(self, item: Item) -> Iterable[Record]:
-        image = decode_image(item.files[0].read(), value_range=self.value_range)
-        return [{**self.convert(image), "label": np.array(item.label, np.int64)}]
+        image = decode_image(content := item.files[0].read(), value_range=self.value_range)
+        return [{**with_file(self.convert(image), content), "label": np.array(item.label, np.int64)}]
 
     def convert(self, image: Image.Image) -> Record:
         """An image's fields, apart from its label."""
