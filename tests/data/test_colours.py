@@ -79,6 +79,7 @@ def test_heic_that_cannot_be_shown_says_why(name, length, reason):
     [
         pytest.param(encoded(Image.fromarray(TWELVE)), "0,4095", id="grey PNG"),
         pytest.param(imagecodecs.png_encode(rgb(TWELVE)), "0,4095", id="colour PNG"),
+        pytest.param(b"P6 16 16 65535\n" + rgb(TWELVE).astype(">u2").tobytes(), "0,4095", id="colour PPM"),
         pytest.param(tiff(rgb(TWELVE), compression="lzw"), "0,4095", id="colour TIFF"),
         pytest.param(tiff(np.stack([TWELVE] * 3), photometric="rgb", planarconfig="separate"), "0,4095", id="planes"),
         pytest.param(tiff(4095 - TWELVE, photometric="miniswhite"), "0,4095", id="negative"),

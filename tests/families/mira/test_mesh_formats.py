@@ -64,6 +64,13 @@ def test_a_gltf_without_its_buffer_names_it(tmp_path):
         parts_of(tmp_path, {"a.gltf": gltf_files()["a.gltf"]})
 
 
+def test_textures_that_cannot_be_decoded_are_not_drawn_as_white(tmp_path):
+    files = gltf_files()
+    files["a.gltf"] = json.dumps(json.loads(files["a.gltf"]) | {"extensionsRequired": ["KHR_texture_basisu"]})
+    with pytest.raises(BrokenItem, match="KTX2"):
+        parts_of(tmp_path, files)
+
+
 def test_gltf_and_both_kinds_of_stl_are_prepared(tmp_path):
     box = trimesh.creation.box()
     files = {"b.stl": box.export(file_type="stl"), "c.STL": box.export(file_type="stl_ascii").encode()}

@@ -110,6 +110,9 @@ def _read(content: bytes, may_be_thin: bool, formats: Sequence[str]) -> Image.Im
     is_plain = tags.get(ExifTags.Base.PhotometricInterpretation) in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
     if is_plain and np.max(tags.get(ExifTags.Base.BitsPerSample, 1)) > 8:
         return _deep_tiff(content, may_be_thin)
+    if content.startswith(b"P6") and image.tile[0].args == ("RGB", 65535):
+        values = np.frombuffer(content, ">u2", 3 * image.width * image.height, image.tile[0].offset)
+        return Deep(values.reshape(image.height, image.width, 3).astype(np.int32))
     image.load()
     if image.format == "PNG" and content[_PNG_DEPTH] == 16 and not image.mode.startswith("I"):
         return _deep_png(content, image)

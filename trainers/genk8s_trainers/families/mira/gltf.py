@@ -33,6 +33,8 @@ def read_gltf(content: bytes, neighbours: Neighbours) -> tuple[Any, Callable[[An
         for name in tree.get("extensionsRequired", ())
     ):
         raise BrokenItem("its geometry is compressed; export it without Draco or meshopt")
+    if "KHR_texture_basisu" in tree.get("extensionsRequired", ()):
+        raise BrokenItem("its textures are in KTX2; export it with PNG or JPEG")
     for uri in (buffer["uri"] for buffer in tree.get("buffers", ()) if "uri" in buffer):
         if not uri.startswith("data:") and neighbours.find(uri) is None:
             raise BrokenItem(f"its geometry is in {uri[:100]!r}, which is not in the source")
