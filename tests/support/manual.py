@@ -12,6 +12,7 @@ from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, MAIN_PRESET, family_names, find_family
 from genk8s_trainers.family.from_file import is_reference
+from genk8s_trainers.inputs import sources_and_overrides
 from genk8s_trainers.interop.upstream import split_flags
 
 GROUP = typer.main.get_command(app)
@@ -66,6 +67,8 @@ class Reader:
             assert len(overrides) >= count or not command.is_whole, f"It needs {USAGES[family]}."
             first, overrides = next(iter(overrides), None), overrides[count:]
             family, run = (first, None) if family == "prepare" else (None, first)
+        if "prepare" in (name, given.get("family")):
+            overrides = sources_and_overrides(overrides)[1]
         if name != "prepare" and given.get("source"):
             overrides.append(f"sample.input={given['source']}")
         if family and is_reference(family):

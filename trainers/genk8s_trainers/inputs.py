@@ -6,6 +6,7 @@ import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -29,6 +30,12 @@ RETRY_SECONDS = 60.0
 
 def usual_data_path(bucket: str, name: str) -> str:
     return f"{bucket.rstrip('/')}/data/{name}"
+
+
+def sources_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Tell further sources from KEY=VALUE. A path may hold an equals sign too, but no key holds a slash."""
+    overrides = [word for word in words if "=" in word and "/" not in word.partition("=")[0]]
+    return [word for word in words if word not in overrides], overrides
 
 
 def default_data_path(config: Config, bucket: str | None) -> None:

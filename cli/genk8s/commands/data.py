@@ -26,7 +26,7 @@ from genk8s.terminal.progress_bar import showing_progress
 from genk8s.terminal.run_summary import printable
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import LOCAL_PRESET, find_family
-from genk8s_trainers.inputs import check_inputs
+from genk8s_trainers.inputs import check_inputs, sources_and_overrides
 
 app = typer.Typer()
 
@@ -36,27 +36,40 @@ Procs = Annotated[int | None, typer.Option(min=1, help="Processes; by default on
 @app.command()
 def prepare(
     family: FamilyName,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder, a tar or zip archive, or an s3:// URL.")],
-    out: Annotated[str, typer.Option(help="Where the data go: a folder or an s3:// URL.")],
-    overrides: Overrides = None,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A folder, an archive, a file or an s3:// URL.")],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SOURCE]... [KEY=VALUE]...", help="More sources, and settings to override."),
+    ] = None,
+    out: Annotated[str, typer.Option(help="Where the data go: a folder or an s3:// URL.", show_default=False)] = "",
     preset: Annotated[str, typer.Option(help="The preset that will train on the data.")] = LOCAL_PRESET,
     config_file: ConfigFile = None,
     procs: Procs = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show the splits, the classes and a contact sheet.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Turn your files into the format that a family trains on. The same command again resumes."""
     found = find_family(family)
-    config = found.resolve(preset, config_file, overrides or ())
+    more, overrides = sources_and_overrides(words or ())
+    config = found.resolve(preset, config_file, overrides)
+    if not (out or dry_run):
+        raise UserError("Say where the data go, with --out DATA, or add --dry-run.")
     needs_training_extra()
     from genk8s_trainers.batch.prepare import Prepare
     from genk8s_trainers.batch.processes import count_processes, helped_by
 
-    work = Prepare(found.reference, dataclasses.asdict(config), source, out)
+    work = Prepare(found.reference, dataclasses.asdict(config), source, out, more)
+    if dry_run:
+        with showing_progress("Listing", as_json):
+            report = work.dry_run()
+        print_result(as_json, report, printable(work.describe(report)))
+        return
     with showing_progress("Preparing", as_json) as bar, helped_by(work, count_processes(procs, config.train.device)):
         report = work(bar)
-    print_result(
-        as_json, report, f"{work.describe(report)}\nTrain on them by adding: {shlex.quote(f'data.path={out}')}"
-    )
+    advice = f"Train on them by adding: {shlex.quote(f'data.path={out}')}"
+    print_result(as_json, report, f"{printable(work.describe(report))}\n{advice}")
 
 
 @app.command("eval")

@@ -94,7 +94,7 @@ def submit(
 
     \b
     Other work is split over the pods of a job in the same way:
-      genk8s submit prepare FAMILY SOURCE [--out DATA]
+      genk8s submit prepare FAMILY SOURCE... [--out DATA]
       genk8s submit sample RUN [--with RUN2] [--count N] [--out DIR]
       genk8s submit eval RUN
     """

@@ -75,7 +75,8 @@ def _launcher_arguments(spec: JobSpec) -> list[str]:
 
 
 def _batch_arguments(spec: JobSpec) -> list[str]:
-    arguments = ["-m", "genk8s_trainers.batch", spec.task, _literal(spec.source), *map(_literal, spec.overrides)]
+    arguments = ["-m", "genk8s_trainers.batch", spec.task, _literal(spec.source)]
+    arguments += map(_literal, [*spec.more_sources, *spec.overrides])
     arguments += ["--family", _family(spec), *(["--preset", _literal(spec.preset)] if spec.preset else [])]
     arguments += [word for run in spec.companions for word in ("--with", _literal(run))]
     numbers = {"--step": spec.step, "--count": spec.count, "--procs": spec.procs, "--gpus": spec.gpus or None}

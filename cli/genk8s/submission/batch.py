@@ -11,6 +11,7 @@ from genk8s_trainers.config.values import NULLS
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, find_stored_family
 from genk8s_trainers.inference.sample_input import check_takes_input
+from genk8s_trainers.inputs import sources_and_overrides
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import StoreError, is_remote
 
@@ -48,7 +49,9 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     if len(words) < count:
         raise UserError(f"Write it as: genk8s submit {task} {USAGES[task]} [KEY=VALUE]...")
     if task == "prepare":
-        spec = dataclasses.replace(flags.to_spec(words[0], words[2:], task), source=flag_parsing.location(words[1]))
+        more, overrides = sources_and_overrides(words[2:])
+        source, *more = map(flag_parsing.location, (words[1], *more))
+        spec = dataclasses.replace(flags.to_spec(words[0], overrides, task), source=source, more_sources=more)
         spec = settings.with_checked_settings(spec, flags.config_file)
         # The data set's name gives the default location, where a training job with this preset will look.
         name = settings.resolve(spec, None).data.name

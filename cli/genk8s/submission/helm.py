@@ -27,6 +27,7 @@ _OF_OTHER_TASKS = (
     "requirements_file",
     "lock_key",
     "source",
+    "more_sources",
     "companions",
     "step",
     "count",

@@ -39,6 +39,7 @@ class JobSpec:
     """Of the packages that pods install. The scheduler fills it in."""
     source: str = ""
     """The files to prepare, or the run to sample or score."""
+    more_sources: list[str] = dataclasses.field(default_factory=list)
     companions: list[str] = dataclasses.field(default_factory=list)
     """Other runs to sample with."""
     step: int | None = None
@@ -71,6 +72,7 @@ class JobSpec:
         if self.gpus and self.procs > self.gpus:
             raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
         text = "".join([*self.overrides, *self.args, *self.env.values(), self.out, self.source, *self.companions])
+        text += "".join(self.more_sources)
         if re.search("[\0\ud800-\udfff]", text):
             raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
         if len(text.encode()) > _MOST_TEXT_BYTES:

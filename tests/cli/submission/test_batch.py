@@ -51,6 +51,14 @@ def test_prepare_is_a_plain_job_that_writes_where_training_looks(submit, bucket)
     assert words.endswith("--out B/data/imagenet-llamagen-adm-256_codes")
 
 
+def test_prepare_takes_several_sources_and_checks_each(submit, bucket):
+    for key in ("raw/a.png", "day=2/b.png"):
+        open_store(bucket).write(key, b"x")
+    assert " prepare B/raw B/day=2 data.held_out=0 " in submit("prepare randar B/raw data.held_out=0 B/day=2")[2]
+    with pytest.raises(UserError, match=r"nothing at .*/absent"):
+        submit("prepare randar B/raw B/absent")
+
+
 def test_code_goes_to_the_run_unless_the_run_is_dry(submit, bucket):
     store = open_store(bucket)
     shown = invoke("submit", "mine/model.py:Sent", "--code", "mine", "--dry-run")

@@ -18,7 +18,7 @@ from genk8s_trainers.family import MAIN_PRESET, find_family
 from genk8s_trainers.family.code_bundle import use_code
 from genk8s_trainers.family.requirements import use_requirements
 from genk8s_trainers.family.run_spec import Parser
-from genk8s_trainers.inputs import default_data_path
+from genk8s_trainers.inputs import default_data_path, sources_and_overrides
 from genk8s_trainers.store import open_store
 from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
@@ -37,7 +37,7 @@ def _parser() -> Parser:
     parser = Parser("python -m genk8s_trainers.batch", __doc__)
     parser.add_argument("task", choices=("prepare", "sample", "eval"))
     parser.add_argument("source", help="The files to prepare, or the run to sample or score.")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Settings to override.")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Settings to override, or more sources.")
     parser.add_argument("--out", help="Where the data or the samples go.")
     parser.add_argument("--family", help="The family to prepare for, or a run's own as path/to/file.py:Name.")
     parser.add_argument("--preset", default=MAIN_PRESET, help="The preset to prepare for.")
@@ -65,10 +65,12 @@ def _work(options: argparse.Namespace) -> "tuple[Prepare | Sample | Score, str]"
         raise UserError(f"{options.task} needs {' and '.join(missing)}.")
     if options.task == "prepare":
         family = find_family(options.family)
-        config = family.resolve(options.preset, None, options.overrides)
+        more, overrides = sources_and_overrides(options.overrides)
+        config = family.resolve(options.preset, None, overrides)
         default_data_path(config, options.bucket)
         config.train.use_gpus(options.gpus)
-        return Prepare(family.reference, dataclasses.asdict(config), options.source, options.out), config.train.device
+        work = Prepare(family.reference, dataclasses.asdict(config), options.source, options.out, more)
+        return work, config.train.device
     run = options.source.rstrip("/")
     model = StoredModel(run, options.step, options.overrides, options.family, options.companions)
     shared_dir, train = f"{run}/jobs/{quote(options.job_id, safe='')}", model.train_settings()

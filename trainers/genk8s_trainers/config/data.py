@@ -35,6 +35,13 @@ class DataConfig:
     max_broken: float = setting(
         0.05, "Share of broken files at which preparing stops; one is always let through.", minimum=0, maximum=1
     )
+    class_depth: int | None = setting(
+        None, "How many levels of folders name an image's class; 0 is one class, and null finds out.", minimum=0
+    )
+    image_column: str | None = setting(None, "The column, or WebDataset extension, of the images; null finds out.")
+    label_column: str | None = setting(None, "The column or JSON key of the images' labels; null finds out.")
+    caption_column: str | None = setting(None, "The column or JSON key of the images' captions; null finds out.")
+    captions: bool = setting(True, "Whether preparing keeps the images' captions.")
 
 
 def with_implied(stored: Mapping[str, Any]) -> dict[str, Any]:

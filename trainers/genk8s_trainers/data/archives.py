@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import PureWindowsPath
 from typing import IO, Any
 
-from genk8s_trainers.data.files import BrokenItem, SourceFile
+from genk8s_trainers.data.files import BrokenItem, SourceFile, unreadable
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.utils.cache_dir import cache_folder
 from genk8s_trainers.utils.range_file import RangeFile
@@ -30,6 +30,7 @@ MAX_EXPANSION = 200
 _MIB = 2**20
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, OSError, zlib.error, lzma.LZMAError, ValueError)
+_SIDE_SUFFIXES, _SIDE_FILE_BYTES = (".cls", ".txt", ".json"), 2048
 _ZIP_HEADER = struct.Struct("<26xHH")
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 
@@ -66,6 +67,7 @@ def _tar_members(archive: SourceFile, start: bytes) -> Iterator[SourceFile]:
     decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
     plain = _decompressed(archive, decompress) if decompress and start[257:262] != b"ustar" else archive
     places: dict[str, tuple[int, int]] = {}
+    kept: dict[int, bytes] = {}
     with _as_file(plain) as file, tarfile.open(fileobj=file, mode="r:", tarinfo=_TarHeader) as tar:
         while (member := tar.next()) is not None:
             # tarfile keeps every header that it has read, which for millions of members would fill the memory.
@@ -73,15 +75,22 @@ def _tar_members(archive: SourceFile, start: bytes) -> Iterator[SourceFile]:
             name = _checked_name(archive, member.name)
             if member.isreg() and not member.issparse():
                 places[name] = member.offset_data, member.size
+                # Labels and captions pass through the buffer now, and would later cost a request each.
+                if plain.remote and member.size <= _SIDE_FILE_BYTES and name.lower().endswith(_SIDE_SUFFIXES):
+                    file.seek(member.offset_data)
+                    kept[member.offset_data] = file.read(member.size)
             elif member.islnk() and (target := _checked_name(archive, member.linkname)) in places:
                 places[name] = places[target]
             elif member.issym() or member.issparse():
-                yield SourceFile(name, 0, archive.version, _unreadable("it is a link or a sparse file"))
+                yield SourceFile(name, 0, archive.version, unreadable("it is a link or a sparse file"))
         # tarfile treats a truncated or damaged header as the end, so check that the end-of-archive zeros follow.
         if tar.offset >= plain.size or plain.read_range(tar.offset, min(512, plain.size - tar.offset)).strip(b"\0"):
             raise EOFError
     for name, (offset, size) in places.items():
-        yield SourceFile(name, size, archive.version, functools.partial(_read_within, plain, offset), plain.remote)
+        if offset in kept:
+            yield SourceFile(name, size, archive.version, functools.partial(_read_kept, kept[offset]))
+        else:
+            yield SourceFile(name, size, archive.version, functools.partial(_read_within, plain, offset), plain.remote)
 
 
 class _TarHeader(tarfile.TarInfo):
@@ -94,6 +103,10 @@ class _TarHeader(tarfile.TarInfo):
 
 def _read_within(archive: SourceFile, offset: int, start: int, length: int) -> bytes:
     return archive.read_range(offset + start, length)
+
+
+def _read_kept(content: bytes, start: int, length: int) -> bytes:
+    return content[start : start + length]
 
 
 def _decompressed(archive: SourceFile, decompress: Callable[[Any], Any]) -> SourceFile:
@@ -128,7 +141,7 @@ def _zip_members(archive: SourceFile) -> Iterator[SourceFile]:
             if not member.filename.endswith(("/", "\\")):
                 reader: Callable[[int, int], bytes] = functools.partial(_read_zipped, archive, member)
                 if member.compress_type != zipfile.ZIP_STORED and stem(name) is not None:
-                    reader = _unreadable("it is an archive, compressed inside a zip; unpack the outer one")
+                    reader = unreadable("it is an archive, compressed inside a zip; unpack the outer one")
                 yield SourceFile(name, member.file_size, archive.version, reader, archive.remote)
 
 
@@ -160,13 +173,6 @@ def _read_zipped(archive: SourceFile, member: zipfile.ZipInfo, start: int, lengt
     if len(content) != member.file_size or zlib.crc32(content) != member.CRC:
         raise BrokenItem("it is damaged in the archive")
     return content[start : start + length]
-
-
-def _unreadable(reason: str) -> Callable[[int, int], bytes]:
-    def refuse(start: int, length: int) -> bytes:
-        raise BrokenItem(reason)
-
-    return refuse
 
 
 def _as_file(source: SourceFile) -> IO[bytes]:

@@ -30,7 +30,7 @@ _CHECKSUM_BYTES = 8
 _IS_FILE, _FILE_SIZE = 2**31, struct.Struct("<I")
 
 Fields = Mapping[str, Mapping[str, Any]]
-"""The `dtype` and `axes` of each field, by name."""
+"""The `dtype` and `axes` of each field, by name. A string is stored as its UTF-8 bytes, and marked as `text`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,22 +63,30 @@ def parse_index(content: bytes, count: int, size: int) -> NDArray[Any] | None:
 
 
 def fields_of(record: Record) -> Fields:
-    arrays = {name: np.asarray(record[name]) for name in sorted(record)}
+    arrays = {name: _as_array(record[name]) for name in sorted(record)}
     for name, array in arrays.items():
         if array.dtype.kind not in "biuf":
-            raise UserError(f"The field {name!r} has the type {array.dtype}. Records hold only arrays of numbers.")
-    return {name: {"dtype": array.dtype.name, "axes": array.ndim} for name, array in arrays.items()}
+            raise UserError(
+                f"The field {name!r} has the type {array.dtype}. Records hold only arrays of numbers, and str."
+            )
+    marks = {name: {"text": True} if isinstance(record[name], str) else {} for name in arrays}
+    return {name: {"dtype": array.dtype.name, "axes": array.ndim, **marks[name]} for name, array in arrays.items()}
+
+
+def _as_array(value: Any) -> Any:
+    return np.frombuffer(value.encode(errors="replace"), np.uint8) if isinstance(value, str) else np.asarray(value)
 
 
 class Codec:
     def __init__(self, fields: Fields) -> None:
         self._fields = [(name, np.dtype(f["dtype"]).newbyteorder("<"), f["axes"]) for name, f in sorted(fields.items())]
+        self._texts = [name for name, field in fields.items() if field.get("text")]
         self._header = struct.Struct(f"<Q{sum(axes for _, _, axes in self._fields)}I")
 
     def encode(self, record: Record, may_compress: bool = False) -> bytes:
         lengths, values = list[int](), list[bytes]()
         for name, dtype, axes in self._fields:
-            array, file = np.asarray(record[name], dtype), getattr(record[name], "file", None)
+            array, file = np.asarray(_as_array(record[name]), dtype), getattr(record[name], "file", None)
             if axes == 3 and len(array) >= _IS_FILE:
                 raise UserError(f"The field {name!r} has over 2^31 rows. Divide it among several records.")
             if may_compress and file:
@@ -107,7 +115,7 @@ class Codec:
             else:
                 record[name] = np.ndarray(shape, dtype, content, offset)
                 offset += math.prod(shape) * dtype.itemsize
-        return record
+        return record | {name: record[name].tobytes().decode() for name in self._texts}
 
 
 def digest_of(value: Any) -> str:

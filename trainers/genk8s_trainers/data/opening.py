@@ -41,6 +41,8 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
         )
     check_settings(["value_range"], config.data, {"value_range": [], **data.recipe}, location)
     preparer.check_recipe(data.recipe, location)
+    for split in (data.train, data.held_out):
+        split.fields = preparer.batched(split.fields, location)
     return data
 
 

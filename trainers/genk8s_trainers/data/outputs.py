@@ -12,8 +12,9 @@ from genk8s_trainers.store.ledger import LEDGER, RECORD_NAME, RECORDS, parse_led
 CACHE_ENTRIES = frozenset(
     {"code", "compiled", "families", "features", "hub", "inputs", "prepared", "scratch", "shards"}
 )
+CONTACT_SHEET = "contact-sheet.png"
 _PREPARED_MARKS = ("genk8s-data.json", "genk8s-prepare.json")
-_PREPARED_ENTRIES = frozenset({*_PREPARED_MARKS, "broken.json", "shards", "work", "code"})
+_PREPARED_ENTRIES = frozenset({*_PREPARED_MARKS, "broken.json", CONTACT_SHEET, "shards", "work", "code"})
 MARKS = frozenset({"run.json", *_PREPARED_MARKS})
 """A folder with one of these files also holds other output of genk8s."""
 CACHE_TAG = "CACHEDIR.TAG"

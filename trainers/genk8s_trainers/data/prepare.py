@@ -4,14 +4,14 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from genk8s_trainers.config import DataConfig
 from genk8s_trainers.data import shuffling, writer
 from genk8s_trainers.data.format import FORMAT, MANIFEST, DamagedDataError, digest_of, fingerprint_of, read_manifest
 from genk8s_trainers.data.images.value_range import ValueRange
-from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Preparer
+from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item, Preparer
 from genk8s_trainers.data.sources import Source
 from genk8s_trainers.data.writer import ShardWriter, check_same_fields, write_part
 from genk8s_trainers.errors import UserError
@@ -36,15 +36,16 @@ _WORK = re.compile(r"work/[0-9a-f]{16}/(shuffle/)?(claims|done)/\d{5,}(\.after-[
 
 
 class Preparation:
-    def __init__(self, preparer: Preparer, location: str, settings: DataConfig) -> None:
+    def __init__(self, preparer: Preparer, source: Source | str, settings: DataConfig) -> None:
         """List the source's items and divide them into parts. Nothing is written yet."""
-        self._preparer, self._settings, self._location = preparer, settings, location
-        source = Source(location)
+        source = Source(source, settings=settings) if isinstance(source, str) else source
+        self._preparer, self._settings, self._location = preparer, settings, str(source)
         preparer.value_range = ValueRange(settings.value_range)
         self._items = preparer.items(source)
         preparer.value_range.files = (file for item in self._items for file in item.files)
         if not self._items:
-            raise UserError(f"There is nothing to prepare in {location}. Check the path.")
+            raise UserError(f"There is nothing to prepare in {source}. Check the path.")
+        self._items = sorted(self._items, key=lambda item: item.bundle)
         self._part_items = min(max(-(-len(self._items) // PARTS), MIN_PART_ITEMS), MAX_PART_ITEMS)
         self._parts = range(-(-len(self._items) // self._part_items))
         self._receipts: dict[int, dict[str, Any]] = {}
@@ -87,6 +88,10 @@ class Preparation:
         if self._is_shuffled:
             store.delete(list(filter(_STAGED.fullmatch, store.sizes("work/"))))
         return manifest
+
+    @property
+    def items(self) -> Sequence[Item]:
+        return self._items
 
     @property
     def _recipe(self) -> dict[str, Any]:

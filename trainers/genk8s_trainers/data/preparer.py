@@ -3,10 +3,14 @@
 import dataclasses
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from genk8s_trainers.data.files import SourceFile
+from genk8s_trainers.data.names import HELD_OUT as HELD_OUT
+from genk8s_trainers.data.names import TRAIN as TRAIN
 from genk8s_trainers.data.sources import Source
 from genk8s_trainers.errors import UserError
 
@@ -16,10 +20,13 @@ if TYPE_CHECKING:
 
     from genk8s_trainers.data.images.value_range import ValueRange
 
-Record = Mapping[str, "NDArray[Any]"]
-"""One sample. A split's records share field names, types and numbers of axes; the shapes may differ."""
+Record = Mapping[str, Any]
+"""One sample, of NumPy arrays and strings.
 
-TRAIN, HELD_OUT = "train", "held_out"
+A split's records share field names, types and numbers of axes; the shapes may differ.
+"""
+
+CAPTION = "caption"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -32,6 +39,13 @@ class Item:
     label: int = 0
     split: str | None = None
     """`TRAIN` or `HELD_OUT` if the source says so. Otherwise each record is held out with chance `data.held_out`."""
+    caption: Callable[[], str] | None = None
+    """Reads the caption. Either all of a source's items have one, if only an empty one, or none has."""
+    bundle: str = ""
+    """The items of one bundle are prepared one after another, because they are cheap to read only together."""
+
+    def captioned(self, record: Record) -> Record:
+        return record if self.caption is None else {**record, CAPTION: self.caption()}
 
 
 class Preparer(ABC):
@@ -72,6 +86,15 @@ class Preparer(ABC):
     def encode(self, records: Sequence[Record], split: str, device: "torch.device") -> Sequence[Record]:
         """Transform a batch of records, as a tokenizer does, and return one record for each. Gradients are off."""
         return records
+
+    def batched(self, fields: tuple[str, ...], location: str) -> tuple[str, ...]:
+        """Those of the stored fields that `batch` gives to the model."""
+        return fields
+
+    def picture(self, item: Item) -> "NDArray[np.uint8] | None":
+        """What the contact sheet shows of an item, as [height, width, 3]. By default, its first record's `pixels`."""
+        pixels = np.asarray(next(iter(self.load(item)), {}).get("pixels", ()))
+        return pixels if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) else None
 
 
 def check_settings(

@@ -135,14 +135,10 @@ class Records:
                     raise self._damaged(shard)
                 yield record
 
-    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator | None = None) -> "dict[str, Tensor]":
+    def batch(self, indices: NDArray[np.int64], rng: np.random.Generator | None = None) -> dict[str, Any]:
         """Stack each field of these records. With this, a split whose records have one shape is a `Dataset`."""
-        import torch
-
         records = self.read(indices)
-        for name in self.fields:
-            check_one_shape(name, (record[name].shape for record in records))
-        return {name: torch.from_numpy(np.stack([record[name] for record in records])) for name in self.fields}
+        return {name: _stacked(name, [record[name] for record in records]) for name in self.fields}
 
     def _piece(self, number: int) -> Piece:
         first, end = self._firsts[number : number + 2].tolist()
@@ -262,6 +258,15 @@ class _Indexes(dict[int, NDArray[Any]]):
             self.clear()
             self._records = len(index)
         self[number] = index
+
+
+def _stacked(name: str, values: list[Any]) -> "Tensor | list[str]":
+    import torch
+
+    if isinstance(values[0], str):
+        return values
+    check_one_shape(name, (value.shape for value in values))
+    return torch.from_numpy(np.stack(values))
 
 
 class _OpenFile:

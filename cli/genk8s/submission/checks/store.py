@@ -121,7 +121,8 @@ def _preparing_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) ->
     default_data_path(config, bucket)
     unread = ("data.path", "lpips.")
     others = {key: location for key, location in config.inputs().items() if location and not key.startswith(unread)}
-    return config, {"SOURCE": spec.source} | others
+    sources = {f"SOURCE {number}": location for number, location in enumerate(spec.more_sources, 2)}
+    return config, {"SOURCE": spec.source} | sources | others
 
 
 def _model_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:

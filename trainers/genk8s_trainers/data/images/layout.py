@@ -1,48 +1,155 @@
-"""Taking splits and classes from the names of folders."""
+"""Taking splits and classes from the names of folders, or refusing a layout that can be read in two ways."""
 
-import dataclasses
-import logging
-from collections.abc import Sequence
+import collections
+import posixpath
+from collections.abc import Collection, Sequence
+from typing import Literal
 
-from genk8s_trainers.data.files import SourceFile
-from genk8s_trainers.data.preparer import HELD_OUT, TRAIN, Item
+from genk8s_trainers.data.images.entries import Entry, Folders
+from genk8s_trainers.data.images.splits import places_of, split_folders
+from genk8s_trainers.data.names import HELD_OUT, UNLABELLED, SplitName, split_named, telling_words
+from genk8s_trainers.data.sources import Source
 from genk8s_trainers.errors import UserError
-
-log = logging.getLogger(__name__)
+from genk8s_trainers.utils.formatting import counted
 
 NO_CLASS = "."
-"""The class of images that are in no sub-folder."""
+"""The class of images that have none."""
 
-_SPLITS = dict.fromkeys(("train", "training"), TRAIN) | dict.fromkeys(
-    ("val", "valid", "validation", "test", "testing"), HELD_OUT
-)
+ClassUse = Literal["needed", "kept", "unused"]
+"""A model trains on the classes; or the records only keep them, so that doubt is harmless; or they mean nothing."""
+
+_PLAIN_SPLITS = frozenset({"", "train", "training", "val", "valid", "validation", "test", "testing"})
+_STRAY_SHARE, _STRAY_COUNT = 0.05, 2
+_BUCKET_DIGITS, _BUCKET_SIZE = 5, 1000
 
 
-def labelled_items(files: Sequence[SourceFile]) -> tuple[list[Item], list[str]]:
-    """Return an item for each file, and the sorted classes. A class is a top folder, or one below `train` or `val`."""
-    tops = {file.name.partition("/")[0] for file in files if "/" in file.name}
-    has_splits = {_SPLITS.get(top.lower()) for top in tops} >= {TRAIN, HELD_OUT}
-    if has_splits and (others := sorted(top for top in tops if top.lower() not in _SPLITS)):
+def laid_out(entries: list[Entry], source: Source, use: ClassUse) -> list[Entry]:
+    """Give each entry the split and the label that its folders say, unless it has its own."""
+    if len(source.locations) == 1:
+        return _laid_out(entries, source, use, NO_CLASS)
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        groups[entry.folders[0]].append(entry)
+    names = {top: top.rpartition("\\")[2] for top in groups}
+    splits, found = split_folders({name for name in names.values() if name}, are_flat=False), []
+    for top, group in groups.items():
+        for entry in group:
+            entry.folders = entry.folders[1:]
+        # A source without class folders is a class, as it would be in a folder beside the others.
+        shared = [name for name in (names[top], *_shared(group)) if name]
+        named = next(filter(None, (splits.get(name) or _plain_split(name) for name in shared)), None)
+        own = [name for name in shared if name not in splits and not _plain_split(name)]
+        own = [name for name in own if telling_words(name) or name.isdecimal()]
+        for entry in _laid_out(group, source, use, own[-1] if own else NO_CLASS):
+            entry.split = entry.split or (named and named.split)
+            found.append(entry)
+    return found
+
+
+def are_strays(count: int, total: int) -> bool:
+    """Whether so few images are a cover or a figure, and not part of the set."""
+    return count <= max(_STRAY_COUNT, _STRAY_SHARE * total) and 3 * count <= total
+
+
+def _plain_split(name: str) -> SplitName | None:
+    return named if (named := split_named(name)) and not named.rest else None
+
+
+def _laid_out(entries: list[Entry], source: Source, use: ClassUse, fallback: str) -> list[Entry]:
+    depth = source.settings.class_depth
+    is_strict = use == "needed" and depth is None
+    _move(entries, {path: tuple(filter(None, path)) for path in _paths(entries)})
+    _without_buckets(entries, source)
+    _strip_shared(entries)
+    while is_strict and len(kept := _without_loose(entries, source)) < len(entries):
+        _strip_shared(entries := kept)
+    places = places_of(_paths(entries))
+    for entry in entries:
+        place = places[entry.folders]
+        entry.folders = place.folders
+        if entry.split is None:
+            entry.split, entry.split_folder = place.split, place.split_folder
+    usual = {path[: bool(place.split)] + place.folders == path for path, place in places.items()}
+    if False in usual or not {place.split_folder.lower() for place in places.values()} <= _PLAIN_SPLITS:
+        source.read_as(sorted(places.items()))
+    if is_strict:
+        entries = _without_loose(entries, source)
+    training = _paths([each for each in entries if not each.is_described and each.split not in (HELD_OUT, UNLABELLED)])
+    levels = slice(depth) if depth is not None else _class_levels(training, source, is_strict)
+    for entry in entries:
+        if use == "unused" and entry.split:
+            entry.label = NO_CLASS
+        elif not entry.is_described:
+            entry.label = "/".join(entry.folders[levels]) or (NO_CLASS if depth == 0 else fallback)
+    return entries
+
+
+def _class_levels(paths: Collection[Folders], source: Source, is_strict: bool) -> slice:
+    if all(len(path) > 1 and path[0].lower() == path[1][0].lower() for path in paths) and len(paths) > 1:
+        # Places and SUN sort their classes into a folder for each initial.
+        source.read_as("initials")
+        return slice(1, None)
+    below = collections.defaultdict(list)
+    for path in sorted(paths):
+        below[path[:1]].append(path)
+    for found in below.values() if is_strict else ():
+        # Folders inside a class that has images of its own, or a chain like `cats/images`, are not classes.
+        if found[0] != found[-1][: len(found[0])]:
+            deepest = max(map(len, paths))
+            raise UserError(
+                f"{'/'.join(found[0])!r} and {'/'.join(found[-1])!r} may be two classes, or both the class "
+                f"{found[0][0]!r}. Add data.class_depth={deepest} for two, or data.class_depth=1 for one."
+            )
+    return slice(1)
+
+
+def _without_loose(entries: list[Entry], source: Source) -> list[Entry]:
+    """Leave out a few images that lie beside the folders of the others, and refuse many."""
+    training = [entry for entry in entries if entry.split not in (HELD_OUT, UNLABELLED) and not entry.is_described]
+    loose = [entry for entry in training if not entry.folders]
+    if not 0 < len(loose) < len(training):
+        return entries
+    what = f"{counted(len(loose), 'image')} in no class folder, such as {loose[0].file.name!r}"
+    if not are_strays(len(loose), len(training)):
         raise UserError(
-            f"The folder {others[0][:100]!r} holds images, but lies beside the training and held-out folders. "
-            "Move it away or into one of them; if they are all classes, rename the one called like a split."
+            f"{source} has {what}, beside folders of images. Move them, or add data.class_depth=1 to make them a "
+            "class, or data.class_depth=0 for no classes."
+        )
+    source.pass_over(what)
+    source.read_as("loose", len(loose))
+    left_out = set(map(id, loose))
+    return [entry for entry in entries if id(entry) not in left_out]
+
+
+def _without_buckets(entries: Sequence[Entry], source: Source) -> None:
+    """FFHQ and img2dataset deal numbered files into numbered folders, which are not classes."""
+
+    def is_in_bucket(entry: Entry) -> bool:
+        folder, stem = "".join(entry.folders[-1:]), posixpath.basename(entry.file.name).partition(".")[0]
+        if len(folder) < _BUCKET_DIGITS or not (folder + stem).isdecimal() or len(stem) < len(folder):
+            return False
+        return (len(stem) > len(folder) and stem.startswith(folder)) or int(stem) // _BUCKET_SIZE * _BUCKET_SIZE == int(
+            folder
         )
 
-    def place(file: SourceFile) -> tuple[str | None, str]:
-        folders = file.name.split("/")[:-1]
-        split = _SPLITS[folders.pop(0).lower()] if has_splits and folders else None
-        return split, folders[0] if folders else NO_CLASS
+    if all(map(is_in_bucket, entries)) and len(paths := _paths(entries)) > 1:
+        _move(entries, {path: path[:-1] for path in paths})
+        source.read_as("buckets")
 
-    names = {name for split, name in map(place, files) if split != HELD_OUT}
-    classes = sorted(names, key=lambda name: (name == NO_CLASS, name))
-    if NO_CLASS in names and len(names) > 1:
-        log.warning("Some images are in no class folder. They form the last class, %r.", NO_CLASS)
-    labels = {name: label for label, name in enumerate(classes)}
-    places = zip(files, map(place, files), strict=True)
-    items = [Item(file.name, (file,), labels[name], split) for file, (split, name) in places if name in labels]
-    if len(items) < len(files):
-        log.warning("Skipping %d held-out images whose class is not among the training ones.", len(files) - len(items))
-    if has_splits and not any(item.split == HELD_OUT for item in items):
-        log.warning("No held-out image is left, so data.held_out of the training ones are held out.")
-        items = [dataclasses.replace(item, split=None) for item in items]
-    return items, classes
+
+def _paths(entries: Sequence[Entry]) -> list[Folders]:
+    return list(dict.fromkeys(entry.folders for entry in entries))
+
+
+def _shared(entries: Sequence[Entry]) -> Folders:
+    return tuple(posixpath.commonprefix(_paths(entries)))
+
+
+def _strip_shared(entries: Sequence[Entry]) -> None:
+    if shared := len(_shared(entries)):
+        _move(entries, {path: path[shared:] for path in _paths(entries)})
+
+
+def _move(entries: Sequence[Entry], paths: dict[Folders, Folders]) -> None:
+    for entry in entries:
+        entry.folders = paths[entry.folders]

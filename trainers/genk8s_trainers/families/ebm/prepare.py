@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from genk8s_trainers.data import BrokenItem, Item, Record, Source, SourceFile, archives
-from genk8s_trainers.data.images import IMAGE_SUFFIXES, MAX_ASPECT, PicturePreparer, decode_image, labelled_items
+from genk8s_trainers.data.images import (
+    MAX_ASPECT,
+    SOURCE_SUFFIXES,
+    PicturePreparer,
+    decode_image,
+    image_files,
+    labelled_items,
+)
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.ebm.config import MOST_CLASSES
 from genk8s_trainers.viz.images import png
@@ -31,9 +38,11 @@ class LabelledPreparer(PicturePreparer):
         self._labels: dict[str, NDArray[Any] | None] = {}
 
     def items(self, source: Source) -> Sequence[Item]:
-        files = source.files(IMAGE_SUFFIXES | {".npz"}, _pick)
+        files = source.files(SOURCE_SUFFIXES | {".npz"}, _pick)
+        if len({file.suffix == ".npz" for file in files}) > 1:
+            raise UserError(f"Some of {source} hold .npz files, and others images. Give sources of one kind.")
         if files[0].suffix != ".npz":
-            items, self.classes = labelled_items(files)
+            items, self.classes = labelled_items(source, files)
             return items
         self._labels = {file.name: _read_labels(file) for file in files}
         if len({None if rows is None else (rows.shape[1], rows.dtype) for rows in self._labels.values()}) > 1:
@@ -83,7 +92,7 @@ class LabelledPreparer(PicturePreparer):
 def _pick(files: list[SourceFile]) -> list[SourceFile]:
     """If there are both images and .npz files, take the kind with more bytes. The rest may be previews."""
     arrays = [file for file in files if file.suffix == ".npz"]
-    images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
+    images = image_files(files)
     usual = [file for file in arrays if file.name.lower() == _USUAL_FILE]
     return usual or max(images, arrays, key=lambda kind: (sum(file.size for file in kind), len(kind)))
 

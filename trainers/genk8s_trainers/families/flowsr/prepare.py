@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from genk8s_trainers.data import HELD_OUT, TRAIN, BrokenItem, Item, Preparer, Record, Source, SourceFile
-from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, decode_image, labelled_items
+from genk8s_trainers.data import HELD_OUT, TRAIN, BrokenItem, Item, Preparer, Record, Source
+from genk8s_trainers.data.images import Pixels, decode_image, labelled_items
 from genk8s_trainers.data.images.formats import read_image
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.data.writer import split_of
@@ -76,8 +76,8 @@ class TilePreparer(Preparer):
             raise UserError(f"{location} is prepared for training. Point data.val_path at the images themselves.")
 
     def items(self, source: Source) -> Sequence[Item]:
-        files = source.files(IMAGE_SUFFIXES)
-        items, self._classes = labelled_items(files if self._has_classes else list(map(_without_class, files)))
+        items, self._classes = labelled_items(source, use="needed" if self._has_classes else "unused")
+        items = items if self._has_classes else list(map(_flattened, items))
         if self._for_validation:
             return [dataclasses.replace(item, split=TRAIN) for item in items]
         # Split by image rather than by record, because an image's tiles must stay together.
@@ -95,7 +95,12 @@ class TilePreparer(Preparer):
         pixels = np.asarray(self._image(item))
         if self._data.resize_size:
             pixels = area_resized(pixels, self._data.resize_size)
-        return records_of(pixels, item.label, self._for_validation or item.split == HELD_OUT)
+        tiles = records_of(pixels, item.label, self._for_validation or item.split == HELD_OUT)
+        caption = item.captioned({})
+        return ({**tile, **caption} for tile in tiles)
+
+    def picture(self, item: Item) -> Pixels:
+        return np.asarray(self._image(item))
 
     def _image(self, item: Item) -> Image.Image:
         return decode_image(item.files[0].read(), not self._data.resize_size, self.value_range)
@@ -108,10 +113,7 @@ class TilePreparer(Preparer):
         return True
 
 
-def _without_class(file: SourceFile) -> SourceFile:
-    """Flatten a file's path, so that its folders are not taken for classes.
-
-    The top folder stays, as it may name a split.
-    """
-    top, slash, rest = file.name.partition("/")
-    return dataclasses.replace(file, name=top + slash + rest.replace("/", "\\"))
+def _flattened(item: Item) -> Item:
+    """Without classes, a name keeps only its top folder apart. Names decide which images are held out."""
+    top, slash, rest = item.name.partition("/")
+    return dataclasses.replace(item, name=top + slash + rest.replace("/", "\\"))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from genk8s_trainers.data import HELD_OUT, TRAIN, Item, Preparer, Record, Source, SourceFile
-from genk8s_trainers.data.images import labelled_items
+from genk8s_trainers.data.images import Pixels, labelled_items
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.jump.builtin import builtin_table
@@ -76,15 +76,20 @@ class JumpPreparer(Preparer):
             return blocks
 
         def pick(files: Sequence[SourceFile]) -> list[SourceFile]:
-            self._layout, wanted = find_layout(files, source.location, self._settings)
+            layout, wanted = find_layout(files, source.location, self._settings)
+            layouts.update(dict.fromkeys(map(id, wanted), layout))
             return wanted
 
+        layouts = dict[int, str]()
         self._files = files = source.files(SUFFIXES, pick)
+        self._layout, *others = sorted({layouts[id(file)] for file in files})
+        if others:
+            raise UserError(f"Some of {source} hold {self._layout}, and others {others[0]}. Give sources of one kind.")
         if self._layout in ("mnist", "cifar10"):
             splits = (HELD_OUT if "t10k" in file.name or "test_batch" in file.name else TRAIN for file in files)
             return [Item(file.name, (file,), split=split) for file, split in zip(files, splits, strict=True)]
         if self._layout in ("pictures", "celeba"):
-            return labelled_items(files)[0]
+            return labelled_items(source, files, "kept")[0]
         if self._layout in ("movielens", "dsprites") and len(files) > 1:
             raise UserError(f"{source.location} holds both {files[0].name} and {files[1].name}. Point to one of them.")
         return blocks
@@ -101,7 +106,7 @@ class JumpPreparer(Preparer):
     def load(self, item: Item) -> Iterable[Record]:
         if item.files:
             images = read_images(self._layout, item.files[0], self._settings.image_size, self.value_range)
-            return ({"pixels": image} for image in images)
+            return (item.captioned({"pixels": image}) for image in images)
         whole = self._whole()
         count = len(whole) if self._layout == "dsprites" else whole.values.shape[0]
         first, last = (count * edge // _BLOCKS for edge in (item.label, item.label + 1))
@@ -113,6 +118,10 @@ class JumpPreparer(Preparer):
         columns, values, ends = block.indices.astype(np.int32), block.data.astype(np.float32), block.indptr.tolist()
         spans = (slice(ends[row], ends[row + 1]) for row in range(last - first))
         return ({"columns": columns[span], "values": values[span]} for span in spans)
+
+    def picture(self, item: Item) -> Pixels:
+        planes = next(read_images(self._layout, item.files[0], self._settings.image_size, self.value_range))
+        return np.ascontiguousarray(np.broadcast_to(planes.transpose(1, 2, 0), (*planes.shape[1:], 3)))
 
     def _whole(self) -> Any:
         """Return the whole table or sprite array that the blocks are cut from. The first thread that asks reads it."""

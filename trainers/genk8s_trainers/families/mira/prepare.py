@@ -1,24 +1,27 @@
 """Turn a user's object folders or meshes, or generated meshes, into one record for each object."""
 
 import dataclasses
+import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from genk8s_trainers.data import Item, Preparer, Record, Source, SourceFile
-from genk8s_trainers.data.images import IMAGE_SUFFIXES
+from genk8s_trainers.data import BrokenItem, Item, Preparer, Record, Source, SourceFile
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.cameras import Array, cameras_of, random_poses
 from genk8s_trainers.families.mira.config import MiraConfig, MiraDataConfig
 from genk8s_trainers.families.mira.folders import CAMERA_SUFFIX, fewest_views, object_items, read_object, view_files
 from genk8s_trainers.families.mira.neighbours import BUFFER_SUFFIXES
-from genk8s_trainers.families.mira.views import pack
+from genk8s_trainers.families.mira.views import pack, unpack
 from genk8s_trainers.utils.extras import needing_extra
 
 MESH_SUFFIXES = frozenset({".glb", ".gltf", ".obj", ".ply", ".stl"})
+_UNREAD_MESHES = frozenset({".3ds", ".3mf", ".abc", ".blend", ".dae", ".fbx", ".off", ".usd", ".usda", ".usdc", ".usdz"})
+"""These count as broken, as they would otherwise vanish from the data unnoticed."""
 _MATERIAL_SUFFIXES = IMAGE_SUFFIXES | {".mtl", ".tga"}
 _READING, _LENS = ("cameras", "up"), ("focal_length", "principal_point")
 
@@ -57,13 +60,15 @@ class ObjectPreparer(Preparer):
 
     def items(self, source: Source) -> Sequence[Item]:
         files = source.files({*MESH_SUFFIXES, f".png with {CAMERA_SUFFIX}"}, _views_or_meshes)
-        if meshes := [Item(file.name, (file,)) for file in files if file.suffix in MESH_SUFFIXES]:
+        if meshes := [Item(file.name, (file,)) for file in files if file.suffix in MESH_SUFFIXES | _UNREAD_MESHES]:
             self._neighbours = {file.name.lower(): file for file in files}
             return meshes
         return object_items(files)
 
     def load(self, item: Item) -> Iterable[Record]:
-        if item.files[0].suffix not in MESH_SUFFIXES:
+        if (suffix := item.files[0].suffix) in _UNREAD_MESHES:
+            raise BrokenItem(f"{suffix} meshes are not read; export it as .glb")
+        if suffix not in MESH_SUFFIXES:
             return [read_object(item, self._settings, self._extent, self.value_range)]
         with needing_extra("mira"):
             from genk8s_trainers.families.mira.casting import render_mesh
@@ -72,6 +77,9 @@ class ObjectPreparer(Preparer):
         cameras = random_cameras(self._settings, _generator_of(item))
         parts = read_mesh(item.files[0], self._neighbours, self._settings.up)
         return [pack(render_mesh(parts, cameras, self._settings.image_size), cameras)]
+
+    def picture(self, item: Item) -> Pixels:
+        return np.ascontiguousarray(unpack(next(iter(self.load(item))), 0)[..., :3])
 
 
 class ShapePreparer(ObjectPreparer):
@@ -105,5 +113,8 @@ def _generator_of(item: Item) -> np.random.Generator:
 def _views_or_meshes(files: list[SourceFile]) -> list[SourceFile]:
     """Prefer views to meshes: if a source has both, the views were probably rendered from the meshes."""
     meshes = [file for file in files if file.suffix in MESH_SUFFIXES]
+    # A mesh that lies beside its export is the same object.
+    stems = {posixpath.splitext(file.name)[0] for file in meshes}
+    meshes += [each for each in files if each.suffix in _UNREAD_MESHES and posixpath.splitext(each.name)[0] not in stems]
     needed = _MATERIAL_SUFFIXES | (BUFFER_SUFFIXES if any(file.suffix == ".gltf" for file in meshes) else set())
     return view_files(files) or (meshes and meshes + [file for file in files if file.suffix in needed])

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,8 +12,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from genk8s_trainers.data import HELD_OUT, BrokenItem, Item, PreparedData, Preparer, Record, Source
-from genk8s_trainers.data.images import IMAGE_SUFFIXES, decode_image, labelled_items
+from genk8s_trainers.data import HELD_OUT, BrokenItem, Item, PreparedData, Preparer, Record, Source, SourceFile
+from genk8s_trainers.data.images import SOURCE_SUFFIXES, decode_image, image_files, labelled_items
 from genk8s_trainers.data.images.crops import center_crop, mirrored_pair, ten_crop
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError
@@ -31,8 +30,6 @@ from genk8s_trainers.families.randar.metadata import (
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
 from genk8s_trainers.networks.tokenizers.load import as_derived, carried_tokenizer, digest_of
 from genk8s_trainers.networks.tokenizers.patches import PatchTokenizer
-
-log = logging.getLogger(__name__)
 
 _PIXELS_AT_ONCE = 32 * 256**2
 _IMAGES_TO_FIT = 512
@@ -53,19 +50,16 @@ class CodePreparer(Preparer):
         self._location = ""
 
     def items(self, source: Source) -> Sequence[Item]:
-        files, self._location = source.files(IMAGE_SUFFIXES | {".npy"}), source.location
-        codes = [file for file in files if file.suffix == ".npy"]
-        if 0 < len(codes) < len(files):
-            log.info(
-                "Of %d .npy files and %d images, the less common kind is skipped.", len(codes), len(files) - len(codes)
-            )
-        if 2 * len(codes) > len(files):
+        files, self._location = source.files(SOURCE_SUFFIXES | {".npy"}, _codes_or_images), source.location
+        if codes := [file for file in files if file.suffix == ".npy"]:
+            if len(codes) < len(files):
+                raise UserError(f"Some of {source} hold codes, and others images. Give sources of one kind.")
             check_kind(self._config.tokenizer, tokenizer_named_by(source.location), source.location)
             self._files = CodeFiles(codes, self._vocab_size, self._config.model.block_size)
             self._items, self._classes = self._files.items, self._files.classes
+            source.classes = self._classes
         else:
-            # List the images alone, because the .npy files may have hidden a top folder that all images share.
-            self._items, self._classes = labelled_items(source.files(IMAGE_SUFFIXES) if codes else files)
+            self._items, self._classes = labelled_items(source, files)
         # Refuse model sizes that would not fit these codes now, before any image is encoded.
         self._coding.sized(self._config.model)
         return self._items
@@ -100,7 +94,7 @@ class CodePreparer(Preparer):
             middle = views[0]
         else:
             views, middle = ten_crop(image, self._size, data.crop_range), center_crop(image, self._size)
-        return [{"views": views, "pixels": middle, "label": np.array(item.label, np.int64)}]
+        return [item.captioned({"views": views, "pixels": middle, "label": np.array(item.label, np.int64)})]
 
     def encode(self, records: Sequence[Record], split: str, device: torch.device) -> Sequence[Record]:
         if self._files:
@@ -108,7 +102,7 @@ class CodePreparer(Preparer):
         tokenizer, views = self._tokenizer.to(device), torch.from_numpy(np.stack([each["views"] for each in records]))
         parts = views.flatten(0, 1).split(max(1, _PIXELS_AT_ONCE // self._size**2))
         codes = torch.cat([tokenizer.encode(part.to(device)) for part in parts]).reshape(*views.shape[:2], -1)
-        kept = ("label", "pixels") if split == HELD_OUT else ("label",)
+        kept = records[0].keys() - ({"views"} if split == HELD_OUT else {"views", "pixels"})
         return [
             {"codes": own, **{name: record[name] for name in kept}}
             for own, record in zip(packed(codes.cpu().numpy(), tokenizer.vocab_size), records, strict=True)
@@ -167,6 +161,12 @@ class CodePreparer(Preparer):
             self._classes,
             tokenizer.name,
         )
+
+
+def _codes_or_images(files: list[SourceFile]) -> list[SourceFile]:
+    """If there are both, take the more common kind. A Parquet file stands for many images."""
+    codes, images = [file for file in files if file.suffix == ".npy"], image_files(files)
+    return codes if len(codes) > len(images) and not any(file.suffix == ".parquet" for file in images) else images
 
 
 def cells_of(image_size: int, stride: int) -> int:

@@ -61,7 +61,9 @@ class Crops(RecordDataset):
 class VqTask(IndexedTask[VqConfig]):
     @classmethod
     def preparer(cls, config: VqConfig) -> PicturePreparer:
-        return PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
+        preparer = PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
+        preparer.class_use = "kept"
+        return preparer
 
     @functools.cached_property
     def _splits(self) -> tuple[Crops, Crops]:

@@ -3,10 +3,13 @@
 import contextlib
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from genk8s_trainers.data import BrokenItem, SourceFile, archives
-from genk8s_trainers.data.images import IMAGE_SUFFIXES
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, image_files
+from genk8s_trainers.data.images.parquet import PARQUET_SUFFIXES
+from genk8s_trainers.data.names import is_description, series_of
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump.data_config import JumpDataConfig
 
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz"})
@@ -32,9 +35,13 @@ _OUTNUMBERS = 8
 def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataConfig) -> tuple[str, list[SourceFile]]:
     """Return the layout and the files that hold the data. The list is empty if no layout fits."""
     files = [file for file in files if len(files) == 1 or not _NOTES.fullmatch(_base(file))]
-    tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES]
-    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES]
-    images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
+    images = _images(files) if settings.layout in (None, "pictures", "celeba") and not settings.text.column else []
+    # Captions and tables of labels belong to their images, also to those that are still in archives.
+    theirs = set(map(id, images)) | (set() if settings.layout else set(map(id, _beside_shards(files))))
+    tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES and id(file) not in theirs]
+    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES and id(file) not in theirs]
+    if any(file.suffix in PARQUET_SUFFIXES and not is_description(file.name) for file in images):
+        return settings.layout or "pictures", images
     # A workbook next to other data is usually their description, or the file that they were exported from.
     is_alone = len(texts) + len(images) <= 1 or settings.layout == "table" or settings.text.column
     if not tables and is_alone and not any(archives.stem(file.name) for file in files):
@@ -55,6 +62,25 @@ def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataCo
         return settings.layout, (candidates | plain)[settings.layout]
     commonest = max(plain, key=lambda layout: len(plain[layout]) * (_OUTNUMBERS if layout == "table" else 1))
     return next(((layout, found) for layout, found in candidates.items() if found), (commonest, plain[commonest]))
+
+
+def _images(files: Sequence[SourceFile]) -> list[SourceFile]:
+    try:
+        return image_files(files)
+    except UserError:
+        # A damaged Parquet file is reported when it is read as a table.
+        return []
+
+
+def _beside_shards(files: Sequence[SourceFile]) -> list[SourceFile]:
+    """What describes the images in archives: img2dataset's table of URLs for each shard, metadata and class names."""
+    stems = {archives.stem(file.name) for file in files} - {None}
+    return [file for file in files if stems and (is_description(file.name) or _is_shard_table(file, stems))]
+
+
+def _is_shard_table(file: SourceFile, stems: Collection[str | None]) -> bool:
+    stem = file.name.removesuffix(".parquet")
+    return stem in stems and series_of(posixpath.basename(stem)) is not None
 
 
 def suffix_of(file: SourceFile) -> str:
