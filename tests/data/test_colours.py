@@ -140,6 +140,12 @@ def test_a_dark_image_among_bright_ones_stays_dark_but_none_is_clipped(tmp_path)
         prepare(write_files(tmp_path / "source", {"d.tif": tiff(RAMP * 9)}), tmp_path / "more")
 
 
+def test_shrunken_copies_of_12_bit_images_are_left_out(tmp_path):
+    files = {"16/a.tif": tiff(TWELVE), "64/a.tif": tiff(TWELVE.repeat(4, 0).repeat(4, 1))}
+    data = prepare(write_files(tmp_path / "source", files), tmp_path / "data", value_range=[0, 4095])
+    assert [record["pixels"].shape for record in data.train.scan()] == [(64, 64, 3)]
+
+
 @pytest.mark.parametrize("given", ["4095", "9,1", "1,2,3"])
 def test_a_range_is_two_rising_numbers(given):
     with pytest.raises(UserError, match="as in 0,4095"):

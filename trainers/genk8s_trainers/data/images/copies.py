@@ -13,6 +13,7 @@ from PIL import Image
 from genk8s_trainers.data.files import BrokenItem, SourceFile, spread
 from genk8s_trainers.data.images.decoding import decode_image
 from genk8s_trainers.data.images.entries import Entry, Folders
+from genk8s_trainers.data.images.value_range import OwnRange
 from genk8s_trainers.data.names import IMAGE_WORDS, words_of
 from genk8s_trainers.data.sources import Source
 from genk8s_trainers.errors import UserError
@@ -115,7 +116,7 @@ def _is_copy(small: list[SourceFile], large: list[SourceFile], looks: dict[str, 
 def _look(file: SourceFile) -> _Look | None:
     """An image's size, and a unit vector of its rough pattern. A broken or blank image has neither."""
     try:
-        image = decode_image(file.read())
+        image = decode_image(file.read(), value_range=OwnRange())
     except (BrokenItem, UserError):
         return None
     pixels = np.asarray(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), np.float64)

@@ -72,6 +72,14 @@ class ValueRange:
             return self._spans
 
 
+class OwnRange(ValueRange):
+    """Stretches each image by itself, which suits comparing their patterns, but not training."""
+
+    def of(self, image: Deep) -> tuple[float, float]:
+        low, high, white = _span_of(image)
+        return (low, high) if low < high else (0, white)
+
+
 def _span_of(image: Deep) -> _Span:
     """The range of the visible values. A few outliers, such as a sensor's hot pixels, do not count."""
     values = image.values if image.alpha is None else image.values[image.alpha > 0]
