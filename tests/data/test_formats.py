@@ -125,7 +125,7 @@ def test_every_form_gives_the_same_records(write, location, tmp_path):
 
 @pytest.mark.parametrize("family", ["randar", "vq", "ebm", "flowsr", "jump"])
 def test_every_image_family_takes_every_form(family, tmp_path):
-    settings = {"flowsr": ["model.num_classes=2"], "jump": ["diffusion.logsnr_end=-12"]}.get(family, [])
+    settings = {"flowsr": ["model.num_classes=2"], "jump": ["diffusion.logsnr_end=-7"]}.get(family, [])
     fingerprints = set()
     for write in FORMS:
         write(source := tmp_path / write.__name__)

@@ -244,3 +244,13 @@ def test_a_image_is_padded_with_white_and_not_stretched(size):
     dark = squared(Image.new("RGB", size), 20)[..., 0] < 255
     expected = [max(1, 20 * side // max(size)) for side in size]
     assert [dark.any(0).sum(), dark.any(1).sum()] == expected and dark[9:11, 9:11].any()
+
+
+def test_a_mesh_that_is_not_read_counts_as_broken_unless_its_export_is_there(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    trimesh.creation.box().export(source / "a.glb")
+    for name in ("a.blend", "b.FBX"):
+        (source / name).write_bytes(b"x")
+    prepare(source, tmp_path / "data")
+    assert broken(tmp_path / "data") == {"b.FBX": ".fbx meshes are not read; export it as .glb"}
+    assert Image.open(tmp_path / "data/contact-sheet.png").convert("L").getextrema()[0] < 200

@@ -8,8 +8,8 @@ from genk8s_trainers.data.images.decoding import (
     on_white,
     texture_colours,
 )
-from genk8s_trainers.data.images.formats import IMAGE_SUFFIXES, MAX_ASPECT, MAX_PIXELS
 from genk8s_trainers.data.images.finding import SOURCE_SUFFIXES, image_files
+from genk8s_trainers.data.images.formats import IMAGE_SUFFIXES, MAX_ASPECT, MAX_PIXELS
 from genk8s_trainers.data.images.items import labelled_items
 from genk8s_trainers.data.images.layout import NO_CLASS
 from genk8s_trainers.data.images.preparer import PicturePreparer

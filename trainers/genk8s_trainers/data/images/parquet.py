@@ -35,7 +35,7 @@ def rows_of(file: SourceFile) -> list[dict[str, Any]]:
 
 
 def parquet_entries(files: Sequence[SourceFile], reading: Reading) -> list[Entry]:
-    cache, entries, groups = _Cache(), [], []
+    cache, entries, groups = _Cache(), list[Entry](), list[tuple[int, int, list[Entry]]]()
     tables = for_each(functools.partial(_Table, reading=reading, cache=cache), files)
     for table in tables:
         for size, found in table.groups():

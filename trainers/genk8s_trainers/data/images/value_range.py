@@ -62,7 +62,8 @@ class ValueRange:
     def _survey(self) -> list[_Span]:
         with self._lock:
             if self._spans is None:
-                self.files = files = [file for file in self.files if file.suffix in _DEEP_SUFFIXES]
+                # An image in a Parquet row has no size, and perhaps no extension.
+                self.files = files = [file for file in self.files if file.suffix in _DEEP_SUFFIXES or not file.size]
                 spans = []
                 for file in files[:: math.ceil(len(files) / _SURVEYED) or 1]:
                     with contextlib.suppress(BrokenItem):

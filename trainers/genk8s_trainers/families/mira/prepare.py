@@ -20,7 +20,9 @@ from genk8s_trainers.families.mira.views import pack, unpack
 from genk8s_trainers.utils.extras import needing_extra
 
 MESH_SUFFIXES = frozenset({".glb", ".gltf", ".obj", ".ply", ".stl"})
-_UNREAD_MESHES = frozenset({".3ds", ".3mf", ".abc", ".blend", ".dae", ".fbx", ".off", ".usd", ".usda", ".usdc", ".usdz"})
+_UNREAD_MESHES = frozenset(
+    {".3ds", ".3mf", ".abc", ".blend", ".dae", ".fbx", ".off", ".usd", ".usda", ".usdc", ".usdz"}
+)
 """These count as broken, as they would otherwise vanish from the data unnoticed."""
 _MATERIAL_SUFFIXES = IMAGE_SUFFIXES | {".mtl", ".tga"}
 _READING, _LENS = ("cameras", "up"), ("focal_length", "principal_point")
@@ -115,6 +117,8 @@ def _views_or_meshes(files: list[SourceFile]) -> list[SourceFile]:
     meshes = [file for file in files if file.suffix in MESH_SUFFIXES]
     # A mesh that lies beside its export is the same object.
     stems = {posixpath.splitext(file.name)[0] for file in meshes}
-    meshes += [each for each in files if each.suffix in _UNREAD_MESHES and posixpath.splitext(each.name)[0] not in stems]
+    meshes += [
+        each for each in files if each.suffix in _UNREAD_MESHES and posixpath.splitext(each.name)[0] not in stems
+    ]
     needed = _MATERIAL_SUFFIXES | (BUFFER_SUFFIXES if any(file.suffix == ".gltf" for file in meshes) else set())
     return view_files(files) or (meshes and meshes + [file for file in files if file.suffix in needed])
