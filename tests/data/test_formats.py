@@ -88,6 +88,7 @@ def with_jsonl(folder):
     for split, numbers in SPLITS.items():
         lines = "\r\n\r\n".join(map(json.dumps, rows(split)))
         write_files(folder / split, {f"{n}.png": grey(n) for n in numbers} | {"metadata.jsonl": lines.encode()})
+    write_files(folder, {"cover.png": grey(99)})
 
 
 def with_csv(folder):

@@ -98,6 +98,11 @@ def test_the_depth_of_classes_can_be_given_and_does_not_matter_to_a_model_withou
     assert read(tmp_path, class_depth=0)[0] == {"."}
 
 
+def test_numbered_archives_are_classes_only_on_request(tmp_path):
+    write_files(tmp_path, {f"person_{n:03}.tar": tarred({"0.png": grey(n)}) for n in range(2)})
+    assert (read(tmp_path)[0], read(tmp_path, class_depth=1)[0]) == ({"."}, {"person_000", "person_001"})
+
+
 def test_a_cover_image_is_no_class_and_changes_nothing(tmp_path):
     clean = prepare(make(tmp_path / "a", pets("images")), tmp_path / "clean", held_out=0.3)
     write_files(tmp_path / "a", {"cover.png": grey(9)})

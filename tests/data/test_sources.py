@@ -145,6 +145,6 @@ def test_an_archive_that_unpacks_without_end_is_refused(tmp_path, monkeypatch):
 def test_a_source_without_images_says_what_it_holds(location, tmp_path):
     with pytest.raises(UserError, match="nothing at"):
         prepare(location, tmp_path / "data")
-    open_store(location).write("a/1.HEIC", b"x")
-    with pytest.raises(UserError, match=r"1 \.heic.*\.jpg"):
+    open_store(location).write("a/1.MOV", b"x")
+    with pytest.raises(UserError, match=r"1 \.mov.*\.jpg"):
         prepare(location, tmp_path / "data")

@@ -46,7 +46,8 @@ class DataConfig:
 
 def with_implied(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Complete a run's settings, by dotted key. One that lacks these keys must prepare its data as it did before."""
-    return ({"data.shuffle": False, "data.compress": False} if stored.get("data.path") else {}) | dict(stored)
+    implied = {"data.shuffle": False, "data.compress": False, "data.captions": False}
+    return (implied if stored.get("data.path") else {}) | dict(stored)
 
 
 @dataclass

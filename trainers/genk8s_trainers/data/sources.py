@@ -57,11 +57,11 @@ class Source:
         """Add to the identity how the files are understood, so that no work is reused that took them otherwise."""
         self._digest.update(json.dumps(choices).encode())
 
-    def pass_over(self, what: str) -> None:
+    def pass_over(self, what: str, level: int = logging.WARNING) -> None:
         """Tell the user of something in the source that is not used."""
         if what not in self.passed_over:
             self.passed_over.append(what)
-            log.warning("Passing over %s.", what)
+            log.log(level, "Passing over %s.", what)
 
     def files(self, suffixes: Collection[str], pick: _Pick | None = None) -> list[SourceFile]:
         """The files with these lower-case extensions, without the folders that all of them share.
@@ -79,7 +79,7 @@ class Source:
             wanted += files
             others += unused
         if others:
-            self.pass_over(f"{counted(others.total(), 'other file')} ({_kinds(others)})")
+            self.pass_over(f"{counted(others.total(), 'other file')} ({_kinds(others)})", logging.INFO)
         wanted.sort(key=lambda file: file.name)
         for file in wanted:
             self._digest.update(f"{file.name}\0{file.size}\0{file.version}\0".encode())
@@ -95,14 +95,15 @@ class Source:
         for _ in range(MAX_ARCHIVE_DEPTH):
             if wanted := pick(found):
                 break
-            if members := _open_archives(self._archives_among(found), pick, len(found) == 1):
+            packed = [file for file in found if archives.stem(file.name) is not None]
+            if members := _open_archives(self.some_shards(packed), pick, len(found) == 1):
                 loose = [file for file in found if archives.stem(file.name) is None]
                 beside += [file for file in loose if not is_description(file.name)]
                 found = members + [file for file in loose if is_description(file.name)]
         wanted = wanted or pick(found) or pick(found := found + draw)
         picked = set(map(id, wanted))
         if draw and picked.isdisjoint(map(id, draw)):
-            self.pass_over(f"{counted(len(draw), 'file')} that genk8s drew, as {LEDGER} says")
+            self.pass_over(f"{counted(len(draw), 'file')} that genk8s drew, as {LEDGER} says", logging.INFO)
         others = collections.Counter(file.suffix or "no extension" for file in found + beside if id(file) not in picked)
         if not wanted and not others and any(outputs.ledger_folder(file.name) for file in listed):
             raise UserError(
@@ -116,13 +117,13 @@ class Source:
             )
         return wanted, others
 
-    def _archives_among(self, files: list[SourceFile]) -> list[SourceFile]:
-        found = [file for file in files if archives.stem(file.name) is not None]
+    def some_shards(self, found: list[SourceFile]) -> list[SourceFile]:
+        """All of these archives or Parquet files, or in a dry run of a large set a few of each series."""
         if not self._is_quick or sum(file.size for file in found) <= QUICK_BYTES:
             return found
         groups = collections.defaultdict(list)
         for file in sorted(found, key=lambda file: file.name):
-            folder, stem = posixpath.split(archives.stem(file.name) or "")
+            folder, stem = posixpath.split(archives.stem(file.name) or posixpath.splitext(file.name)[0])
             groups[folder, stem if (series := series_of(stem)) is None else series].append(file)
         some = [file for group in groups.values() for file in spread(group, _QUICK_SHARDS)]
         if len(some) < len(found):

@@ -18,6 +18,23 @@ MAX_CLASSES = 100_000
 _CLASS_NAMES = ("class_name", "classname", "label_name", "label_text", "category_name")
 _LABELS = ("label", "labels", "cls", "class", "class_id", "label_id", "class_label", "category", *_CLASS_NAMES)
 _CAPTIONS = ("caption", "text", "captions", "txt", "prompt", "description")
+_MEASURES = frozenset(
+    [
+        "bbox",
+        "confidence",
+        "count",
+        "embedding",
+        "embeddings",
+        "ids",
+        "len",
+        "length",
+        "prob",
+        "score",
+        "similarity",
+        "tokens",
+    ]
+)
+"""With one of these words, a column like `text_length` is about a caption or a label, and is not one."""
 _WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?", re.ASCII)
 
 
@@ -167,4 +184,5 @@ def _first_of(found: Collection[str], usual: Sequence[str]) -> str | None:
 
 
 def _has_word(name: str, wanted: set[str]) -> bool:
-    return not wanted.isdisjoint(word.lower() for word in words_of(name))
+    words = {word.lower() for word in words_of(name)}
+    return bool(words & wanted) and not words & _MEASURES

@@ -32,8 +32,8 @@ class Entry:
         self.is_broken = True
 
 
-def entry_of(file: SourceFile) -> Entry:
-    return Entry(file, *_folders_of(file.name.rpartition("/")[0], file.within))
+def entry_of(file: SourceFile, may_be_shard: bool = True) -> Entry:
+    return Entry(file, *_folders_of(file.name.rpartition("/")[0], file.within if may_be_shard else 0))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -63,7 +63,7 @@ _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|....ftyp(avi[fs]|hei[cx]|mif1)",
     re.DOTALL,
 )
-_PROBES = 8
+_PROBES, _LARGEST_UNNAMED = 8, 64 * 2**20
 _MOST_FIGURES = 16
 """Up to this many loose images beside packed ones may be the figures of a README."""
 
@@ -102,7 +102,7 @@ def _images_among(files: Sequence[SourceFile]) -> list[SourceFile]:
 
 def _looks_like_image(file: SourceFile) -> bool:
     with contextlib.suppress(BrokenItem):
-        return file.size >= 16 and bool(_SIGNATURE.match(file.read_range(0, 16)))
+        return 16 <= file.size <= _LARGEST_UNNAMED and bool(_SIGNATURE.match(file.read_range(0, 16)))
     return False
 
 

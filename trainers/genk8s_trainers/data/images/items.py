@@ -30,11 +30,11 @@ def labelled_items(
 ) -> tuple[list[Item], list[str]]:
     """Return an item for each image, and the classes. `files` are what `image_files` picked, if they are listed."""
     files, settings = files or source.files(SOURCE_SUFFIXES, image_files), source.settings
-    if any(getattr(settings, key) is not None for key in _CHOICES) or not settings.captions:
-        source.read_as([getattr(settings, key) for key in _CHOICES], settings.captions)
+    if any(getattr(settings, key) is not None for key in _CHOICES):
+        source.read_as([getattr(settings, key) for key in _CHOICES])
     reading = Reading(source, use == "needed")
     entries = laid_out(without_copies(_entries(files, reading), source), source, use)
-    shared = posixpath.commonprefix([entry.file.name for entry in entries if not entry.is_broken]).rfind("/") + 1
+    shared = posixpath.commonprefix([entry.file.name for entry in entries if not entry.is_broken])
     entries = _with_labels(_in_use(entries, source), source, use)
     classes = _classes(entries, reading)
     entries = _of_known_classes(entries, classes, source)
@@ -44,6 +44,8 @@ def labelled_items(
         for entry in entries:
             entry.split = None
     has_captions = any(entry.caption for entry in entries)
+    if has_captions:
+        source.read_as("captions")
     if has_captions and (bare := sum(entry.caption is None for entry in entries)):
         log.warning("%d of the %d images have no caption, and get an empty one.", bare, len(entries))
     labels = {name: label for label, name in enumerate(classes)}
@@ -56,7 +58,7 @@ def labelled_items(
             (each.caption or str) if has_captions else None,
             each.bundle,
         )
-        for name, each in zip(_names(entries, shared), entries, strict=True)
+        for name, each in zip(_names(entries, shared[: shared.rfind("/") + 1]), entries, strict=True)
     ]
     source.has_own_split = any(entry.split == HELD_OUT for entry in entries)
     source.classes = [] if use == "unused" else classes
@@ -71,7 +73,10 @@ def _entries(files: Sequence[SourceFile], reading: Reading) -> list[Entry]:
             kinds["names" if suffix == ".txt" else "metadata"].append(file)
         else:
             kinds["rows" if suffix in PARQUET_SUFFIXES else "side" if suffix in SIDE_SUFFIXES else "image"].append(file)
-    entries = one_image_a_sample(list(map(entry_of, kinds["image"])), reading)
+    # With data.class_depth, numbered archives that hold no folders are the classes.
+    are_classes = bool(reading.source.settings.class_depth)
+    entries = [entry_of(file, may_be_shard=not (are_classes and file.within == 1)) for file in kinds["image"]]
+    entries = one_image_a_sample(entries, reading)
     if any(entry.is_packed for entry in entries):
         reading.source.read_as("shards")
     for entry in entries:
@@ -80,7 +85,7 @@ def _entries(files: Sequence[SourceFile], reading: Reading) -> list[Entry]:
     if kinds["metadata"] and entries:
         join_metadata(kinds["metadata"], entries, reading)
     join_side_files(kinds["side"], entries, reading)
-    if not (entries := entries + parquet_entries(kinds["rows"], reading)):
+    if not (entries := entries + parquet_entries(reading.source.some_shards(kinds["rows"]), reading)):
         raise UserError(f"The Parquet files of {reading.source} have no rows. Write them again.")
     for file in kinds["names"]:
         _name_numbers(file, entries, reading)
@@ -179,7 +184,7 @@ def _of_known_classes(entries: list[Entry], classes: Sequence[str], source: Sour
     return kept
 
 
-def _names(entries: Sequence[Entry], shared: int) -> list[str]:
+def _names(entries: Sequence[Entry], shared: str) -> list[str]:
     """Name each image by the path that it has, or would have in class folders.
 
     The name decides its place in the order and whether it is held out, which should not depend on the format.
@@ -187,7 +192,7 @@ def _names(entries: Sequence[Entry], shared: int) -> list[str]:
 
     def name_of(entry: Entry) -> str:
         if not (entry.is_packed or entry.is_described):
-            return entry.file.name[shared:] or entry.file.name
+            return entry.file.name.removeprefix(shared)
         parts = entry.split_folder, entry.label, posixpath.basename(entry.file.name)
         return "/".join(str(part) for part in parts if part not in ("", NO_CLASS))
 

@@ -25,8 +25,17 @@ _BUCKET_DIGITS, _BUCKET_SIZE = 5, 1000
 
 def laid_out(entries: list[Entry], source: Source, use: ClassUse) -> list[Entry]:
     """Give each entry the split and the label that its folders say, unless it has its own."""
-    if len(source.locations) == 1:
-        return _laid_out(entries, source, use, NO_CLASS)
+    is_alone = len(source.locations) == 1
+    entries = _laid_out(entries, source, use, NO_CLASS) if is_alone else _joined(entries, source, use)
+    if use == "unused" and any(entry.split for entry in entries):
+        # Otherwise held-out images would be left out if their folders differ from the training ones.
+        for entry in entries:
+            entry.label = NO_CLASS
+    return entries
+
+
+def _joined(entries: list[Entry], source: Source, use: ClassUse) -> list[Entry]:
+    """Several sources each have their own layout, and classes of one name are one class."""
     groups = collections.defaultdict(list)
     for entry in entries:
         groups[entry.folders[0]].append(entry)
@@ -61,7 +70,10 @@ def _laid_out(entries: list[Entry], source: Source, use: ClassUse, fallback: str
     _move(entries, {path: tuple(filter(None, path)) for path in _paths(entries)})
     _without_buckets(entries, source)
     _strip_shared(entries)
-    while is_strict and len(kept := _without_loose(entries, source)) < len(entries):
+    # A model without classes can use loose images, unless they lie beside a set that has splits or labels.
+    has_splits = any(place.split for place in places_of(_paths(entries)).values())
+    drops_loose = is_strict or (depth is None and (has_splits or any(entry.is_described for entry in entries)))
+    while drops_loose and len(kept := _without_loose(entries, source, is_strict)) < len(entries):
         _strip_shared(entries := kept)
     places = places_of(_paths(entries))
     for entry in entries:
@@ -73,13 +85,11 @@ def _laid_out(entries: list[Entry], source: Source, use: ClassUse, fallback: str
     if False in usual or not {place.split_folder.lower() for place in places.values()} <= _PLAIN_SPLITS:
         source.read_as(sorted(places.items()))
     if is_strict:
-        entries = _without_loose(entries, source)
+        entries = _without_loose(entries, source, is_strict)
     training = _paths([each for each in entries if not each.is_described and each.split not in (HELD_OUT, UNLABELLED)])
     levels = slice(depth) if depth is not None else _class_levels(training, source, is_strict)
     for entry in entries:
-        if use == "unused" and entry.split:
-            entry.label = NO_CLASS
-        elif not entry.is_described:
+        if not entry.is_described:
             entry.label = "/".join(entry.folders[levels]) or (NO_CLASS if depth == 0 else fallback)
     return entries
 
@@ -103,14 +113,16 @@ def _class_levels(paths: Collection[Folders], source: Source, is_strict: bool) -
     return slice(1)
 
 
-def _without_loose(entries: list[Entry], source: Source) -> list[Entry]:
-    """Leave out a few images that lie beside the folders of the others, and refuse many."""
-    training = [entry for entry in entries if entry.split not in (HELD_OUT, UNLABELLED) and not entry.is_described]
-    loose = [entry for entry in training if not entry.folders]
+def _without_loose(entries: list[Entry], source: Source, is_strict: bool) -> list[Entry]:
+    """Leave out a few images that lie beside the folders of the others, and if `is_strict` refuse many."""
+    training = [entry for entry in entries if entry.split not in (HELD_OUT, UNLABELLED) and not entry.is_broken]
+    loose = [entry for entry in training if not entry.folders and not entry.is_described]
     if not 0 < len(loose) < len(training):
         return entries
     what = f"{counted(len(loose), 'image')} in no class folder, such as {loose[0].file.name!r}"
     if not are_strays(len(loose), len(training)):
+        if not is_strict:
+            return entries
         raise UserError(
             f"{source} has {what}, beside folders of images. Move them, or add data.class_depth=1 to make them a "
             "class, or data.class_depth=0 for no classes."

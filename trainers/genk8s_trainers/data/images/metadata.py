@@ -99,14 +99,15 @@ class _Index:
     def find(self, path: str, folder: str, where: str) -> Entry | None:
         if path in self._exact:
             return self._exact[path]
-        parts = path.casefold().split("/")
-        named = [each for each in self._by_base.get(parts[-1], ()) if each.file.name.startswith(folder)]
-        own = parts[folder.count("/") + 1 if folder and not path.startswith("/") else 0 :]
-        # A path of another machine ends as the image's does, and the path of an archive's member ends as the row's.
-        for entry in list(named):
-            below = entry.file.name.removeprefix(f"{folder}/").casefold().split("/")
-            if any(ours != theirs for ours, theirs in zip(below[-2::-1], own[-2::-1], strict=False)):
-                named.remove(entry)
+        inside = f"{folder}/" if folder else ""
+        own = path.removeprefix(inside).casefold().split("/")
+
+        def agrees(name: str) -> bool:
+            """A path of another machine ends as the image's does, and that of an archive's member as the row's."""
+            folders = zip(name.removeprefix(inside).casefold().split("/")[-2::-1], own[-2::-1], strict=False)
+            return name.startswith(inside) and all(ours == theirs for ours, theirs in folders)
+
+        named = [entry for entry in self._by_base.get(own[-1], ()) if agrees(entry.file.name)]
         if len(named) > 1:
             raise UserError(
                 f"{path!r} in {where} may be {named[0].file.name} or {named[1].file.name}. "

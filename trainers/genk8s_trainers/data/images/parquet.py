@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from genk8s_trainers.data.files import BrokenItem, SourceFile, for_each
-from genk8s_trainers.data.images.columns import Reading, chosen, columns_of, distinct, pass_over_columns
+from genk8s_trainers.data.images.columns import Columns, Reading, chosen, columns_of, distinct, pass_over_columns
 from genk8s_trainers.data.images.entries import Entry, entry_of
 from genk8s_trainers.data.names import normal_name, series_of
 from genk8s_trainers.errors import UserError
@@ -20,7 +20,7 @@ from genk8s_trainers.utils.range_file import RangeFile
 
 PARQUET_SUFFIXES = frozenset({".parquet", ".pq"})
 BUNDLE_BYTES = 256 * 2**20
-"""Images can be read only a row group at a time. Groups of this size in all are held in memory, and shuffled."""
+"""Images can be read only a row group at a time. Groups of this size in all are held in memory."""
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes", "picture", "photo")
 
@@ -37,11 +37,13 @@ def rows_of(file: SourceFile) -> list[dict[str, Any]]:
 def parquet_entries(files: Sequence[SourceFile], reading: Reading) -> list[Entry]:
     cache, entries, groups = _Cache(), list[Entry](), list[tuple[int, int, list[Entry]]]()
     tables = for_each(functools.partial(_Table, reading=reading, cache=cache), files)
-    for table in tables:
-        for size, found in table.groups():
+    described = {id(table.file): (table, table.columns()) for table in tables}
+    values = for_each(lambda file: _Table.values(*described[id(file)]), files)
+    for (table, columns), own in zip(described.values(), values, strict=True):
+        for size, found in table.groups(columns, own):
             entries += found
             groups.append((xxhash.xxh3_64_intdigest(f"{table.file.name}\0{len(groups)}".encode()), size, found))
-    # The groups are dealt out by a hash, as the files are often sorted by class.
+    # The groups are dealt out by a hash, so that the contact sheet, which shows the first bundle, has many classes.
     bundle, filled = 0, 0
     for _, size, found in sorted(groups, key=lambda group: group[0]):
         bundle, filled = (bundle + 1, size) if filled and filled + size > BUNDLE_BYTES else (bundle, filled + size)
@@ -60,16 +62,22 @@ class _Table:
         images, given = _image_columns(self._schema), reading.source.settings.image_column
         self._image = chosen(file.name, "image", given, images, _IMAGE_COLUMNS, images) or images[0]
 
-    def groups(self) -> Iterator[tuple[int, list[Entry]]]:
-        """The bytes and the entries of each row group. No image is read."""
-        file, others = self.file, [name for name in self._schema.names if name != self._image]
-        columns = columns_of(self._reading, file.name, others, _class_names(self._schema))
+    def columns(self) -> Columns:
+        others = [name for name in self._schema.names if name != self._image]
+        columns = columns_of(self._reading, self.file.name, others, _class_names(self._schema))
         pass_over_columns(self._reading.source, set(others) - set(columns.used))
+        return columns
+
+    def values(self, columns: Columns) -> Any:
+        """Read these columns and the images' paths, but no image."""
         kind = self._schema.field(self._image).type
         has_paths = _is_struct(kind) and kind.get_field_index("path") >= 0
-        wanted = columns.used + [f"{self._image}.path"] * has_paths
-        with _opened(file, self._footer) as table:
-            rows = iter(table.read(wanted).to_pylist() if wanted else [{}] * self._footer.num_rows)
+        with _opened(self.file, self._footer) as table:
+            return table.read(columns.used + [f"{self._image}.path"] * has_paths, use_threads=False)
+
+    def groups(self, columns: Columns, values: Any) -> Iterator[tuple[int, list[Entry]]]:
+        """The bytes and the entries of each row group."""
+        file, rows = self.file, iter(values.to_pylist())
         stem = posixpath.basename(file.name).partition(".")[0]
         # A source that is one file has that file's name as its top folder.
         folders = tuple("" if name.endswith(posixpath.basename(file.name)) else name for name in entry_of(file).folders)
@@ -77,7 +85,7 @@ class _Table:
         for group in range(self._footer.num_row_groups):
             entries, about = [], self._footer.row_group(group)
             for position in range(about.num_rows):
-                row, number = next(rows), number + 1
+                row, number = next(rows, {}), number + 1
                 path = normal_name(((row.get(self._image) or {}).get("path") or "").replace("\\", "/"))
                 name = f"{file.name} row {number}" + (f"/{posixpath.basename(path)}" if path else "")
                 reader = functools.partial(self._read, group, position)
@@ -142,7 +150,7 @@ def _opened(file: SourceFile, footer: Any = None) -> Iterator[Any]:
         raise UserError(f"{file.name} is not a whole Parquet file. Copy or download it again.") from None
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=4096)
 def _schema(name: str, size: int, read_range: Callable[[int, int], bytes]) -> Any:
     with _opened(SourceFile(name, size, "", read_range)) as table:
         return table.schema_arrow

@@ -1,6 +1,7 @@
 """The files that share an image's name, in a folder or a WebDataset shard: `.txt`, `.cls` and `.json`."""
 
 import collections
+import dataclasses
 import functools
 import json
 import posixpath
@@ -62,9 +63,9 @@ def join_side_files(files: Sequence[SourceFile], entries: Sequence[Entry], readi
     settings = reading.source.settings
     if settings.captions and not settings.caption_column:
         _join_captions(pairs(_CAPTIONS), reading)
-    _join_json(pairs(_JSON), reading)
-    if reading.takes_labels and not settings.label_column:
-        _join_labels(pairs(_LABELS))
+    labels = pairs(_LABELS) if reading.takes_labels and not settings.label_column else []
+    _join_json(pairs(_JSON), dataclasses.replace(reading, needs_classes=False) if labels else reading)
+    _join_labels(labels, reading)
     # A sample that lacks the label file of its neighbours has no label. Its folder or shard is not its class.
     labelled = {entry.folders for entry in entries if entry.is_described}
     for entry in entries if labelled else ():
@@ -81,7 +82,7 @@ def _join_captions(pairs: Sequence[tuple[Entry, SourceFile]], reading: Reading) 
         entry.caption = entry.caption or functools.partial(_text, file)
 
 
-def _join_labels(pairs: Sequence[tuple[Entry, SourceFile]]) -> None:
+def _join_labels(pairs: Sequence[tuple[Entry, SourceFile]], reading: Reading) -> None:
     for (entry, file), text in zip(pairs, for_each(_text_or_error, [file for _, file in pairs]), strict=True):
         entry.is_described = True
         if isinstance(text, BrokenItem):
@@ -89,7 +90,9 @@ def _join_labels(pairs: Sequence[tuple[Entry, SourceFile]]) -> None:
         elif "\n" in text or re.fullmatch(r"[\[(].*|\d+([ ,;]+\d+)+|\d*\.\d*[1-9]\d*", text):
             entry.break_with(f"its {file.suffix} file is not one class")
         else:
-            entry.label = label_of(text)
+            name, entry.label = entry.label, label_of(text)
+            if isinstance(name, str) and isinstance(entry.label, int):
+                reading.names[entry.label] = name
 
 
 def _join_json(pairs: Sequence[tuple[Entry, SourceFile]], reading: Reading) -> None:

@@ -9,14 +9,14 @@ import numpy as np
 import xxhash
 
 from genk8s_trainers.data import BrokenItem, Item, Preparer, Record, Source, SourceFile
-from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels
+from genk8s_trainers.data.images import IMAGE_SUFFIXES, Pixels, decode_image
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.cameras import Array, cameras_of, random_poses
 from genk8s_trainers.families.mira.config import MiraConfig, MiraDataConfig
 from genk8s_trainers.families.mira.folders import CAMERA_SUFFIX, fewest_views, object_items, read_object, view_files
 from genk8s_trainers.families.mira.neighbours import BUFFER_SUFFIXES
-from genk8s_trainers.families.mira.views import pack, unpack
+from genk8s_trainers.families.mira.views import pack
 from genk8s_trainers.utils.extras import needing_extra
 
 MESH_SUFFIXES = frozenset({".glb", ".gltf", ".obj", ".ply", ".stl"})
@@ -68,20 +68,27 @@ class ObjectPreparer(Preparer):
         return object_items(files)
 
     def load(self, item: Item) -> Iterable[Record]:
-        if (suffix := item.files[0].suffix) in _UNREAD_MESHES:
-            raise BrokenItem(f"{suffix} meshes are not read; export it as .glb")
-        if suffix not in MESH_SUFFIXES:
+        if not _is_mesh(item):
             return [read_object(item, self._settings, self._extent, self.value_range)]
+        cameras = random_cameras(self._settings, _generator_of(item))
+        return [pack(self._rendered(item.files[0], cameras), cameras)]
+
+    def picture(self, item: Item) -> Pixels:
+        if _is_mesh(item):
+            return self._rendered(item.files[0], random_cameras(self._settings, _generator_of(item))[:1])[0][..., :3]
+        view = next((file for file in item.files if file.suffix != CAMERA_SUFFIX), item.files[0])
+        return np.asarray(decode_image(view.read(), value_range=self.value_range))
+
+    def _rendered(self, file: SourceFile, cameras: Array) -> Sequence[Pixels]:
+        if file.suffix in _UNREAD_MESHES:
+            raise BrokenItem(f"{file.suffix} meshes are not read; export it as .glb")
         with needing_extra("mira"):
             from genk8s_trainers.families.mira.casting import render_mesh
             from genk8s_trainers.families.mira.meshes import read_mesh
 
-        cameras = random_cameras(self._settings, _generator_of(item))
-        parts = read_mesh(item.files[0], self._neighbours, self._settings.up)
-        return [pack(render_mesh(parts, cameras, self._settings.image_size), cameras)]
-
-    def picture(self, item: Item) -> Pixels:
-        return np.ascontiguousarray(unpack(next(iter(self.load(item))), 0)[..., :3])
+        return list(
+            render_mesh(read_mesh(file, self._neighbours, self._settings.up), cameras, self._settings.image_size)
+        )
 
 
 class ShapePreparer(ObjectPreparer):
@@ -106,6 +113,10 @@ class ShapePreparer(ObjectPreparer):
 def random_cameras(settings: MiraDataConfig, rng: np.random.Generator) -> Array:
     poses = random_poses(max(settings.views_per_object, settings.views), settings.distance, rng)
     return cameras_of(poses, settings.focal_length, settings.principal_point)
+
+
+def _is_mesh(item: Item) -> bool:
+    return item.files[0].suffix in MESH_SUFFIXES | _UNREAD_MESHES
 
 
 def _generator_of(item: Item) -> np.random.Generator:

@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from genk8s_trainers.data import BrokenItem, SourceFile, archives
 from genk8s_trainers.data.images import IMAGE_SUFFIXES, image_files
@@ -28,6 +28,7 @@ _PUBLISHED = {
 # A user's own table may have one of these names too, so the header is checked as well.
 _HEADERS = {"papers.csv": b"paper_text", "ratings.csv": b"movieid"}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|citation|list_\w+|identity_celeba)(\..*)?")
+_NAMES_IMAGES = re.compile(rb"(?i)file|image|img|path")
 _OUTNUMBERS = 8
 """With more than this many images or texts for each table, the tables are taken for side files, such as label lists."""
 
@@ -36,12 +37,11 @@ def find_layout(files: Sequence[SourceFile], location: str, settings: JumpDataCo
     """Return the layout and the files that hold the data. The list is empty if no layout fits."""
     files = [file for file in files if len(files) == 1 or not _NOTES.fullmatch(_base(file))]
     images = _images(files) if settings.layout in (None, "pictures", "celeba") and not settings.text.column else []
-    # Captions and tables of labels belong to their images, also to those that are still in archives.
-    theirs = set(map(id, images)) | (set() if settings.layout else set(map(id, _beside_shards(files))))
-    tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES and id(file) not in theirs]
-    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES and id(file) not in theirs]
     if any(file.suffix in PARQUET_SUFFIXES and not is_description(file.name) for file in images):
         return settings.layout or "pictures", images
+    side_files = set() if settings.layout or settings.text.column else set(map(id, _about_images(files, images)))
+    tables = [file for file in files if suffix_of(file) in TABLE_SUFFIXES and id(file) not in side_files]
+    texts = [file for file in files if suffix_of(file) in TEXT_SUFFIXES and id(file) not in side_files]
     # A workbook next to other data is usually their description, or the file that they were exported from.
     is_alone = len(texts) + len(images) <= 1 or settings.layout == "table" or settings.text.column
     if not tables and is_alone and not any(archives.stem(file.name) for file in files):
@@ -72,15 +72,23 @@ def _images(files: Sequence[SourceFile]) -> list[SourceFile]:
         return []
 
 
-def _beside_shards(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """What describes the images in archives: img2dataset's table of URLs for each shard, metadata and class names."""
+def _about_images(files: Sequence[SourceFile], images: Sequence[SourceFile]) -> list[SourceFile]:
+    """Metadata and class names beside images or archives, and img2dataset's table of URLs for each shard."""
     stems = {archives.stem(file.name) for file in files} - {None}
-    return [file for file in files if stems and (is_description(file.name) or _is_shard_table(file, stems))]
 
+    def describes(file: SourceFile) -> bool:
+        if (stem := file.name.removesuffix(".parquet")) in stems:
+            return series_of(posixpath.basename(stem)) is not None
+        if not is_description(file.name):
+            return False
+        with contextlib.suppress(BrokenItem):
+            # A user's own table may be called metadata.csv too.
+            return file.suffix not in (".csv", ".tsv") or bool(
+                _NAMES_IMAGES.search(file.read_range(0, min(file.size, 1024)))
+            )
+        return False
 
-def _is_shard_table(file: SourceFile, stems: Collection[str | None]) -> bool:
-    stem = file.name.removesuffix(".parquet")
-    return stem in stems and series_of(posixpath.basename(stem)) is not None
+    return list(filter(describes, files)) if images or stems else []
 
 
 def suffix_of(file: SourceFile) -> str:
