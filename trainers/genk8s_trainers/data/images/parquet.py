@@ -77,7 +77,7 @@ class _Table:
 
     def groups(self, columns: Columns, values: Any) -> Iterator[tuple[int, list[Entry]]]:
         """The bytes and the entries of each row group."""
-        file, rows = self.file, iter(values.to_pylist())
+        file, rows = self.file, iter(list[dict[str, Any]](values.to_pylist()))
         stem = posixpath.basename(file.name).partition(".")[0]
         # A source that is one file has that file's name as its top folder.
         folders = tuple("" if name.endswith(posixpath.basename(file.name)) else name for name in entry_of(file).folders)
