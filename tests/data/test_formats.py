@@ -19,6 +19,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.store import open_store
 from tests.data.preparing import grey, prepare, write_files
 from tests.data.test_sources import tarred, zipped
+from tests.families.jump.reading import read as read_for_jump
 from tests.support.painter import PAINTER
 from tests.support.programs import invoke
 from tests.support.training import train
@@ -245,9 +246,10 @@ IMAGES = {f"{n}.png": grey(n) for n in range(4)}
         ("metadata.csv", b"file_name,label\n0.png,cat\n", "3 images without a label"),
         ("metadata.csv", b"file_name,split\n0.png,fold 3\n", "has the split 'fold 3'"),
         ("metadata.csv", b"file_name,text\na.png,a\nb.png,b\n", r"listed in metadata\.csv, but is not there"),
+        ("metadata.csv", b"file_name,label\n", "has no rows"),
         ("train.parquet", b"PAR1 and no more", "not a whole Parquet"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_descriptions_are_refused_with_the_cause(name, content, message, tmp_path):
     with pytest.raises(UserError, match=message):
@@ -266,3 +268,16 @@ def test_bad_descriptions_are_refused_with_the_cause(name, content, message, tmp
 def test_captions_as_people_save_them(files, captions, tmp_path):
     data = prepare(write_files(tmp_path / "source", IMAGES | files), tmp_path / "data")
     assert [each[2] for each in records(data.train)] == captions
+
+
+def test_typed_labels_in_another_case_or_marked_as_missing_add_no_class(tmp_path):
+    table = b"file_name,label\n0.png,cat\n1.png, Cat \n2.png,N/A\n3.png,dog\n4.png,cat\n"
+    source = write_files(tmp_path / "source", IMAGES | {"4.png": grey(4), "metadata.csv": table})
+    data = prepare(source, tmp_path / "data")
+    assert data.info["classes"] == CLASSES
+    assert records(data.train) == [(0, 0, None), (1, 0, None), (3, 1, None), (4, 0, None)]
+
+
+def test_jump_still_reads_a_table_that_is_called_metadata(tmp_path):
+    write_files(tmp_path, {"metadata.csv": b"visits,sales\n1,2\n5,3\n", "plot.png": grey(1)})
+    assert read_for_jump(tmp_path)[1].tolist() == [[1, 2], [5, 3]]

@@ -1,7 +1,6 @@
 """One of a user's files, which may be on disk, in an archive or in a bucket."""
 
 import dataclasses
-import posixpath
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -31,7 +30,9 @@ class SourceFile:
 
     @property
     def suffix(self) -> str:
-        return posixpath.splitext(self.name)[1].lower()
+        # This is what splitext gives, but faster, which counts for a million files.
+        stem, dot, extension = self.name.rpartition("/")[2].lstrip(".").rpartition(".")
+        return dot + extension.lower() if stem else ""
 
     def read(self) -> bytes:
         if self.size > MAX_FILE_BYTES:

@@ -1,6 +1,5 @@
 """What the names of files and folders say: their words, the split that they name, and the series of a shard."""
 
-import posixpath
 import re
 import unicodedata
 from typing import NamedTuple
@@ -72,4 +71,4 @@ def series_of(stem: str) -> str | None:
 
 def is_description(name: str) -> bool:
     """Whether a file is named like a table of images' labels and captions, or like a list of class names."""
-    return bool(_DESCRIPTION.fullmatch(posixpath.basename(name).lower()))
+    return bool(_DESCRIPTION.fullmatch(name.rpartition("/")[2].lower()))

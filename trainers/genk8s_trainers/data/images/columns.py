@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ _MEASURES = frozenset(
     ]
 )
 """With one of these words, a column like `text_length` is about a caption or a label, and is not one."""
+_MISSING = frozenset({"", "nan", "inf", "null", "n/a", "#n/a"})
 _WHOLE_NUMBER = re.compile(r"-?\d{1,18}(\.0*)?", re.ASCII)
 
 
@@ -146,14 +148,15 @@ def chosen(
 
 def pass_over_columns(source: Source, unused: Collection[str]) -> None:
     if unused:
-        source.pass_over(f"the values {some_of(sorted(unused), 8)} (see data.label_column and data.caption_column)")
+        names = some_of(sorted(map(repr, unused)), 8)
+        source.pass_over(f"the columns or keys {names} (see data.label_column and data.caption_column)", logging.INFO)
 
 
 def label_of(value: Any) -> int | str | None:
     """A class's number or name. Test sets mark a missing label as -1."""
-    text = "" if value is None or value != value else str(value).strip()
+    text = "" if value is None else str(value).strip()
     if not _WHOLE_NUMBER.fullmatch(text):
-        return normal_name(text) or None
+        return None if text.lower() in _MISSING else normal_name(text)
     return None if (number := int(text.partition(".")[0])) < 0 else number
 
 

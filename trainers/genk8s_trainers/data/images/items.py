@@ -36,6 +36,7 @@ def labelled_items(
     entries = laid_out(without_copies(_entries(files, reading), source), source, use)
     shared = posixpath.commonprefix([entry.file.name for entry in entries if not entry.is_broken])
     entries = _with_labels(_in_use(entries, source), source, use)
+    _unify_case(entries, reading)
     classes = _classes(entries, reading)
     entries = _of_known_classes(entries, classes, source)
     if len({entry.split == HELD_OUT for entry in entries}) == 1:
@@ -136,6 +137,16 @@ def _with_labels(entries: list[Entry], source: Source, use: ClassUse) -> list[En
             # A broken image only has to be counted, and must not add a class.
             entry.label = some if entry.is_broken and some is not None else NO_CLASS
     return entries
+
+
+def _unify_case(entries: Sequence[Entry], reading: Reading) -> None:
+    """A typed `Cat` among `cat`s gets the commoner spelling. Single letters stay apart, as sets of glyphs need."""
+    typed = [entry for entry in entries if entry.is_described and isinstance(entry.label, str) and len(entry.label) > 1]
+    uses = collections.Counter(str(entry.label) for entry in typed)
+    commonest = {name.casefold(): name for name in sorted(uses, key=lambda name: (uses[name], name))}
+    for entry in typed:
+        if entry.label not in reading.declared:
+            entry.label = commonest[str(entry.label).casefold()]
 
 
 def _classes(entries: Sequence[Entry], reading: Reading) -> list[str]:

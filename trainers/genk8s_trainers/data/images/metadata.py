@@ -33,6 +33,8 @@ def join_metadata(tables: Sequence[SourceFile], entries: list[Entry], reading: R
     images, seen = _Index(entries), dict[int, list[Any]]()
     for table in tables:
         rows = _rows(table, reading.source.settings.image_column)
+        if not rows:
+            raise UserError(f"{table.name} has no rows. Write it again, or remove it.")
         found = list(dict.fromkeys(name for row in rows for name in row))
         key = _file_column(found, reading.source.settings.image_column)
         if key is None:
@@ -55,7 +57,7 @@ def join_metadata(tables: Sequence[SourceFile], entries: list[Entry], reading: R
             else:
                 columns.describe(entry, row)
                 seen[id(entry)] = [row.get(name or "") for name in (columns.label, columns.split)]
-        if columns.label and rows:
+        if columns.label:
             # The folders of images that the table leaves out are no classes either.
             for entry in images.below(folder):
                 entry.is_described = True
@@ -165,7 +167,7 @@ def _csv_rows(file: SourceFile, given: str | None) -> Rows:
     try:
         names = [name.strip() for name in next(reader, [])]
         if _file_column(names, given) is None:
-            return [dict.fromkeys(name for line in lines[:1] for name in re.split(f"[{_SEPARATORS}]", line.strip()))]
+            return [dict.fromkeys(re.split(f"[{_SEPARATORS}]", line.strip())) for line in lines[:1]]
         for cells in reader:
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise csv.Error(f"it has {len(cells)} values for {len(names)} columns")
