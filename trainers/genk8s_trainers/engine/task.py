@@ -199,7 +199,7 @@ class Task(ABC, Generic[C]):
 
     def import_weights(self, weights: "Weights") -> Mapping[str, Tensor]:
         """The original's tensors under the names of our model's."""
-        return weights.tensors
+        return weights.network(self.config.sample.ema)
 
     def export(self, weights: "Weights") -> "Weights":
         """For `genk8s export`: our model's tensors as the original project loads them."""

@@ -52,10 +52,7 @@ def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
 
 def imported_tensors(weights: Weights, task: Task[Any], model: nn.Module) -> Mapping[str, Tensor]:
     """Another trainer's tensors under the model's names. What was chosen is added to `weights.notes`."""
-    weights = dataclasses.replace(weights, expected=list(model.state_dict()))
-    if type(task).import_weights is Task.import_weights:
-        return weights.network(task.config.sample.ema)
-    return task.import_weights(weights)
+    return task.import_weights(dataclasses.replace(weights, expected=list(model.state_dict())))
 
 
 def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weights) -> None:
