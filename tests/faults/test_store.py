@@ -178,9 +178,10 @@ def test_a_job_below_its_least_size_keeps_its_steps_until_the_store_is_back(new_
     nodes[1].exit_code()
     proxy.rule = lambda exchange: None
     job.wait_for_output("the last that was finished")
+    wait_for(lambda: job.summary()["checkpoint_failures"], "the record of the failed saves")
     nodes[0].kill()
     job.add_nodes(2)
-    assert job.finish()["checkpoint_failures"] >= 1
+    assert job.finish()["attempts"][-1]["start_step"] > 2
 
 
 def test_a_milestone_whose_upload_is_broken_off_is_made_up_for(new_job, out, proxy):

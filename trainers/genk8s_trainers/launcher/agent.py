@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import ipaddress
 import logging
+import math
 import signal
 import socket
 import time
@@ -88,6 +89,8 @@ class _Agent:
         address = options.address or ("" if options.rendezvous else LOOPBACK)
         member = Member(f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}", address, 0, time.time())
         silence = min(max(spec.config.recovery.hang_seconds, _SHORTEST_SILENCE_SECONDS), LONGEST_SILENCE_SECONDS)
+        # A job of one node cannot lose that node, however long its machine sleeps.
+        silence = silence if options.rendezvous else math.inf
         node_state = NodeState(self._job, member, options.min_nodes, options.max_nodes, silence)
         changed = asyncio.Event()
         self._rendezvous = RendezvousClient(node_state, changed)
