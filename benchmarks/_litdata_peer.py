@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
-from litdata.streaming import Cache
+from litdata.streaming import Cache, downloader, item_loader
 
 
 def write(records, folder, chunk_bytes):
@@ -17,6 +17,10 @@ def write(records, folder, chunk_bytes):
 
 def batches(url, cache, cache_bytes, batch, shape, workers, ahead):
     """One epoch, with the batches that RandAR's own data set makes."""
+    # Its S3 client refuses plain HTTP without this, and MinIO here has no certificate.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = "true"
+    # It sometimes waits for a chunk that it has evicted. The benchmark then tries again, so let it fail soon.
+    item_loader._MAX_WAIT_TIME = 5
     rng = np.random.default_rng(0)
 
     def collate(rows):

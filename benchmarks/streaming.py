@@ -5,8 +5,9 @@ batches of 1,024 and trains nothing, so no wait hides behind a step. Rates count
 proxy that delays and counts the requests share the machine's cores with it. Figures are medians of five turns.
 
 genk8s has its default settings. LitData 0.2.78 gets the same records, already shuffled, and the same cache limit.
-It reads them with its `TokensLoader`, and with the chunk size, prefetching and workers that were fastest in a separate
-search.
+It reads them with its `TokensLoader`, in chunks of 4 MiB, 6 ahead, and without workers. A search on other random grids
+found nothing faster among chunks of 1 to 8 MiB and up to 2 workers. With so small a cache it sometimes fails, and that
+turn is then repeated.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ from tests.support.minio import start_minio
 from tests.support.proxy import start_proxy
 
 COUNT, DELAY_SECONDS, TURNS = 2**18, 0.02, 5
-PEER_CHUNK_BYTES, PEER_WORKERS, PEER_AHEAD = 2 * 2**20, 0, 8
+PEER_CHUNK_BYTES, PEER_WORKERS, PEER_AHEAD = 4 * 2**20, 0, 6
 FORK = multiprocessing.get_context("fork")
 
 
@@ -87,7 +88,7 @@ def distinct_classes(batches):
     return statistics.mean(len(np.unique(labels)) for labels in batches)
 
 
-def read_epoch(batches, cache, counts, keep=False):
+def read_epoch(batches, cache, counts, keep=False, tries=1):
     """`batches(cache)` is read in a new process."""
     receiver, sender = FORK.Pipe()
 
@@ -103,9 +104,11 @@ def read_epoch(batches, cache, counts, keep=False):
     counts[:] = [0, 0]
     (process := FORK.Process(target=read)).start()
     process.join()
-    assert process.exitcode == 0
     if not keep:
         shutil.rmtree(cache)
+    if process.exitcode:
+        assert tries > 1
+        return read_epoch(batches, cache, counts, keep, tries - 1)
     return dataclasses.replace(receiver.recv(), requests=counts[0], fetched=counts[1])
 
 
@@ -141,7 +144,7 @@ def measure(folder):
             contenders = {
                 "cached": lambda: read_epoch(with_cache(2 * records.size), folder / "full", counts, keep=True),
                 "streamed": lambda: read_epoch(with_cache(records.size // 10), folder / "tenth", counts),
-                "peer": lambda: read_epoch(peer, folder / "peers", counts),
+                "peer": lambda: read_epoch(peer, folder / "peers", counts, tries=3),
             }
             contenders["cached"]()
             turns = take_turns(contenders, TURNS)

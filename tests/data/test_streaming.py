@@ -23,6 +23,7 @@ from genk8s_trainers.runs.manifest import DataOrigin
 from genk8s_trainers.store import open_store
 from tests.data.preparing import prepare
 from tests.support.numbered import Numbers
+from tests.support.programs import wait_for
 
 COUNT, BATCH = 12_800, 64
 EPOCH = range(COUNT // BATCH)
@@ -47,7 +48,7 @@ def numbers(location, steps, cache_share=0.0, rank=0, ranks=1, workers=0):
     config = Config(train=TrainConfig(global_batch=BATCH, micro_batch=BATCH, steps=len(EPOCH)))
     config.data.workers = workers
     records = PreparedData(location, PreparedData(location).train.size * cache_share / 2**30).train
-    loader = Loader(records, config, torch.device("cpu"), with_order(DataOrigin(BATCH, COUNT), records, 0))
+    loader = Loader(records, config, torch.device("cpu"), with_order(DataOrigin(BATCH, len(records)), records, 0))
     for (batch,) in loader.load(steps, micro_batches_of(config.train, rank, ranks)):
         yield batch["number"].tolist()
 
@@ -82,6 +83,19 @@ def test_an_epoch_through_a_tenth_of_the_room_reads_each_block_once(remote, fold
     assert seen == list(numbers(folder, EPOCH))
     assert len(reads) <= COUNT / 100
     assert 0.9 * size < sum(reads) <= 1.1 * size
+
+
+def test_two_data_sets_share_one_limit(remote, folder, proxy, tmp_path):
+    size = prepare("-", other := f"{remote}/other", Numbers(COUNT - 1)).train.size
+    PreparedData(other, 1).train.read([0])
+    wait_for(lambda: list(tmp_path.glob("shards/*.bin")), "a whole shard")
+    reads, steps = count_reads(proxy), range(40)
+    for ours, _, expected in zip(
+        numbers(remote, steps, 0.2), numbers(other, steps, 0.2), numbers(folder, steps), strict=True
+    ):
+        assert ours == expected
+        assert cached_bytes(tmp_path) <= size * 0.21
+    assert len(reads) < 2 * (len(steps) * BATCH / 100 + 10)
 
 
 @pytest.mark.parametrize("cache_share", [0, 0.015])

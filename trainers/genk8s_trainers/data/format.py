@@ -26,7 +26,7 @@ FORMAT = 2
 MANIFEST = "genk8s-data.json"
 OFFSET = np.dtype("<u8")
 SHARD_NAME = re.compile(r"shards/[\w-]+\.bin")
-_CHECKSUM_BYTES = 8
+_CHECKSUM = struct.Struct("<Q")
 _IS_FILE, _FILE_SIZE = 2**31, struct.Struct("<I")
 
 Fields = Mapping[str, Mapping[str, Any]]
@@ -82,6 +82,7 @@ class Codec:
         self._fields = [(name, np.dtype(f["dtype"]).newbyteorder("<"), f["axes"]) for name, f in sorted(fields.items())]
         self._texts = [name for name, field in fields.items() if field.get("text")]
         self._header = struct.Struct(f"<Q{sum(axes for _, _, axes in self._fields)}I")
+        self._last: tuple[bytes | None, list[tuple[str, tuple[int, ...], np.dtype[Any], int]]] = None, []
 
     def encode(self, record: Record, may_compress: bool = False) -> bytes:
         lengths, values = list[int](), list[bytes]()
@@ -95,27 +96,39 @@ class Codec:
             else:
                 lengths += array.shape
                 values.append(array.tobytes())
-        body = b"".join([self._header.pack(0, *lengths)[_CHECKSUM_BYTES:], *values])
-        return xxhash.xxh3_64_intdigest(body).to_bytes(_CHECKSUM_BYTES, "little") + body
+        body = b"".join([self._header.pack(0, *lengths)[_CHECKSUM.size :], *values])
+        return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body)) + body
 
     def decode(self, content: bytes) -> Record | None:
         """Return the record as read-only arrays, or None if its checksum is wrong."""
         if len(content) < self._header.size:
             return None
-        checksum, *lengths = self._header.unpack_from(content)
-        if checksum != xxhash.xxh3_64_intdigest(memoryview(content)[_CHECKSUM_BYTES:]):
+        if _CHECKSUM.unpack_from(content)[0] != xxhash.xxh3_64_intdigest(memoryview(content)[_CHECKSUM.size :]):
             return None
-        record, offset = {}, self._header.size
+        # Most sets have one shape for all records, so the last one's layout is tried first.
+        lengths, layout = self._last
+        if content[_CHECKSUM.size : self._header.size] == lengths:
+            record = {name: np.ndarray(shape, dtype, content, offset) for name, shape, dtype, offset in layout}
+        else:
+            record = self._parse(content)
+        return record | {name: record[name].tobytes().decode() for name in self._texts} if self._texts else record
+
+    def _parse(self, content: bytes) -> dict[str, Any]:
+        _, *lengths = self._header.unpack_from(content)
+        record, layout, offset = {}, [], self._header.size
         for name, dtype, axes in self._fields:
-            shape, lengths = lengths[:axes], lengths[axes:]
+            shape, lengths = tuple(lengths[:axes]), lengths[axes:]
             if axes == 3 and shape[0] >= _IS_FILE:
                 start = offset + _FILE_SIZE.size
                 offset = start + _FILE_SIZE.unpack_from(content, offset)[0]
                 record[name] = pixels_of(content[start:offset], (shape[0] - _IS_FILE, *shape[1:]))
             else:
                 record[name] = np.ndarray(shape, dtype, content, offset)
+                layout.append((name, shape, dtype, offset))
                 offset += math.prod(shape) * dtype.itemsize
-        return record | {name: record[name].tobytes().decode() for name in self._texts}
+        if len(layout) == len(record):
+            self._last = content[_CHECKSUM.size : self._header.size], layout
+        return record
 
 
 def digest_of(value: Any) -> str:

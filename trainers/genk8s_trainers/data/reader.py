@@ -37,6 +37,7 @@ _OPEN_FILES = 256
 _PARALLEL_REQUESTS = 16
 _INDEXED_RECORDS = 2**24
 _REFILL_SECONDS = 30.0
+_CAN_ADVISE = hasattr(os, "posix_fadvise")
 
 _Place = tuple[int, int]
 """The number of a piece, and a record's position in it."""
@@ -159,7 +160,7 @@ class Records:
                 if (file := self._open(number))
                 for slot, position in by_piece[number]
             ]
-            if hasattr(os, "posix_fadvise"):
+            if _CAN_ADVISE and not self._is_streamed:
                 # Announce all the reads first, because a disk serves concurrent requests far faster than serial ones.
                 for _, file, offset, length in reads:
                     os.posix_fadvise(file.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
@@ -189,6 +190,9 @@ class Records:
                 self._discard(number)
                 return None
             self._indexes.keep(number, index)
+        if _CAN_ADVISE and self._is_streamed:
+            # The steps of this round will read all of it.
+            os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
         file.index, self._files[number] = index, file
         if len(self._files) > _OPEN_FILES:
             self._files.popitem(last=False)

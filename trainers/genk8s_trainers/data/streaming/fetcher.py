@@ -29,7 +29,7 @@ _REQUEST_BYTES = 40 * 2**20
 _INDEXED_RECORDS = 2**24
 _HELD_OUT_SHARE = 8
 """While blocks are streamed, held-out shards get one part in this many of the cache."""
-_POLL_SECONDS, _SCAN_SECONDS, _IDLE_SECONDS, _FAILED_SECONDS = 0.005, 5.0, 60.0, 30.0
+_POLL_SECONDS, _SCAN_SECONDS, _IDLE_SECONDS, _FAILED_SECONDS = 0.01, 5.0, 60.0, 30.0
 
 
 class Fetcher:
@@ -43,6 +43,8 @@ class Fetcher:
         # Indexes have threads of their own, so that they do not queue behind the pieces.
         self._index_pool, self._pool = ThreadPoolExecutor(_PARALLEL_REQUESTS), ThreadPoolExecutor(_PARALLEL_REQUESTS)
         self._has_warned = False
+        self._is_blocked = False
+        """Whether downloads that are no longer wanted hold room that is needed."""
 
     def run(self, parent: int) -> None:
         """Work until the process `parent` ends, or there is nothing more to do. The caller holds the lock."""
@@ -50,12 +52,13 @@ class Fetcher:
         busy, scanned = time.monotonic(), 0.0
         while os.getppid() == parent and time.monotonic() - busy < _IDLE_SECONDS:
             has_ended = self._collect()
-            new = [path for path in self._plans_folder.iterdir() if path.suffix == NEW and self._is_own(path)]
+            names = os.listdir(self._plans_folder)  # noqa: PTH208 (a Path for each name is slow in this loop)
+            new = [self._plans_folder / name for name in names if name.endswith(NEW) and name.startswith(self._source)]
             taken = [path.replace(path.with_suffix(TAKEN)) for path in new]
             is_due = time.monotonic() - scanned > _SCAN_SECONDS
             if is_due:
                 scanned = time.monotonic()
-            if taken or is_due or (has_ended and not self._downloads):
+            if taken or is_due or (has_ended and self._is_blocked):
                 self._serve(taken, is_due)
             if taken or self._downloads:
                 busy = time.monotonic()
@@ -66,9 +69,6 @@ class Fetcher:
     def abandon(self) -> None:
         for name in self._downloads:
             (self._folder / (name + COMING)).unlink(missing_ok=True)
-
-    def _is_own(self, path: Path) -> bool:
-        return path.name.startswith(f"{self._source}-")
 
     def _scan(self) -> None:
         """Count the cache anew, and remove the unfinished pieces that a killed fetcher has left."""
@@ -91,6 +91,7 @@ class Fetcher:
         others = self._read_plans(taken)
         if is_scan_due or others:
             self._scan()
+        self._is_blocked = False
         if self._plans:
             self._fill(others)
         for path in self._plans_folder.glob(f"{self._source}-*{TAKEN}"):
@@ -100,7 +101,7 @@ class Fetcher:
         """Bring this data set's plans up to date, and return those of other data sets."""
         others = collections.defaultdict(list)
         for lock in self._plans_folder.glob(f"*{LOCK}"):
-            is_own, known = self._is_own(lock), self._plans.get(lock.stem)
+            is_own, known = lock.name.startswith(self._source), self._plans.get(lock.stem)
             if not is_own or not known or lock.with_suffix(TAKEN) in taken:
                 found = (Plan.read(lock.with_suffix(suffix)) for suffix in (NEW, TAKEN, SETTLED)[is_own:])
                 known = next(filter(None, found), None)
@@ -148,6 +149,7 @@ class Fetcher:
                 break
             if name not in space.sizes:
                 if not make_room(size):
+                    self._is_blocked = True
                     break
                 space.reserve(name, size)
                 index = None if piece.is_whole else self._index(piece.shard).result()
