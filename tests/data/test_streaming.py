@@ -86,7 +86,7 @@ def test_an_epoch_through_a_tenth_of_the_room_reads_each_block_once(remote, fold
 
 
 def test_two_data_sets_share_one_limit(remote, folder, proxy, tmp_path):
-    size = prepare("-", other := f"{remote}/other", Numbers(COUNT - 1)).train.size
+    prepare("-", other := f"{remote}/other", Numbers(COUNT - 1))
     PreparedData(other, 1).train.read([0])
     wait_for(lambda: list(tmp_path.glob("shards/*.bin")), "a whole shard")
     reads, steps = count_reads(proxy), range(40)
@@ -94,7 +94,7 @@ def test_two_data_sets_share_one_limit(remote, folder, proxy, tmp_path):
         numbers(remote, steps, 0.2), numbers(other, steps, 0.2), numbers(folder, steps), strict=True
     ):
         assert ours == expected
-        assert cached_bytes(tmp_path) <= size * 0.21
+        assert cached_bytes(tmp_path) <= PreparedData(folder).train.size / 5
     assert len(reads) < 2 * (len(steps) * BATCH / 100 + 10)
 
 

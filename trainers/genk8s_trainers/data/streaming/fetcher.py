@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fcntl
 import itertools
 import logging
 import os
@@ -88,12 +89,15 @@ class Fetcher:
         return bool(ended)
 
     def _serve(self, taken: list[Path], is_scan_due: bool) -> None:
-        others = self._read_plans(taken)
-        if is_scan_due or others:
-            self._scan()
         self._is_blocked = False
-        if self._plans:
-            self._fill(others)
+        with (self._plans_folder / "room").open("a") as lock:
+            # The fetchers of two data sets must not both take the same room.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            others = self._read_plans(taken)
+            if is_scan_due or others:
+                self._scan()
+            if self._plans:
+                self._fill(others)
         for path in self._plans_folder.glob(f"{self._source}-*{TAKEN}"):
             path.replace(path.with_suffix(SETTLED))
 
