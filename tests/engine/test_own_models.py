@@ -117,7 +117,7 @@ def test_a_step_whose_group_breaks_after_an_update_is_rolled_back_and_done_again
             step()
             if breaks:
                 world, passes = loop.share.world, itertools.count(1)
-                last = 2 * len(loop.share.micro_batches)
+                last = 2 * (1 + len(loop.share.micro_batches))
 
                 def check():
                     if next(passes) == last:

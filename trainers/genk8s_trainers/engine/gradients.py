@@ -175,10 +175,11 @@ class Gradients:
         self, share: Share, passes: list[Pass], reducer: Reducer, flags: Callable[[], Sequence[bool]]
     ) -> tuple[Sequence[bool], list[Pending]]:
         """Returns the flags that were sent, and the reductions that are under way."""
+        share.world.check()
         for one_pass in passes:
-            share.world.check()
             with reducer.listening(is_last=one_pass is passes[-1]):
                 one_pass(True)
+            share.world.check()
             reductions = reducer.take_rest(own_flags := flags())
         return own_flags, reductions
 
