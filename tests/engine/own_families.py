@@ -49,8 +49,10 @@ class Unusual(torch.optim.Optimizer):
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr, "count": 0})
+        self.calls = 0
 
     def step(self, closure=None):
+        self.calls += 1
         self.state["total"] = self.state.get("total", 0.5) + 1
         for group in self.param_groups:
             group["count"] += 1
@@ -58,7 +60,7 @@ class Unusual(torch.optim.Optimizer):
                 state = self.state[parameter]
                 state["mean"] = (state.get("mean", 0) + parameter.grad.double()) / 2
                 state["recent"] = [*state.get("recent", [])[-2:], parameter.grad.clone()]
-                move = state["mean"] / group["count"] + sum(state["recent"]) / self.state["total"]
+                move = state["mean"] / group["count"] + sum(state["recent"]) / self.state["total"] + 1 / self.calls
                 parameter.data = parameter.data - group["lr"] * (move.float() + torch.randn_like(parameter))
 
 
@@ -99,6 +101,17 @@ class Branched(Plain):
     def build_optimizer(self, model):
         dense = [parameter for parameter in model.parameters() if parameter is not model.table.weight]
         return [torch.optim.SGD(dense, 0.1, 0.9, weight_decay=0.1), torch.optim.SparseAdam([model.table.weight])]
+
+
+class SelfInitialising(Net):
+    def forward(self, rows, *_):
+        self.first.weight.data[0] = rows.mean(0)
+        return super().forward(rows)
+
+
+class Drifting(Plain):
+    def build_model(self):
+        return SelfInitialising()
 
 
 class TwoPlayers(Net):

@@ -67,6 +67,10 @@ class Stacked(Task[StackedConfig]):
 
     def build_model(self):
         model = Stack()
+        # A mask that keeps the first row from training.
+        model.blocks[1].down.weight.register_hook(lambda gradient: gradient * (torch.arange(7) > 0)[:, None])
+        if self.config.habit == "penalty":
+            model.register_forward_hook(lambda _, __, loss: loss + model.blocks[1].up.weight.square().sum())
         if self.config.habit == "scalar":
             model.scale = nn.Parameter(torch.tensor(1.0))
         if self.config.habit == "changes in forward":

@@ -158,6 +158,12 @@ def test_they_pass_every_check_without_a_sampler(name, sharding):
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * 6 + [sharding], result.stdout
 
 
+def test_ranks_whose_weights_differ_are_stopped_and_nothing_of_theirs_is_stored(tmp_path):
+    result = genk8s("run", f"{FILE}:Drifting", "--procs", 2, "--out", tmp_path, "recovery.max_failures=1", check=False)
+    assert "Rank 1 has other weights than the first ranks, in first.weight" in result.stderr
+    assert Run(str(tmp_path)).checkpoints.newest() is None
+
+
 def test_one_sample_is_too_few_for_batch_norm(tmp_path):
     with pytest.raises(UserError, match="BatchNorm cannot train"):
         train(tmp_path, "train.micro_batch=1", family=BRANCHED)

@@ -78,6 +78,7 @@ def test_a_run_goes_on_sharded_or_not_and_its_checkpoint_does_not_depend_on_the_
         ("habit=scalar", "scale have none"),
         ("habit=changes in forward", "changes blocks.1.up.bias"),
         ("habit=reaches into a unit", "outside of that unit"),
+        ("habit=penalty", "outside of that unit"),
         ("habit=averaged", "no process has all"),
         ("optim.name=adamw8bit", "cannot be sharded"),
     ],

@@ -15,6 +15,7 @@ from genk8s_trainers.engine.health import CHECK_EVERY
 from genk8s_trainers.engine.meter import Meter
 from genk8s_trainers.engine.orders import Orders
 from genk8s_trainers.engine.recorder import Recorder
+from genk8s_trainers.engine.replicas import ReplicasDifferError, check_replicas
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.engine.saver import Saver
 from genk8s_trainers.engine.schedules import is_due
@@ -71,10 +72,13 @@ class Loop:
             is_end = state.step == training.last_step or has_diverged
             if is_end or must_stop or is_due(state.step, config.log.every_steps):
                 self.recorder.window(self._meter.read(), lr)
+            will_save = is_end or must_stop or saver.wants_to_save(any_overdue)
+            if will_save or state.step == first_step + 1:
+                self._check_replicas()
             if is_end or must_stop:
                 is_handed_over = not (is_end or must_save)
                 break
-            if saver.wants_to_save(any_overdue):
+            if will_save:
                 with self._clock.during(Phase.CHECKPOINT):
                     saver.save_or_put_off(any_busy)
             self._eval_runner.run_due()
@@ -99,6 +103,14 @@ class Loop:
             self._clock.leave(is_orderly)
             self._saver.release()
             self.recorder.close()
+
+    def _check_replicas(self) -> None:
+        try:
+            with self._clock.during(Phase.COMMUNICATION):
+                check_replicas(self.training.model, self._world)
+        except ReplicasDifferError:
+            self._state.discard()
+            raise
 
     def _diverged(self, reason: str) -> Ending:
         self.recorder.has_diverged = True

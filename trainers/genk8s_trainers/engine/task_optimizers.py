@@ -35,6 +35,7 @@ class TaskOptimizers:
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._as_built = [copy.deepcopy(_options(group)) for group in self._groups]
+        self._first_attributes = [_numbers_of(optimizer) for optimizer in optimizers]
         held = Counter(parameter for group in self._groups for parameter in group["params"])
         where = f" in the phase {phase}" if phase else ""
         if any(parameter not in self._names for parameter in held):
@@ -73,7 +74,7 @@ class TaskOptimizers:
 
     def tensors(self) -> dict[str, Tensor]:
         as_built, states = iter(self._as_built), []
-        for optimizer in self._optimizers:
+        for optimizer, first in zip(self._optimizers, self._first_attributes, strict=True):
             state, names = optimizer.state_dict(), [self._names[parameter] for parameter in _parameters_of(optimizer)]
             by_key = state.pop("state").items()
             # Only what the optimiser itself has changed in a group is stored. The rest comes from `build_optimizer`
@@ -85,7 +86,9 @@ class TaskOptimizers:
                 "of": {names[key]: value for key, value in by_key if isinstance(key, int)},
                 "shared": {key: value for key, value in by_key if not isinstance(key, int)},
             }
-            states.append(own | {"groups": groups, "more": state})
+            # A hand-written optimiser often counts its steps in an attribute, which its `state_dict` leaves out.
+            attributes = {name: value for name, value in _numbers_of(optimizer).items() if value != first.get(name)}
+            states.append(own | {"attributes": attributes, "groups": groups, "more": state})
         return flatten_state(states, self._prefix)
 
     def restore(self, tensors: Mapping[str, Tensor], source: str) -> None:
@@ -94,7 +97,7 @@ class TaskOptimizers:
         if [state["class"] for state in saved] != kinds:
             was = ", ".join(state["class"] for state in saved) or "another optimiser or phase"
             raise _misfit(source, f"It is that of {was}, and build_optimizer gives {', '.join(kinds)}")
-        for optimizer, state in zip(self._optimizers, saved, strict=True):
+        for optimizer, state, first in zip(self._optimizers, saved, self._first_attributes, strict=True):
             parameters = {self._names[parameter]: parameter for parameter in _parameters_of(optimizer)}
             if moved := sorted((self.parameters.keys() & parameters) ^ set(state["trains"])):
                 raise _misfit(source, f"{state['class']} has gained or lost {some_of(moved)}")
@@ -105,6 +108,7 @@ class TaskOptimizers:
                 groups = [group | changed for group, changed in zip(groups, state["groups"], strict=True)]
             numbered = {number: state["of"][name] for number, name in enumerate(parameters) if name in state["of"]}
             optimizer.load_state_dict({"state": numbered | state["shared"], "param_groups": groups, **state["more"]})
+            vars(optimizer).update(first | state.get("attributes", {}))
             for name in state["of"].keys() & parameters:
                 _undo_casts(optimizer.state[parameters[name]], state["of"][name], parameters[name])
         # Loading replaces the groups' dictionaries.
@@ -171,6 +175,10 @@ def _check_settings_are_read(task: Task[Any], model: nn.Module) -> None:
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _numbers_of(optimizer: torch.optim.Optimizer) -> dict[str, int | float]:
+    return {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

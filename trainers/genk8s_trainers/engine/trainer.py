@@ -123,6 +123,8 @@ def start_from_store(
     trainer.notes = Notes(prior, saves, attempt)
     for change in prior.changes if world.rank == 0 else ():
         log.warning("%s, from step %d.", change, first)
+    if first < prior.highest_step and prior.is_recovery and world.rank == 0:
+        log.warning("No worker kept the steps after %d, so they are trained again.", first)
     if first >= training.last_step and world.rank == 0:
         log.info("The run is at step %d already. To go on, raise train.steps or train.stop_at.", first)
     for updater in training.updaters if first < training.last_step else ():

@@ -82,6 +82,8 @@ class WorkerGroup(Group):
         if hung and self._broken_at:
             # Once the group has broken, nobody is to blame any more, and only a frozen process is not waited for.
             for worker in hung:
+                if worker.is_frozen and worker.can_go_on:
+                    self._note(worker.rank, f"warning: Rank {worker.rank} does not answer either, and is replaced.")
                 if worker.is_frozen:
                     worker.kill()
         elif hung:

@@ -80,20 +80,20 @@ class Fsdp:
         self._switch(is_on=True)
         try:
             yield
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in ("DTensor", "storage of size 0")):
+                raise
+            raise UserError(
+                "With train.shard, a unit's parameters are whole only in its own call, and gradients pass only through "
+                f"its outputs. The model needs them outside of that unit: {str(error).splitlines()[0][:120]}\n"
+                "Compute such terms in the unit and return them, or name other parts in the task's units(model)."
+            ) from None
         finally:
             self._switch(is_on=False)
 
     def run(self, compute: Callable[[], Scalars]) -> Scalars:
         """A forward pass, inside `active`."""
-        try:
-            scalars: Scalars = self.units[-1](compute)
-        except RuntimeError as error:
-            if "DTensor" not in str(error):
-                raise
-            raise UserError(
-                "The model uses a unit's parameter outside of that unit's own call, where it is not gathered.\n"
-                "Let the task's units(model) name only parts that are called as a whole."
-            ) from None
+        scalars: Scalars = self.units[-1](compute)
         return scalars
 
     def adopt_freezing(self) -> None:
@@ -145,6 +145,7 @@ class Fsdp:
             gathered: Any = place.module._parameters[place.name]
             if gathered.requires_grad and place.own not in self._watched:
                 self._watched.add(place.own)
+                gathered.register_hook(functools.partial(_apply_hooks, place.own))
                 gathered.register_post_accumulate_grad_hook(lambda _, own=place.own: self.used.add(own))
 
     def _after_forward(self, places: list[_Place], _: nn.Module, __: object, output: Any) -> Any:
@@ -167,6 +168,13 @@ class Fsdp:
             self.on_gradient(own, rows)
 
 
+def _apply_hooks(own: nn.Parameter, gradient: Tensor) -> Tensor:
+    """The model's hooks, such as masks, are on its own parameter, which takes no part in a pass."""
+    for hook in (own._backward_hooks or {}).values():
+        gradient = gradient if (changed := hook(gradient)) is None else changed
+    return gradient
+
+
 def _form_of(unit: nn.Module) -> tuple[type, dict[str, Any]]:
     return type(unit), {name: getattr(unit, name).copy() for name in _SWITCHED}
 
@@ -178,6 +186,10 @@ def _check_can_be_sharded(model: nn.Module) -> None:
         raise UserError(
             "This model takes gradients in its forward pass, and FSDP frees a block's weights before the second "
             "derivative needs them. Set train.shard=false."
+        )
+    if hooked := [name for name, parameter in model.named_parameters() if parameter._post_accumulate_grad_hooks]:
+        raise UserError(
+            f"With train.shard, no whole gradient accumulates in {some_of(hooked)}. Use register_hook there."
         )
     if scalars := [name for name, p in model.named_parameters() if p.requires_grad and not p.ndim]:
         raise UserError(f"FSDP cuts parameters by rows, and {some_of(scalars)} have none. Give them the shape [1].")
