@@ -106,7 +106,7 @@ class StagingBuffer:
         for name, tensor in tensors or self.shard.tensors.items():
             self._views[name].copy_(tensor, non_blocking=True)
         if self._copied:
-            # An emergency save runs in another thread, whose current device may be a different GPU.
+            # A rescue runs in another thread, whose current device may be a different GPU.
             self._copied.record(torch.cuda.current_stream(self._gpu))
 
     def wait_until_filled(self) -> None:

@@ -53,7 +53,7 @@ class Denoiser(nn.Module, ABC):
     def predict(self, network: Network, x: Tensor) -> Tensor:
         """Predict the noise in `x`.
 
-        An energy's gradient is taken here, within `forward`, because DDP expects the whole graph to be built there.
+        An energy's gradient is taken here, within `forward`, so that a compiled pass holds the whole graph.
         """
         if not self.has_energy:
             return network(x, False).float()
