@@ -137,6 +137,9 @@ def report_step(rank, step, steps, device):
 
 def fork_ranks(function, procs, *arguments):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+    if procs > 1:
+        # Their gloo threads get the policy that genk8s gives its own, which saves them a few milliseconds a step.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.multiprocessing.start_processes(function, arguments, nprocs=procs, start_method="fork")
 
 

@@ -1,6 +1,6 @@
 """A step of a user's own model, `examples/ddpm.py`, vs. the same model in an Accelerate script.
 
-Both read the example's `Dataset` in the training process, use fused AdamW with the same threads and DDP options, clip,
+Both read the example's `Dataset` in the training process, use fused AdamW with the same threads, clip,
 average the weights, log every 10 steps and save every 20. They take turns and are timed as in `step`.
 """
 

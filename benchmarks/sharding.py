@@ -2,7 +2,7 @@
 
 The model has 24 residual MLP blocks, and each process takes 16 rows a step. So a step is mostly communication and
 the update, which is where the two differ. Both shard each block, and use fused AdamW over gloo on CPUs. genk8s also
-clips, and has its launcher and guards on. They share the machine as in `step`, and after one step to warm up, each of 4
+clips, and has its launcher and guards on. They share the machine as in `step`, and after one step to warm up, each of 3
 turns is one step.
 
 The **memory** is a worker's peak resident size from its start through two steps, less that of a worker whose model has
@@ -22,7 +22,7 @@ from benchmarks._turns import comparison
 from genk8s_trainers.runs import Run
 from tests.support.programs import ROOT, program, wait_for
 
-TURNS, STEPS = 4, 1000
+TURNS, STEPS = 3, 1000
 _SETTINGS = [f"train.steps={STEPS}", f"train.micro_batch={ROWS}", "optim.lr=1e-5", "log.every_steps=1"]
 # No save may come, and these clocks go on while a run is paused.
 _SETTINGS += ["checkpoint.every_seconds=0", "recovery.hang_seconds=3600", "metrics.port=null", "train.device=cpu"]

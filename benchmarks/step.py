@@ -1,7 +1,7 @@
 """A whole step of `genk8s run` vs. a bare loop, Accelerate and Lightning, and the cost of exact mode.
 
-All train RandAR's demo on 32 digits a step, from the same weights, with the same fused AdamW, threads, allocator
-settings and DDP options. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log every
+All train RandAR's demo on 32 digits a step, from the same weights, with the same fused AdamW, threads and allocator
+settings. The peers use DDP. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log every
 10 steps and save every 20. genk8s also loads its batches, and has its launcher, guards and metrics on. Exact mode
 has micro-batches of 16 here, and all threads in each process, so that one and two processes give the same weights. With
 two, it is also run with `train.threads` set to each one's share of the cores.

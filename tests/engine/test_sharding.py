@@ -134,4 +134,6 @@ def test_a_full_device_is_explained_by_what_fills_it(tmp_path, monkeypatch):
     assert "8.0 GiB for activations.\nUse a train.micro_batch below 4, or train.checkpoint_act" in by_activations
     assert "\nUse train.shard=true" in describe_full_device(training.config.train, training, 40_000)
     monkeypatch.setenv("OUT_OF_MEMORY", "1")
-    assert "The device ran out of memory, with" in run(tmp_path / "full", 1, check=False).stderr
+    assert (
+        "The device ran out of memory, with" in run(tmp_path / "full", 1, "recovery.max_failures=1", check=False).stderr
+    )

@@ -33,7 +33,7 @@ def test_the_example_passes_the_check_and_learns_the_spiral(tmp_path, monkeypatc
     (tmp_path / "spiral.py").write_text(EXAMPLE)
     monkeypatch.chdir(tmp_path)
     check, run, sample, score = (shlex.split(line)[1:] for line in COMMANDS.splitlines())
-    assert [line.split()[0] for line in invoke(*check).stdout.splitlines()] == ["ok"] * 6
+    assert [line.split()[0] for line in invoke(*check).stdout.splitlines()] == ["ok"] * 7
     genk8s(*run, "metrics.port=null")
     invoke(*sample)
     assert "held-out loss" in invoke(*score).stdout

@@ -27,41 +27,47 @@ def job_of(new_job, tmp_path):
     return start
 
 
-def stall_in_the_reduction(job):
-    """Rank 2 never comes to the sum, and ranks 0 and 1 wait in it."""
-    job.fire("hang-2")
-    time.sleep(1)
+def sums(job, event, rank):
+    return job.switch(f"{event}-{rank}").stat().st_size
+
+
+def stall_in_the_reduction(job, last):
+    """The last rank never comes to the sum, and the others wait in it."""
+    job.fire(f"hang-{last}")
+    wait_for(lambda: all(sums(job, "begun", rank) > sums(job, "begun", last) for rank in range(last)), "the sum")
 
 
 def has_right_weights(job):
     running = [node for node in job.nodes if node.is_running]
     job.switch("slow").unlink()
-    assert [node.exit_code() for node in running] == [0, 0]
+    assert {node.exit_code() for node in running} == {0}
     return weights_of(job.out) == undisturbed_weights(*RECIPE)
 
 
 @pytest.mark.parametrize("fault", [None, "no-gate"])
 def test_an_update_never_runs_on_what_an_abort_leaves(job_of, fault):
-    job = job_of(3, nodes="2:3")
+    job = job_of(2, nodes="1:2")
     if fault:
         job.switch(fault).touch()
-    stall_in_the_reduction(job)
-    job.node_of_rank(2).kill()
-    job.wait_until_training(2)
+    stall_in_the_reduction(job, 1)
+    job.node_of_rank(1).kill()
+    job.wait_until_training(1)
     assert has_right_weights(job) == (fault is None)
 
 
+@chaos
 @pytest.mark.parametrize("fault", [None, "abort-at-once"])
 def test_nobody_aborts_before_a_slow_node_has_stopped_waiting(job_of, fault):
     job = job_of(3, nodes="2:3")
     if fault:
         job.switch(fault).touch()
-    stall_in_the_reduction(job)
+    stall_in_the_reduction(job, 2)
     # Only its launcher is paused, so its worker hears of the loss late.
-    slow = job.node_of_rank(1).popen.pid
+    quick, slow = job.node_of_rank(0), job.node_of_rank(1).popen.pid
     os.kill(slow, signal.SIGSTOP)
     job.node_of_rank(2).kill()
-    time.sleep(2)
+    wait_for(lambda: "ended: node lost" in quick.output, "the quick node to stop")
+    time.sleep(1)
     os.kill(slow, signal.SIGCONT)
     job.wait_until_training(2)
     assert has_right_weights(job) == (fault is None)
@@ -93,11 +99,13 @@ def leave_rank_0_a_step_behind(job):
     """Ranks 1 and 2 finish a step whose sum never reaches rank 0. Then rank 2 dies."""
     behind, ahead, victim = map(job.node_of_rank, range(3))
     job.fire("late-0")
+    wait_for(lambda: sums(job, "summed", 1) > sums(job, "summed", 0), "the sum")
     time.sleep(1)
     victim.kill()
     return behind, ahead
 
 
+@chaos
 def test_a_rank_that_is_a_step_behind_gets_the_newer_state(job_of):
     job = job_of(3, nodes="2:3")
     _, ahead = leave_rank_0_a_step_behind(job)
@@ -106,6 +114,7 @@ def test_a_rank_that_is_a_step_behind_gets_the_newer_state(job_of):
     job.finish()
 
 
+@chaos
 def test_a_rank_that_is_behind_keeps_its_own_step_if_the_source_dies_midway(job_of):
     job = job_of(3)
     job.switch("hold-transfer").touch()
@@ -131,7 +140,8 @@ def test_a_node_dies_while_a_newcomer_gets_the_state(job_of, victim):
     assert causes(job.finish())[-3:] == ["resized", "node_lost", "finished"]
 
 
-@pytest.mark.parametrize("stop", ["kill", pytest.param("terminate", marks=chaos)])
+@chaos
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
 def test_a_second_node_goes_while_the_group_is_being_made_anew(job_of, stop):
     job = job_of(3)
     first, last, second = map(job.node_of_rank, range(3))

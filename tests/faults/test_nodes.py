@@ -184,6 +184,7 @@ def test_the_others_train_on_while_a_newcomer_builds(new_job, out):
     assert causes(job.finish()) == ["resized", "finished"]
 
 
+@chaos
 def test_a_run_that_went_on_in_place_starts_over_if_all_nodes_die_before_its_first_save(new_job, out):
     job = new_job(out, nodes="1:2")
     job.add_nodes(2)
@@ -195,6 +196,7 @@ def test_a_run_that_went_on_in_place_starts_over_if_all_nodes_die_before_its_fir
     assert job.finish(may_redo=True)["attempts"][-1]["start_step"] == 0
 
 
+@chaos
 def test_faults_do_not_end_a_job_that_keeps_its_steps_between_them(new_job, out):
     job = new_job(out, "recovery.max_failures=1")
     job.add_node(procs=2)

@@ -38,6 +38,7 @@ def test_a_node_goes_and_another_joins(job_of, stop, cause):
     assert causes(job.finish())[-3:] == [cause, "resized", "finished"]
 
 
+@chaos
 def test_the_node_of_a_crashed_worker_gets_its_state_from_the_other(job_of):
     job, _ = job_of(2, "2")
     job.fire("segfault-1")
@@ -45,6 +46,7 @@ def test_the_node_of_a_crashed_worker_gets_its_state_from_the_other(job_of):
     assert causes(job.finish()) == ["crash", "finished"]
 
 
+@chaos
 def test_a_node_whose_peer_is_lost_saves_for_those_that_come_later(job_of):
     job, leader = job_of(2, "2")
     leader.kill()

@@ -131,7 +131,7 @@ def test_a_job_that_may_not_save_gives_up_at_its_first_save(new_job, out, proxy)
     assert (causes(job.summary()), job.step < 30) == (["error"], True)
 
 
-@pytest.mark.parametrize("event", ["kill", "crash", pytest.param("preempt", marks=chaos)])
+@pytest.mark.parametrize("event", ["kill", pytest.param("crash", marks=chaos), pytest.param("preempt", marks=chaos)])
 def test_a_job_recovers_while_the_store_is_down_and_its_record_is_completed_later(new_job, out, proxy, event):
     job = new_job(out, "checkpoint.retry_seconds=0", nodes="1:2")
     job.add_node("--grace", "2", procs=2), job.add_node("--grace", "2", procs=2)
@@ -150,6 +150,7 @@ def test_a_job_recovers_while_the_store_is_down_and_its_record_is_completed_late
     assert logged <= {row["step"] for row in Run(out).history()}
 
 
+@chaos
 def test_groups_that_come_and_go_in_one_outage_are_recorded_as_one_attempt(new_job, out, proxy):
     job = new_job(out, "checkpoint.retry_seconds=0", nodes="1:3")
     job.add_nodes(3)
@@ -184,6 +185,7 @@ def test_a_job_below_its_least_size_keeps_its_steps_until_the_store_is_back(new_
     assert job.finish()["attempts"][-1]["start_step"] > 2
 
 
+@chaos
 def test_a_milestone_whose_upload_is_broken_off_is_made_up_for(new_job, out, proxy):
     uploading, may_go_on = threading.Event(), threading.Event()
 

@@ -21,12 +21,19 @@ def install():
     from genk8s_trainers.distributed.world import GroupBrokenError
     from genk8s_trainers.engine import gradients
 
+    def _count(event):
+        """The file's size tells a test how many sums this rank has begun or finished in its group."""
+        with switch(f"{event}-{os.environ['RANK']}").open("a") as file:
+            file.write(".")
+
     class AsyncDevice(transport.Gloo):
         is_hung = False
         _aborted, _broadcasts = None, 0
 
         def connect(self, store, rank, size, timeout):
             hold(f"connect-{rank}")
+            for event in ("begun", "summed"):
+                switch(f"{event}-{os.environ['RANK']}").write_text("")
             super().connect(store, rank, size, timeout)
             self._aborted = switch("aborted-" + store.compare_set("name", "", uuid.uuid4().hex).decode())
 
@@ -38,7 +45,8 @@ def install():
             if AsyncDevice.is_hung:
                 return _never
             is_late = fires("late")
-            done = self._run(tensor, super().all_reduce)
+            _count("begun")
+            done = self._run(tensor, super().all_reduce, lambda: _count("summed"))
             # The others get the sum, and the last part of it never reaches this rank.
             return self._until_aborted(_never) if is_late else done
 
@@ -55,15 +63,19 @@ def install():
             if self._aborted:
                 self._aborted.touch()
 
-        def _run(self, tensor, start):
+        def _run(self, tensor, start, on_done=lambda: None):
             copy = tensor.clone()
             has_finished = start(copy)
 
             def finish(seconds):
                 try:
-                    return has_finished(seconds) and tensor.copy_(copy) is tensor
+                    if not has_finished(seconds):
+                        return False
                 except RuntimeError:
                     return _never(seconds)
+                tensor.copy_(copy)
+                on_done()
+                return True
 
             return self._until_aborted(finish)
 

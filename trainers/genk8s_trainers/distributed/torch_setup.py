@@ -12,11 +12,13 @@ from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.utils.process import usable_threads
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT, _LARGEST_KEPT_WHEN_SHARDED = 32 * 2**20, 2 * 2**20
+"""Gathered weights come and go between gradients that stay, which would leave the heap full of holes."""
 
 
 def configure_torch(train: TrainConfig, processes_here: int = 1) -> None:
     torch.set_num_threads(train.threads or (1 if train.exact else usable_threads(processes_here)))
-    _keep_freed_memory()
+    _keep_freed_memory(_LARGEST_KEPT_WHEN_SHARDED if train.shard else _LARGEST_KEPT)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
     torch.backends.cudnn.benchmark = not train.exact
     if train.exact:
@@ -51,12 +53,12 @@ def one_thread() -> Iterator[None]:
         yield
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning freed memory to the system.
+def _keep_freed_memory(largest: int) -> None:
+    """Stop glibc from returning freed blocks of up to this size to the system.
 
     Otherwise each step would have to fault the memory of its activations in again, page by page.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, largest)
         mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
