@@ -1,15 +1,15 @@
 """A whole step of `genk8s run` vs. a bare loop, Accelerate and Lightning, and the cost of exact mode.
 
 All train RandAR's demo on 32 digits a step, from the same weights, with the same fused AdamW, threads and allocator
-settings. The peers use DDP. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log every
-10 steps and save every 20. genk8s also loads its batches, and has its launcher, guards and metrics on. Exact mode
+settings. The peers use DDP. The bare loop only computes and updates. Accelerate, Lightning and genk8s also clip, log
+every 10 steps and save every 20. genk8s also loads its batches, and has its launcher, guards and metrics on. Exact mode
 has micro-batches of 16 here, and all threads in each process, so that one and two processes give the same weights. With
-two, it is also run with `train.threads` set to each one's share of the cores.
-The peers' idle threads spin, which is faster on an idle machine; `busy` has both sides of that trade.
+two, it is also run with `train.threads` set to each one's share of the cores. The peers' idle threads spin, which is
+faster on an idle machine; `busy` has both sides of that trade.
 
-A shared machine's speed changes from second to second, by more than these programs differ. So all are started
-together, each in its own processes, and run one at a time for 0.5 s in shuffled order while the others are paused. Each
-is charged only for the time that it ran. After 10 steps to warm up, each of 5 turns is the mean of 20 steps.
+A shared machine's speed changes from second to second, by more than these programs differ. So all are started together,
+each in its own processes, and run one at a time for 0.5 s in shuffled order while the others are paused. Each is
+charged only for the time that it ran. After 10 steps to warm up, each of 5 turns is the mean of 20 steps.
 """
 
 import contextlib
