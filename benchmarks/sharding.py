@@ -3,7 +3,8 @@
 The model has 24 residual MLP blocks, and each process takes 16 rows a step. So a step is mostly communication and
 the update, which is where the two differ. Both shard each block, and use fused AdamW over gloo on CPUs. genk8s also
 clips, and has its launcher and guards on. They share the machine as in `step`, and after one step to warm up, each of 3
-turns is one step.
+turns is one step. Sharded, genk8s returns freed blocks of over 2 MiB to the system, and the peer keeps those of up to
+32 MiB. On CPUs that halves the memory, and the page faults are most of the difference in time.
 
 The **memory** is a worker's peak resident size from its start through two steps, less that of a worker whose model has
 next to no parameters. These runs also keep an average of the weights. The unsharded one has a single process, which
