@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, cast
 from filelock import FileLock
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.forking import checkpoint_at
@@ -70,7 +71,7 @@ def check_inputs(config: Config, run: Run | None = None) -> None:
             check_first_weights(location, config.init.step)
 
 
-def check_first_weights(location: str, step: int | None) -> None:
+def check_first_weights(location: str, step: WantedStep) -> None:
     """If `location` is a run, check that it has the step. This reads only its index, so the client needs no torch."""
     if (is_remote(location) or Path(location).expanduser().is_dir()) and (run := Run(location)).exists():
         checkpoint_at(run, step)

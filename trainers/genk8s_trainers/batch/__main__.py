@@ -6,12 +6,12 @@ It exits 0 only when the whole work is done, 2 on a failure that no restart can 
 import argparse
 import dataclasses
 import logging
-import signal
 import sys
 import traceback
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from genk8s_trainers.config.best import parse_step
 from genk8s_trainers.data.format import read_manifest
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
@@ -22,7 +22,7 @@ from genk8s_trainers.inputs import default_data_path, sources_and_overrides
 from genk8s_trainers.store import open_store
 from genk8s_trainers.utils.debugger import handle_breakpoints
 from genk8s_trainers.utils.logging import log_to_stdout
-from genk8s_trainers.utils.pod import FAILED, LEFT, TRY_AGAIN, fail
+from genk8s_trainers.utils.pod import FAILED, TRY_AGAIN, fail, leave_on_sigterm
 from genk8s_trainers.utils.process import apply_environment_defaults, exit_without_collecting
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def _parser() -> Parser:
     parser.add_argument("--preset", default=MAIN_PRESET, help="The preset to prepare for.")
     parser.add_argument("--count", type=int, help="Samples to draw; by default the family's usual count.")
     parser.add_argument("--with", dest="companions", action="append", default=[], help="Another run to sample with.")
-    parser.add_argument("--step", type=int, help="The checkpoint's step; by default the newest.")
+    parser.add_argument("--step", type=parse_step, help="The checkpoint's step, or best; by default the newest.")
     parser.add_argument("--procs", type=int, help="Processes here; by default one for each GPU, or one.")
     parser.add_argument("--gpus", type=int, default=0, help="GPUs that this pod must have; it never works without.")
     parser.add_argument("--code", help="The URL of the user's code, as `submit --code` stored it.")
@@ -92,14 +92,8 @@ def _is_done(work: "Prepare | Sample | Score") -> bool:
     )
 
 
-def _leave(*_: object) -> None:
-    """Leaving by an exception gives the claimed part back at once. A second signal must not break that off."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.exit(LEFT)
-
-
 def main() -> int:
-    signal.signal(signal.SIGTERM, _leave)
+    leave_on_sigterm()
     log_to_stdout()
     exit_without_collecting()
     handle_breakpoints(None)

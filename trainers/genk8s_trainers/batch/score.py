@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import time
 from typing import Any
 
 from genk8s_trainers.batch.shared_job import Report, SharedJob, StoredModel
@@ -13,12 +14,12 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.inference.load import Trained
 from genk8s_trainers.inputs import RETRY_SECONDS
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.scores import REPORT_FORMAT, REPORTS
 from genk8s_trainers.store import StoreError, open_store
 from genk8s_trainers.utils.progress import LoggedProgress, Progress
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 _TITLES = {DISTANCE: "FD-DINOv2", "loss": "held-out loss"}
 
 
@@ -45,7 +46,7 @@ class Score:
                 "Check data.held_out and eval.count, or give the family `load_held_out`."
             )
         report = {
-            "format": FORMAT,
+            "format": REPORT_FORMAT,
             "step": trained.step,
             "scores": {name: value if math.isfinite(value) else None for name, value in result.scores.items()},
             "sweep": result.sweep,
@@ -55,9 +56,9 @@ class Score:
         if trained.changed_code:
             # Scores from edited code must not replace those from the code that trained.
             report["changed_code"] = config["changed_code"] = trained.changed_code
-        key = f"evaluations/{trained.step:010d}-{digest_of(config)[:8]}.json"
+        key = f"{REPORTS}{trained.step:010d}-{digest_of(config)[:8]}.json"
         try:
-            run.store.write_json(key, report)
+            run.store.write_json(key, report | {"time": time.time()})
         except StoreError as error:
             log.warning("The scores were not stored with the run: %s", error)
             return report | {"out": None}

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from genk8s_trainers.batch.processes import configure_process
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.distributed.work_sharing import ThroughStore
 from genk8s_trainers.distributed.world import World
@@ -30,7 +31,7 @@ class _Over(Exception):
 @dataclasses.dataclass
 class StoredModel:
     run: str
-    step: int | None
+    step: WantedStep
     overrides: list[str]
     family_file: str | None = None
     companions: Sequence[str] = ()
@@ -44,7 +45,7 @@ class StoredModel:
         family = find_stored_family(run.family)
         return family.restore(latest_settings(run) or {}, [*ON_THIS_MACHINE, *self.overrides]).train
 
-    def hold(self, holder: str, step: int | None, companion_steps: Sequence[int] = ()) -> list[int]:
+    def hold(self, holder: str, step: WantedStep, companion_steps: Sequence[int] = ()) -> list[int]:
         """Keep the checkpoints of these steps, or else the newest, from being pruned. Returns their steps."""
         steps = []
         for url, wanted in itertools.zip_longest((self.run, *self.companions), (step, *companion_steps)):
@@ -59,7 +60,7 @@ class StoredModel:
             run.checkpoints.release(holder)
             run.snapshots.release(holder)
 
-    def load(self, step: int | None, companion_steps: Sequence[int] = ()) -> Trained:
+    def load(self, step: WantedStep, companion_steps: Sequence[int] = ()) -> Trained:
         world = World.alone(configure_process(self.train_settings()))
         run, *others = (Run(url, RETRY_SECONDS) for url in (self.run, *self.companions))
         trained = load_trained(run, step, self.overrides, world)

@@ -10,6 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from genk8s_trainers.checkpoints.shards import Groups
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
@@ -70,7 +71,7 @@ def from_newest(run: Run, world: World, read: Callable[[Manifest], T], is_traine
     return None
 
 
-def from_step(run: Run, step: int | None, world: World, read: Callable[[Manifest], T]) -> T:
+def from_step(run: Run, step: WantedStep, world: World, read: Callable[[Manifest], T]) -> T:
     """What `read` makes of the checkpoint or snapshot of `step`, or with None of the newest whole checkpoint."""
     if step is not None:
         manifest = checkpoint_at(run, step)

@@ -7,6 +7,7 @@ import json
 import math
 import operator
 from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
 
@@ -14,7 +15,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from genk8s_trainers.config import values
-from genk8s_trainers.config.files import Unquoted, parse_yaml
+from genk8s_trainers.config.files import Unquoted, parse_yaml, read_config_file
 from genk8s_trainers.config.schema import Config
 from genk8s_trainers.config.settings import Setting, flatten, settings_of
 from genk8s_trainers.config.values import NULLS, SCALARS
@@ -93,6 +94,13 @@ def merge(schema: type[C], *layers: Mapping[str, Any]) -> C:
             _check_rules(entry, item, leaf)
     config.check()
     return config
+
+
+def with_file(config: Config, config_file: Path | None, overrides: Iterable[str]) -> dict[str, str]:
+    """What the file and the overrides set, as overrides alone, for a process that cannot read the file."""
+    in_file = as_overrides(config, read_config_file(config_file)) if config_file else {}
+    typed = parse_overrides(overrides)
+    return {key: text for key, text in in_file.items() if key not in typed} | typed
 
 
 def refuse_secret(key: str, text: str) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from genk8s_trainers.config.best import WantedStep, is_higher_better
 from genk8s_trainers.config.data import DataConfig, EvalConfig
 from genk8s_trainers.config.settings import setting
 from genk8s_trainers.config.tracking import TrackConfig
@@ -42,6 +43,11 @@ class TrainConfig:
     )
     precision: str = setting("fp32", "Autocast type. `fp16` also scales the loss.", choices=("fp32", "bf16", "fp16"))
     tf32: bool = setting(True, "Let a GPU use TF32 for float32 products.")
+    reduce_dtype: str = setting(
+        "fp32",
+        "The type in which ranks sum gradients. `bf16` halves the traffic, and rounds.",
+        choices=("fp32", "bf16"),
+    )
     compile: bool = setting(False, "Run the model through `torch.compile`; the run keeps the compiled code.")
     shard: bool = setting(False, "Cut the model, its gradients, the optimiser and the average over a node's processes.")
     checkpoint_activations: bool = setting(False, "Save memory by computing each block again in the backward pass.")
@@ -65,7 +71,7 @@ class InitConfig:
     path: str | None = setting(
         None, "Fine-tune: begin from the averaged weights of this run, or from this file. It is read only once."
     )
-    step: int | None = setting(None, "That run's checkpoint or snapshot; null takes the newest.", minimum=0)
+    step: WantedStep = setting(None, "That run's checkpoint or snapshot, or `best`; null takes the newest.", minimum=0)
 
 
 @dataclass
@@ -119,10 +125,21 @@ class CheckpointConfig:
     keep_trail: bool = setting(True, "Also keep older checkpoints, ever fewer with age, to go back to after a blow-up.")
     keep_every: int | None = setting(None, "Also save multiples of this step, and keep them for good.", minimum=0)
     keep_steps: list[int] = setting([], "Also save these steps, and keep them for good.", minimum=1)
+    keep_best: str | None = setting(None, "Also keep the checkpoint with the best value of this score of evaluations.")
+    maximize: bool | None = setting(None, "Whether that is the highest value. Null goes by the score's name.")
     snapshot_every: int | None = setting(
         None, "At multiples of this step, keep the averaged weights alone for good; 0 is off.", minimum=0
     )
     retry_seconds: float = setting(60.0, "How long a request to the store is retried before it fails.", minimum=0)
+
+    @property
+    def best_score(self) -> str:
+        """The name in `keep_best` as an evaluation reports it, or nothing."""
+        return (self.keep_best or "").removeprefix("eval/")
+
+    @property
+    def is_best_highest(self) -> bool:
+        return is_higher_better(self.best_score) if self.maximize is None else self.maximize
 
 
 @dataclass
@@ -130,6 +147,11 @@ class RecoveryConfig:
     max_failures: int = setting(3, "Failed attempts with no new step kept that fail the run.", minimum=1)
     hang_seconds: float = setting(120.0, "A rank that spends this long on one part of a step has hung.", minimum=1)
     long_hang_seconds: float = setting(3600.0, "The same for start-up, a preview or a save.", minimum=1)
+    max_evictions: int = setting(3, "Most nodes that one job puts aside for bad hardware; 0 is off.", minimum=0)
+    spare_nodes: int = setting(0, "Of a job's MAX nodes, this many wait as spares, but MIN always train.", minimum=0)
+    slow_ratio: float = setting(2.0, "A node that computes this many times as long as the rest is slow.", minimum=1.2)
+    slow_seconds: float = setting(300.0, "A node that stays slow for this long is put aside.", minimum=0)
+    compare_bits: bool = setting(True, "Compare the ranks' checksums. False compares only the norms of their weights.")
 
 
 @dataclass
@@ -193,8 +215,18 @@ class Config:
                 "adamw8bit quantises blocks that cross a tensor's rows, so its state cannot be sharded. "
                 "Set optim.name=adamw, or train.shard=false."
             )
+        if self.train.exact and self.train.reduce_dtype != "fp32":
+            raise UserError(
+                "Exact mode sums gradients as integers, since a sum in bf16 depends on the number of ranks. "
+                "Set train.reduce_dtype=fp32, or train.exact=false."
+            )
         if self.init.step is not None and self.init.path is None:
             raise UserError("init.step needs a run to take the step from. Add init.path=RUN.")
+        if self.checkpoint.best_score and not self.eval.every_steps:
+            raise UserError(
+                "checkpoint.keep_best compares the scores of evaluations, and there are none.\n"
+                "Set eval.every_steps, or checkpoint.keep_best=null."
+            )
         if 0 < self.eval.count < 4:
             raise UserError("Precision and recall need 4 images or more. Raise eval.count, or set it to 0.")
 

@@ -66,7 +66,7 @@ def _shortened(family: Family, config: Config) -> Config:
     """Settings for a few steps of three micro-batches on one core."""
     micro_batch = max(1, min(config.train.micro_batch, config.train.global_batch // 3))
     train = {"steps": STEPS, "stop_at": "null", "micro_batch": micro_batch, "global_batch": 3 * micro_batch}
-    train |= {"device": "cpu", "exact": "false", "compile": "false", "shard": "false"}
+    train |= {"device": "cpu", "exact": "false", "compile": "false", "shard": "false", "reduce_dtype": "fp32"}
     quiet = ["preview.every_steps=0", "preview.count=2", "eval.every_steps=0", "eval.count=0", "eval.held_out_count=4"]
     plain = ["schedule.name=constant", "data.workers=0"]
     untracked = dataclasses.asdict(config) | {"track": dataclasses.asdict(Config().track)}

@@ -21,13 +21,13 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
     location = config.data.path
     if location is None:
         raise UserError("This needs data. Add data.path=PATH, with a path or an s3:// URL.")
-    if not _has(location, MANIFEST):
+    if not is_prepared(location):
         if _has(location, MARK):
             raise UserError(f"{location} is only partly prepared. Run the same `genk8s prepare` again to finish it.")
         preparation = Preparation(preparer, location, config.data)
         place = config.data.prepare_in or str(cache_folder("prepared"))
         raw, location = location, f"{place.rstrip('/')}/{preparation.identity[:24]}"
-        if not _has(location, MANIFEST):
+        if not is_prepared(location):
             log.info("Preparing %s in %s", raw, location)
             # The client imports this package too, and has no torch.
             from genk8s_trainers.distributed.world import pick_device, place_from_environment
@@ -44,6 +44,10 @@ def open_data(config: Config, preparer: Preparer) -> PreparedData:
     for split in (data.train, data.held_out):
         split.fields = preparer.batched(split.fields, location)
     return data
+
+
+def is_prepared(location: str) -> bool:
+    return _has(location, MANIFEST)
 
 
 def _has(location: str, key: str) -> bool:

@@ -4,6 +4,7 @@ import logging
 import sys
 
 from genk8s_trainers.distributed.world import GroupBrokenError, is_peer_failure
+from genk8s_trainers.engine.replicas import ReplicasDifferError
 from genk8s_trainers.engine.saver import CannotSaveError
 from genk8s_trainers.errors import Genk8sError, MissingGpuError, UserError
 from genk8s_trainers.runs.attempts import Ending, Failure, SupersededError
@@ -24,6 +25,8 @@ def ending_for(error: BaseException, rank: int | None, step: int | None) -> Endi
         return Ending(None, Failure(str(error), rank, step))
     if isinstance(error, SupersededError):
         return Ending(Cause.SUPERSEDED)
+    if isinstance(error, ReplicasDifferError):
+        return Ending(Cause.CORRUPT, Failure(str(error), error.rank, step), is_culprit=error.is_culprit)
     if isinstance(error, Genk8sError):
         # Neither a refusal by the store nor a missing GPU is the user's mistake here. Both worked when this attempt
         # began, and may work in the next.

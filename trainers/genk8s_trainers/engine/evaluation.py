@@ -47,7 +47,11 @@ def evaluator_of(task: Task[Any], model: nn.Module, world: World, on_progress: C
 def evaluate(task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None]) -> dict[str, float]:
     """Evaluate during training. All ranks must call this together."""
     result = evaluator_of(task, model, world, on_progress).run()
-    return result.scores | {f"{DISTANCE}_at_{row['guidance']:g}": row[DISTANCE] for row in result.sweep}
+    return result.scores | {_distance_at(row["guidance"]): row[DISTANCE] for row in result.sweep}
+
+
+def _distance_at(guidance: float) -> str:
+    return f"{DISTANCE}_at_{guidance:g}"
 
 
 class Evaluator:
@@ -84,16 +88,23 @@ class Evaluator:
         if self._sets[1]:
             load_encoder(self._settings.encoder, self._settings.resolution)
 
-    def try_one_batch(self) -> None:
-        """Run the family's hooks once, on this process alone."""
-        held_out, real = self._sets
+    def try_one_batch(self, wanted: str = "") -> set[str]:
+        """Run the family's hooks once, on this process alone, and return the names of the scores.
+
+        The `score` hook may take long, so it runs only to look for a `wanted` name that nothing else gives.
+        """
+        (held_out, real), names = self._sets, set[str]()
         with evaluating(self._model):
             if held_out:
                 indices = np.arange(min(len(held_out), self._settings.batch))
-                self._task.measure(self._model, on_device(_batch(held_out, indices), self._device))
+                names.update(self._task.measure(self._model, on_device(_batch(held_out, indices), self._device)))
             if real:
                 with self._encoder() as encoder:
                     self._drawn_features(encoder, None, np.arange(min(self._task.drawn_count(), self._settings.batch)))
+                names.update((DISTANCE, "precision", "recall", *map(_distance_at, self._settings.guidance)))
+            if wanted and wanted not in names:
+                names.update(json.loads(self._score(0)))
+        return names
 
     def run(self) -> Evaluation:
         task, settings, (held_out, real) = self._task, self._settings, self._sets

@@ -20,6 +20,7 @@ from genk8s_trainers.engine.buffers import Buffers, refuse_own_collectives
 from genk8s_trainers.engine.compiling import compiled_for_job
 from genk8s_trainers.engine.precision import autocast
 from genk8s_trainers.engine.reducers import ExactReducer, FloatReducer, Reducer
+from genk8s_trainers.engine.replicas import Replicas
 from genk8s_trainers.engine.sampler import MicroBatch
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.errors import UserError
@@ -71,6 +72,8 @@ class Share:
     world: World
     clock: Clock
     micro_batches: list[MicroBatch]
+    replicas: Replicas | None = None
+    """If given, their weights are compared before each update."""
 
     @property
     def samples(self) -> int:
@@ -93,7 +96,7 @@ class Gradients:
         self._resting = {phase: list(set(trainable) - set(own)) for phase, own in phases.items()}
         passes = -(-train.global_batch // train.micro_batch)
         self._reducers: dict[str | None, Reducer] = {
-            phase: self._exact_reducer(own, passes) if train.exact else FloatReducer(own)
+            phase: self._exact_reducer(own, passes) if train.exact else FloatReducer(own, train.reduce_dtype == "bf16")
             for phase, own in phases.items()
         }
         self._losses: list[Tensor] = []
@@ -144,7 +147,7 @@ class Gradients:
                 kept_buffers[:] = kept_buffers or self._buffers.copy()
                 self._buffers.restore(kept_buffers if part == share.micro_batches[-1] else first_buffers)
 
-        reducer.begin(world.replicas, loss_scale)
+        reducer.begin(world.replicas, loss_scale, share.replicas)
         passes: list[Pass] = [
             functools.partial(one_pass, *each) for each in zip(share.micro_batches, batches, strict=True)
         ]
@@ -154,6 +157,8 @@ class Gradients:
         if world.size > 1:
             with self._buffers.sharing(world, None if is_exact else share.samples / self._train.global_batch) as more:
                 _gate(share, [*reductions, *more])
+        if share.replicas and reducer.checksums is not None:
+            share.replicas.judge(reducer.checksums)
         self._before_update(share)
         return shares, reducer.finish(own_flags)
 

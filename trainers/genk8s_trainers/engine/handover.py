@@ -1,5 +1,6 @@
 """Beginning an attempt in place: the rank with the newest whole state gives it to those that are behind or new."""
 
+import collections
 import dataclasses
 import itertools
 import logging
@@ -14,11 +15,13 @@ from genk8s_trainers.checkpoints.transfer import Piece, broadcast_groups
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.building import build_model
 from genk8s_trainers.engine.frozen import check_frozen, digest_of, quick_sum, same_apart_from_changes
+from genk8s_trainers.engine.replicas import Peer, compare_before_handover
 from genk8s_trainers.engine.sampler import micro_batches_of
 from genk8s_trainers.engine.setup import Place, Training, as_optimizer_state, load_dataset
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.engine.trainer import Job, Notes, Trainer
 from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.hardware.checksums import rounding_of
 from genk8s_trainers.monitoring.phase_clock import Clock, Phase
 from genk8s_trainers.runs.manifest import DataOrigin
 from genk8s_trainers.utils.formatting import counted
@@ -35,17 +38,22 @@ class Handover:
         self._job, self._everyone, self._world, self._clock = job, world, world.replicas, clock
         self._micro_batches = micro_batches_of(job.config.train, world.rank, world.size)
         has_seen = trainer is not None and all(part.size in trainer.sizes_seen for part in self._micro_batches)
-        everyone = world.gather({"state": _describe_state(trainer), "has_seen": has_seen, "node": node_name()})
+        everyone = world.gather({"state": _describe_state(trainer), "has_seen": has_seen, "peer": Peer.own(world)})
+        self.peers = [Peer(*rank["peer"]) for rank in everyone]
         self._ranks = _holders_of_part(everyone, world.rank % job.parts, job.parts)
         states = [rank["state"] for rank in self._ranks]
         if not any(states):
             raise Genk8sError("The ranks that held the last step have gone, so the job goes back to its checkpoint.")
-        self._newest = max(filter(None, states), key=lambda state: state["step"])
+        self._newest = _newest_of(states)
         self._source = states.index(self._newest)
         self.writer = self._source * job.parts
         """The rank that has the run's record so far."""
         self._takers = [number for number, state in enumerate(states) if state != self._newest]
         self._is_anyone_behind = any(not state or state["step"] < self.step for state in states)
+        if job.config.recovery.compare_bits and _is_anything_sent(everyone, job.parts):
+            own = states[self._world.rank]
+            holder = trainer if own and own["step"] == self.step else None
+            compare_before_handover(holder.state if holder else None, world, not (holder and _has_begin_step(holder)))
         self._blueprint: dict[str, Any] | None = None
         if self._takers:
             self._blueprint = self._world.from_rank(self._source, lambda: _blueprint_of(trainer) if trainer else None)
@@ -94,9 +102,10 @@ class Handover:
         trainer.notes = notes
 
     def _take(self, trainer: Trainer, notes: Notes, pieces: Iterable[Piece]) -> None:
-        state, updaters, own = trainer.state, trainer.training.updaters, self._ranks[self._world.rank]
+        state, updaters = trainer.state, trainer.training.updaters
+        nodes = [Peer(*rank["peer"]).name for rank in self._ranks]
         behind = (number for number in self._takers if self._ranks[number]["state"])
-        if self._world.rank == next((number for number in behind if self._ranks[number]["node"] == own["node"]), None):
+        if self._world.rank == next((number for number in behind if nodes[number] == nodes[self._world.rank]), None):
             # The source may die midway. So one rank of each node keeps its own step until all of the newer one is here.
             pieces = [(group, name, tensor.to("cpu", copy=True)) for group, name, tensor in pieces]
         with state.replacing(self.step, self._newest["samples"]):
@@ -142,15 +151,31 @@ def _holders_of_part(ranks: list[dict[str, Any]], part: int, parts: int) -> list
     return holders
 
 
-def _describe_state(trainer: Trainer | None) -> dict[str, int] | None:
+def _newest_of(states: list[dict[str, Any] | None]) -> dict[str, Any]:
+    """Of several of the newest step, the one that most ranks hold."""
+    counts = collections.Counter(tuple(state.items()) for state in states if state)
+    return dict(max(counts, key=lambda items: (dict(items)["step"], counts[items])))
+
+
+def _is_anything_sent(ranks: list[dict[str, Any]], parts: int) -> bool:
+    of_parts = (_holders_of_part(ranks, part, parts) for part in range(parts))
+    return any(holder["state"] != holders[0]["state"] for holders in of_parts for holder in holders)
+
+
+def _has_begin_step(trainer: Trainer) -> bool:
+    """It may change the weights, and only some ranks may have called it for the broken step."""
+    return type(trainer.training.task).begin_step is not Task.begin_step
+
+
+def _describe_state(trainer: Trainer | None) -> dict[str, Any] | None:
     if trainer is None or not trainer.state.is_whole:
         return None
     state, checksum = trainer.state, 0
-    # `begin_step` may change the weights, and only some ranks may have called it for the broken step.
-    if type(trainer.training.task).begin_step is not Task.begin_step:
+    if _has_begin_step(trainer):
         sums = [quick_sum(weights) for weights in trainer.training.model.parameters() if weights.requires_grad]
         checksum = int(torch.stack(sums).sum())
-    return {"step": state.step, "samples": state.samples, "checksum": checksum}
+    # Devices that round otherwise drift apart, so they begin each attempt from the same state again.
+    return {"step": state.step, "samples": state.samples, "checksum": checksum, "rounding": rounding_of(trainer.device)}
 
 
 def _blueprint_of(trainer: Trainer) -> dict[str, Any]:

@@ -9,18 +9,26 @@ _MOST_FOR_STATE = 0.5
 """Where the state takes more than this share, sharding is named first."""
 
 
+def lasting_bytes(training: Training) -> dict[str, int]:
+    """What a device holds from one step to the next."""
+    groups = training.state.groups
+    tensors = {"weights": training.model.parameters(), "optimizer": groups["optimizer"].values()}
+    tensors |= {"average": groups["ema"].values()}
+    return {name: sum(tensor.nbytes for tensor in group) for name, group in tensors.items()}
+
+
 def describe_full_device(train: TrainConfig, training: Training | None, peak_bytes: int) -> str:
     """`training` is None if the device filled up while it was being built."""
     for_state = "more processes a node" if train.shard else "train.shard=true with several processes a node"
     if training is None:
         return f"The weights, the optimiser's state and the average alone do not fit the device.\nUse {for_state}."
-    groups = training.state.groups
+    lasting = lasting_bytes(training)
     sizes = {
-        "weights": sum(parameter.nbytes for parameter in training.model.parameters()),
+        "weights": lasting["weights"],
         "gradients": sum(p.nbytes for phase in training.updaters.phases.values() for p in phase)
         * (3 if train.exact else 1),
-        "the optimiser": sum(tensor.nbytes for tensor in groups["optimizer"].values()),
-        "the average": sum(tensor.nbytes for tensor in groups["ema"].values()),
+        "the optimiser": lasting["optimizer"],
+        "the average": lasting["average"],
     }
     state = sum(sizes.values())
     sizes["activations"] = max(0, peak_bytes - state)

@@ -30,6 +30,11 @@ class Meter:
         self._sums: Scalars = {}
         self._norms: list[Tensor] = []
         self._before = clock.phase_seconds()
+        self._is_profiled = False
+
+    def note_profiling(self) -> None:
+        """The profiler slows one rank down, so this window says nothing about which is slow."""
+        self._is_profiled = True
 
     def add(self, shares: Scalars, norm: Tensor) -> None:
         for name, share in shares.items():
@@ -50,7 +55,7 @@ class Meter:
 
         with self._clock.during(Phase.COMMUNICATION):
             ranks = self._world.gather({"sums": sums, "work": spent[Phase.DATA] + spent[Phase.COMPUTE]})
-        work = [rank["work"] for rank in ranks]
+        work, self._is_profiled = [1.0 if self._is_profiled else rank["work"] for rank in ranks], False
         return Window(
             scalars={name: sum(rank["sums"].get(name, 0.0) for rank in ranks) / steps for name in sums},
             grad_norm=norm,

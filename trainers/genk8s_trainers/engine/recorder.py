@@ -15,6 +15,7 @@ from genk8s_trainers.engine.orders import Orders
 from genk8s_trainers.engine.task import File
 from genk8s_trainers.engine.trainer import Trainer
 from genk8s_trainers.errors import Genk8sError
+from genk8s_trainers.hardware.records import Finding
 from genk8s_trainers.monitoring.gpu import read_gpu
 from genk8s_trainers.monitoring.phase_clock import Clock
 from genk8s_trainers.monitoring.status import WorkerStatus
@@ -53,6 +54,7 @@ class Recorder:
     ) -> None:
         self.flops_per_step = 0.0
         self.has_diverged = False
+        self.slowness: Finding | None = None
         self.superseded: SupersededError | None = None
         self._training, self._run, self._notes = trainer.training, trainer.job.run, trainer.notes
         self._world, self._clock, self._is_writer = world, clock, is_writer
@@ -138,6 +140,8 @@ class Recorder:
             restarts=dict(prior.restarts),
             checkpoint=dataclasses.asdict(self._notes.saves),
             device_seconds=self._device_seconds(),
+            network=self._notes.network,
+            slowness=dataclasses.asdict(self.slowness) if self.slowness else None,
         )
 
     def close(self) -> None:
@@ -201,8 +205,9 @@ class Recorder:
     def _note_claim(self, number: int, orders: Orders) -> None:
         self._woken.set()
         if self._trackers:
-            # A rank 0 that was pre-empted may still be closing its own.
-            seconds = self._training.config.track.close_seconds if orders.after == Cause.PREEMPTED else _HISTORY_SECONDS
+            # A rank 0 that was pre-empted or evicted may still be closing its own.
+            has_left = orders.after in (Cause.PREEMPTED, Cause.EVICTED)
+            seconds = self._training.config.track.close_seconds if has_left else _HISTORY_SECONDS
             self._trackers.open(number, seconds if orders.is_in_place else 0.0)
 
     def _add_row(self, values: dict[str, float]) -> None:
@@ -242,6 +247,7 @@ class Recorder:
             checkpoint_error=saves.error,
             evaluation_failures=dict(evaluation_failures),
             evaluation_errors=self._evaluation_errors,
+            network=self._notes.network,
         )
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,10 @@ class Bucket:
                 view.zero_()
             parameter.grad = None
 
+    def put_gradients(self, flat: Tensor) -> None:
+        for parameter, view in zip(self.parameters, self.views(flat.to(self.parameters[0].dtype)), strict=True):
+            parameter.grad = view
+
 
 def buckets_of(parameters: Sequence[nn.Parameter]) -> list[Bucket]:
     """The last parameters come first, because the backward pass usually reaches them first."""
@@ -68,11 +73,18 @@ def buckets_of(parameters: Sequence[nn.Parameter]) -> list[Bucket]:
     return buckets
 
 
+class Checksum(Protocol):
+    size: int
+
+    def take(self) -> Tensor:
+        """That many booleans, on the device."""
+
+
 class Reducer(ABC):
     """The gradients of one phase. A step calls `begin`, then `listening` and `take_rest` for each pass, and `finish`.
 
-    All ranks send the buckets in one order. The last bucket also carries the step's flags and which parameters were
-    used, so that these need no collective of their own.
+    All ranks send the buckets in one order. The last one also carries a checksum of the weights, the step's flags and
+    which parameters were used, so that these need no collective of their own.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
@@ -87,8 +99,11 @@ class Reducer(ABC):
         for parameter in self.parameters if len(self._buckets) > 1 else ():
             parameter.register_post_accumulate_grad_hook(self._note_reached)
 
-    def begin(self, world: World, loss_scale: Tensor | None) -> None:
-        self._world, self._loss_scale = world, loss_scale
+    def begin(self, world: World, loss_scale: Tensor | None, checksum: Checksum | None = None) -> None:
+        """`checksum` is taken after the last pass, so that it covers whatever the gradients were computed from."""
+        self._world, self._loss_scale, self._checksum = world, loss_scale, checksum
+        self.checksums: Tensor | None = None
+        """Their sum over the ranks, once the reductions have finished."""
         self._pending: list[Pending] = []
         self._flats: list[Tensor] = []
         self._used: set[nn.Parameter] = set()
@@ -126,7 +141,7 @@ class Reducer(ABC):
         for parameter, is_used in zip(self.parameters, used, strict=True):
             if not is_used and self._flats:
                 parameter.grad = None
-        self._flats, self._pending = [], []
+        self._flats, self._pending, self.checksums = [], [], None
         return agreed
 
     def _note_reached(self, parameter: Tensor) -> None:
@@ -150,10 +165,13 @@ class Reducer(ABC):
         self._used.update(parameter for parameter in bucket.parameters if parameter.grad is not None)
         is_sent = self._is_last and self._world.size > 1
         has_tail = self._world.size > 1 and bucket is self._buckets[-1]
-        flat = self._take(self._done - 1, (len(flags) + len(self.parameters)) * has_tail)
+        room = ((self._checksum.size if self._checksum else 0) + len(flags) + len(self.parameters)) * has_tail
+        flat = self._take(self._done - 1, room)
         if is_sent and has_tail:
             tail = torch.tensor([*flags, *(parameter in self._used for parameter in self.parameters)])
             flat[-len(tail) :].copy_(tail, non_blocking=True)
+            if self._checksum:
+                self.checksums = flat[-room : -len(tail)].copy_(self._checksum.take())
         if is_sent:
             self._pending.append(self._world.start_sum(flat))
 
@@ -175,18 +193,24 @@ class Reducer(ABC):
 class FloatReducer(Reducer):
     """Autograd accumulates. Micro-batches are weighted by their share of the batch, so the ranks' sums are added."""
 
+    def __init__(self, parameters: Sequence[nn.Parameter], in_bf16: bool = False) -> None:
+        super().__init__(parameters)
+        self._in_bf16 = in_bf16
+
     def _takes_this_pass(self) -> bool:
         return self._is_last and self._world.size > 1
 
     def _take(self, number: int, tail: int) -> Tensor:
         bucket = self._buckets[number]
-        self._flats.append(flat := bucket.parameters[0].new_empty(bucket.size + tail))
-        bucket.take_gradients(views := bucket.views(flat))
-        for parameter, view in zip(bucket.parameters, views, strict=True):
-            parameter.grad = view
+        first = bucket.parameters[0]
+        dtype = torch.bfloat16 if self._in_bf16 and first.dtype == torch.float32 else first.dtype
+        self._flats.append(flat := first.new_empty(bucket.size + tail, dtype=dtype))
+        bucket.take_gradients(bucket.views(flat))
         return flat
 
     def _put_sums(self) -> None:
+        for bucket, flat in zip(self._buckets, self._flats, strict=False):
+            bucket.put_gradients(flat)
         if self._loss_scale is not None and (gradients := [p.grad for p in self.parameters if p.grad is not None]):
             torch._foreach_div_(gradients, self._loss_scale)
 
@@ -225,6 +249,4 @@ class ExactReducer(Reducer):
         is_bad = torch.stack([flat[bucket.size] for bucket, flat in sums]).any()
         factor = torch.where(is_bad, torch.nan, 1 / FIXED_POINT)
         for bucket, flat in sums:
-            gradients = flat[: bucket.size].float().mul_(factor).to(bucket.parameters[0].dtype)
-            for parameter, view in zip(bucket.parameters, bucket.views(gradients), strict=True):
-                parameter.grad = view
+            bucket.put_gradients(flat[: bucket.size].float().mul_(factor))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.engine.block_order import epoch_of, lanes_of
 from genk8s_trainers.engine.seeding import seed_of
+from genk8s_trainers.hardware.pace import Load
 from genk8s_trainers.runs.manifest import DataOrigin
 
 _BLOCK = 4096
@@ -39,6 +40,11 @@ def micro_batches_of(train: TrainConfig, rank: int, world_size: int) -> list[Mic
         first, last = _even_edges(0, train.global_batch, world_size)[rank : rank + 2]
         edges = _even_edges(first, last, -(-(last - first) // train.micro_batch))
     return [MicroBatch(start, end - start) for start, end in itertools.pairwise(edges)]
+
+
+def loads_of(train: TrainConfig, world_size: int) -> list[Load]:
+    shares = (micro_batches_of(train, rank, world_size) for rank in range(world_size))
+    return [Load(sum(part.size for part in share), len(share)) for share in shares]
 
 
 def micro_batch_sizes(train: TrainConfig, world_size: int) -> set[int]:

@@ -25,6 +25,16 @@ _LONGEST_PAUSE_SECONDS = 15.0
 
 
 @dataclasses.dataclass
+class Contest:
+    """How the search of `checkpoint.keep_best` stands."""
+
+    series: int = 1
+    value: float | None = None
+    """The best score whose checkpoint is stored."""
+    judged_step: int | None = None
+
+
+@dataclasses.dataclass
 class SaveStats:
     """It passes from one attempt to the next and to new ranks, so its times are those of the wall clock."""
 
@@ -36,7 +46,7 @@ class SaveStats:
     failures: int = 0
     error: str | None = None
     is_waiting: bool = False
-    """Whether training has ended, and its last step is kept in memory until the store takes it."""
+    """Whether training has ended or paused, and its last step is kept in memory until the store takes it."""
     job_has_saved: bool = False
     begun: float = dataclasses.field(default_factory=clock.time)
     """When the latest save began."""
@@ -48,6 +58,11 @@ class SaveStats:
     failing_since: float = 0.0
     failing_seconds: float = 0.0
     is_refused: bool = False
+    contest: Contest = dataclasses.field(default_factory=Contest)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "SaveStats":
+        return dataclasses.replace(cls(**fields), contest=Contest(**fields["contest"]))
 
     def interval(self, settings: CheckpointConfig, is_busy: bool) -> float:
         """The seconds from one timed save to the next."""

@@ -10,13 +10,14 @@ import functools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
 from genk8s_trainers.checkpoints.save import Position, Writer
 from genk8s_trainers.checkpoints.shards import StagingBuffer
 from genk8s_trainers.distributed.world import World
-from genk8s_trainers.engine.save_stats import SaveStats
+from genk8s_trainers.engine.save_stats import SaveStats, failure_of
 from genk8s_trainers.engine.schedules import is_due
 from genk8s_trainers.engine.staging import Staging, write_together
 from genk8s_trainers.engine.state import State
@@ -42,6 +43,8 @@ class Saver:
 
     def __init__(self, writer: Writer, state: State, world: World, stats: SaveStats, attempt: Future[int]) -> None:
         self.stats = stats
+        self.check_state: Callable[[], None] = lambda: None
+        """Called by all ranks before each save. It raises if the state must not be stored."""
         self._writer, self._state, self._world, self._attempt = writer, state, world, attempt
         self._settings = writer.config.checkpoint
         # The upload thread needs a process group of its own, because its collectives interleave with those of the loop.
@@ -99,6 +102,7 @@ class Saver:
         """Wait for the save before, copy this rank's share of the state, and let a thread store it."""
         begun, state = time.monotonic(), self._state
         self._wait()
+        self.check_state()
         state.follow_changes(self._world)
         position, kinds = next_save(self._writer, state, self.stats, self._world.rank == 0)
         files, snapshot = Staging(state.layout, state.groups, self._world, self._buffers), None
@@ -126,10 +130,30 @@ class Saver:
             self.save()
             self._wait()
 
+    def store_with(self, write_note: Callable[[int], None]) -> None:
+        """Return only when the present step is stored, and rank 0 has called `write_note` with the attempt's number."""
+
+        def write() -> dict[str, Any]:
+            try:
+                write_note(number_when_claimed(self._attempt, self._settings.retry_seconds))
+            except Genk8sError as error:
+                return failure_of(error)
+            return {}
+
+        self.make_durable()
+        stats, world = self.stats, self._world
+        tries = stats.tries(self._settings, world.pause)
+        while failure := world.from_rank_0(lambda: world.result(in_thread(write))):
+            stats.note_failure(self._state.step, failure)
+            if any(world.any(not next(tries, False))):
+                raise self.cannot_save()
+        stats.error, stats.failures_in_a_row, stats.is_waiting = None, 0, False
+
     def final_prune(self) -> None:
         """Prune once more at the end, because a pruning that was under way may not have seen the last checkpoint."""
         if self._pruning:
             self._pruning.join()
+        if self._pruning or (self._world.rank == 0 and self._settings.best_score and self._attempt.done()):
             self._prune()
 
     def release(self) -> None:

@@ -130,6 +130,11 @@ class State:
         with self._lock:
             self._is_whole = False
 
+    def trust(self) -> None:
+        """Take back a `discard` that was only a precaution."""
+        with self._lock:
+            self._is_whole = True
+
     def reset_buffers(self) -> None:
         for name, copy in self._copies.items():
             self._live(name).copy_(copy)

@@ -45,6 +45,16 @@ class Companion(NamedTuple):
     model: nn.Module
 
 
+class MadeUpData(NamedTuple):
+    """Stands in for a training set that is not at hand. Only shapes and types matter."""
+
+    sample: Any
+    """One that `collate` takes."""
+    derived: Mapping[str, Tensor] = {}
+    size: int | None = None
+    """How many samples the real set has, if that is known."""
+
+
 class Task(ABC, Generic[C]):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Settings by preset name, for a task that is given as `file.py:Name` and so has no `Family`."""
@@ -63,6 +73,11 @@ class Task(ABC, Generic[C]):
     @classmethod
     def preparer(cls, config: C) -> Preparer | None:
         """How a user's files become records, for `genk8s prepare` and `genk8s_trainers.data.open_data`."""
+        return None
+
+    @classmethod
+    def made_up_data(cls, config: C) -> MadeUpData | None:
+        """For `genk8s plan` without the data. With None it calls `derive` and `load_data`."""
         return None
 
     @abstractmethod

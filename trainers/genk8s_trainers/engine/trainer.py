@@ -11,12 +11,13 @@ from genk8s_trainers.checkpoints.save import Writer
 from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.node import Node
 from genk8s_trainers.distributed.world import World
+from genk8s_trainers.engine.best_keeper import stored_contest
 from genk8s_trainers.engine.compile_cache import CompiledCode
 from genk8s_trainers.engine.dry_run import check_gradients, dry_run
 from genk8s_trainers.engine.gradients import Gradients, Share
 from genk8s_trainers.engine.loader import Loader
 from genk8s_trainers.engine.sampler import MicroBatch, micro_batches_of
-from genk8s_trainers.engine.save_stats import SaveStats
+from genk8s_trainers.engine.save_stats import Contest, SaveStats
 from genk8s_trainers.engine.setup import Place, Training, set_up, set_up_unloaded
 from genk8s_trainers.family import Family
 from genk8s_trainers.monitoring.phase_clock import Clock
@@ -51,10 +52,13 @@ class Notes:
     saves: SaveStats
     attempt: int
     """The latest that is known to be claimed."""
+    network: dict[str, Any] | None = None
+    """The latest timing of an all-reduce."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Notes":
-        return cls(PriorAttempts(**fields["prior"]), SaveStats(**fields["saves"]), fields["attempt"])
+        saves = SaveStats.from_json(fields["saves"])
+        return cls(PriorAttempts(**fields["prior"]), saves, fields["attempt"], fields["network"])
 
 
 class Trainer:
@@ -120,6 +124,8 @@ def start_from_store(
     on_built(training)
     saves = SaveStats(restored.step, restored.time, restored.bytes) if restored else SaveStats()
     saves.failures, saves.job_has_saved = prior.checkpoint_failures, prior.job_has_saved
+    if job.config.checkpoint.best_score:
+        saves.contest = Contest(**world.from_rank_0(lambda: vars(stored_contest(job.run, training))))
     trainer.notes = Notes(prior, saves, attempt)
     for change in prior.changes if world.rank == 0 else ():
         log.warning("%s, from step %d.", change, first)

@@ -21,6 +21,7 @@ from genk8s_trainers.engine.loop import Loop
 from genk8s_trainers.engine.memory import describe_full_device, peak_bytes_of
 from genk8s_trainers.engine.orders import Orders
 from genk8s_trainers.engine.preflight import preflight
+from genk8s_trainers.engine.replicas import ReplicasDifferError
 from genk8s_trainers.engine.rescue import Rescue
 from genk8s_trainers.engine.setup import Training
 from genk8s_trainers.engine.trainer import Job, Trainer, start_from_store, start_on_standby
@@ -147,9 +148,9 @@ class Worker:
         except GroupBrokenError as error:
             self._leave(has_left, self._explain(error), can_go_on=self._leave_node())
         except (Exception, SystemExit) as error:
-            self._leave(
-                has_left, self._explain(error), can_go_on=isinstance(error, SupersededError) and self._leave_node()
-            )
+            # A corrupt rank gets a new process, since what it does not share with others may be wrong too.
+            is_sound = error.is_sound if isinstance(error, ReplicasDifferError) else isinstance(error, SupersededError)
+            self._leave(has_left, self._explain(error), can_go_on=is_sound and self._leave_node())
         else:
             # A rank that exits would otherwise cut off one that is still in the last collective.
             self.wait_for_peers()
@@ -209,7 +210,7 @@ class Worker:
             self._trainer = self._loop = self._starting = None
         self._trainer = handover.fit(self._trainer)
         handover.complete(self._trainer)
-        return Loop(self._trainer, world, clock, orders, handover.writer, self._loop)
+        return Loop(self._trainer, world, clock, orders, handover.writer, self._loop, handover.peers)
 
     def _take_device(self) -> torch.device:
         device = pick_device(self._job.config.train.device, self._local_rank)
@@ -266,7 +267,7 @@ class Worker:
             if ending.is_fatal:
                 self.must_hurry.set()
             can_go_on &= not self.orders.has_hung.is_set()
-            trainer, is_whole = self._trainer, False
+            trainer, is_whole, is_stuck = self._trainer, False, False
             try:
                 if self._loop:
                     self._loop.leave(is_orderly)
@@ -277,12 +278,13 @@ class Worker:
                         trainer.state.discard()
                 elif trainer:
                     log.warning("The device of rank %s does not finish its work, so its state is given up.", self._rank)
-                    can_go_on = False
+                    # A sharded model's device may only be waiting for another process of its node.
+                    can_go_on, is_stuck = False, self.orders.has_hung.is_set() and self._job.node is None
             except Exception:
                 log.exception("The attempt could not be wound up.")
                 can_go_on = False
             step = trainer.state.step if trainer and is_whole else None
-            self._standing = Standing(step, trainer is not None, can_go_on, is_orderly)
+            self._standing = Standing(step, trainer is not None, can_go_on, is_orderly, is_stuck)
         self._report(ending, self._standing)
 
     def _explain(self, error: BaseException) -> Ending:

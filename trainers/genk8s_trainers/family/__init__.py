@@ -29,6 +29,8 @@ ENTRY_POINT_GROUP = "genk8s.families"
 LOCAL_PRESET = "demo"
 MAIN_PRESET = "main"
 """Stands for a family's `main_preset`."""
+DRILL = "genk8s-drill"
+"""The model of `genk8s drill`. It is found like any family, and listed nowhere."""
 
 _NAME = re.compile(r"[A-Za-z0-9]([\w-]{0,61}[A-Za-z0-9])?", re.ASCII)
 _from_files: dict[str, "Family"] = {}
@@ -119,11 +121,12 @@ def restore_config(schema: type[Config], stored: Mapping[str, Any], *layers: Map
 
 
 def _registered() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    drill = EntryPoint(DRILL, "genk8s_trainers.drill:FAMILY", ENTRY_POINT_GROUP)
+    return {entry.name: entry for entry in (*entry_points(group=ENTRY_POINT_GROUP), drill)}
 
 
 def family_names() -> list[str]:
-    return sorted(_registered())
+    return sorted(_registered().keys() - {DRILL})
 
 
 def find_family(name: str) -> Family:
@@ -140,7 +143,7 @@ def find_family(name: str) -> Family:
         return _as_family(registered[name].load(), f"The entry point {name}", name)
     if name in _from_files:
         return _from_files[name]
-    raise unknown("family", name, registered, f"Choose from {', '.join(sorted(registered))}, or give file.py:Name.")
+    raise unknown("family", name, family_names(), f"Choose from {', '.join(family_names())}, or give file.py:Name.")
 
 
 def find_stored_family(name: str) -> Family:

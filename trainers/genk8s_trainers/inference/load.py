@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from genk8s_trainers.checkpoints.load import from_step, load_into, read_group
 from genk8s_trainers.checkpoints.save import Position, Writer
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.distributed.torch_setup import configure_torch
 from genk8s_trainers.distributed.world import World, pick_device
 from genk8s_trainers.engine.building import rebuild_model
@@ -51,7 +52,7 @@ class Trained:
 
 def load_trained(
     run: Run,
-    step: int | None = None,
+    step: WantedStep = None,
     overrides: Sequence[str] = (),
     world: World | None = None,
     *,

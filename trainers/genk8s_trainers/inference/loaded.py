@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from genk8s_trainers.config.best import BEST, WantedStep
 from genk8s_trainers.config.schema import MAX_SAMPLES, TrainConfig
 from genk8s_trainers.distributed.torch_setup import configured_for_now
 from genk8s_trainers.distributed.world import World, count_gpus
@@ -45,9 +46,9 @@ class LoadedRun:
         return f"<{type(self.model).__name__} of {type(self._trained.task).__name__} at step {self.step}>"
 
 
-def load_run(location: str, step: int | None, family: str | type[Task[Any]] | None) -> LoadedRun:
-    if step is not None and not isinstance(step, int):
-        raise UserError(f"The step must be a whole number or None, not {quoted(step)}.")
+def load_run(location: str, step: WantedStep, family: str | type[Task[Any]] | None) -> LoadedRun:
+    if step not in (None, BEST) and not isinstance(step, int):
+        raise UserError(f"The step must be a whole number, {BEST!r} or None, not {quoted(step)}.")
     device = torch.device("cuda", torch.cuda.current_device()) if count_gpus("auto") else torch.device("cpu")
     with _as_a_guest(TrainConfig(), device):
         run = Run(location)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from genk8s_trainers.checkpoints.load import from_step, read_group
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.errors import UserError
@@ -105,7 +106,7 @@ def untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return found
 
 
-def read_weights(location: str, step: int | None = None, keep: bool = False) -> Weights:
+def read_weights(location: str, step: WantedStep = None, keep: bool = False) -> Weights:
     """Read files of weights, or a run's checkpoint (the newest or that of `step`) with its EMA weights if it has any.
 
     With `keep` that checkpoint is never pruned, for a caller that stores only a reference to it.
@@ -138,7 +139,7 @@ def _of_file(path: Path, location: str) -> Weights:
         raise UserError(f"{location} is not a whole safetensors or torch file. Copy or download it again.") from None
 
 
-def _of_run(run: Run, step: int | None, keep: bool) -> Weights:
+def _of_run(run: Run, step: WantedStep, keep: bool) -> Weights:
     world = World.alone(torch.device("cpu"))
 
     def read(manifest: Manifest) -> Weights:

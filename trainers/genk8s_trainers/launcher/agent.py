@@ -14,15 +14,19 @@ import signal
 import socket
 import time
 import uuid
+from collections.abc import Callable
 
 from genk8s_trainers import __version__
 from genk8s_trainers.config.values import as_json
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.family.pinning import PinnedCode
 from genk8s_trainers.family.run_spec import RunSpec
 from genk8s_trainers.launcher.claims import Claims
 from genk8s_trainers.launcher.crew import Crew
 from genk8s_trainers.launcher.display import Display
 from genk8s_trainers.launcher.group import AgentContext, listen
+from genk8s_trainers.launcher.limits import check_limits
+from genk8s_trainers.launcher.node_health import NodeHealth
 from genk8s_trainers.launcher.records import Records
 from genk8s_trainers.launcher.rendezvous.client import RendezvousClient
 from genk8s_trainers.launcher.rendezvous.protocol import LONGEST_SILENCE_SECONDS, Member, NodeState, Round, Start
@@ -38,6 +42,7 @@ from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.claiming import check_same_code
 from genk8s_trainers.runs.run import Outcome
 from genk8s_trainers.utils.formatting import counted
+from genk8s_trainers.utils.pod import machine_name
 from genk8s_trainers.utils.process import (
     allow_many_open_files,
     check_process_count,
@@ -71,6 +76,10 @@ class AgentOptions:
     always_name_ranks: bool = False
     is_attended: bool = False
     """Whether a person waits for it, who can use a debugger and mend an error sooner than a retry would."""
+    code: PinnedCode | None = None
+    """By default the code as it is now. A sweep gives all its trials the same."""
+    on_leave: Callable[[], None] = lambda: None
+    """Called when the node is asked to leave, also if the job then still ends."""
 
 
 def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
@@ -79,7 +88,8 @@ def launch(spec: RunSpec, options: AgentOptions) -> Outcome | None:
     set_environment_defaults()
     if spec.config.train.exact and (options.procs or 1) > 1:
         expect_more_threads_than_cores()
-    return asyncio.run(_Agent(spec, options).run())
+    with contextlib.closing(_Agent(spec, options)) as agent:
+        return asyncio.run(agent.run())
 
 
 class _Agent:
@@ -87,25 +97,24 @@ class _Agent:
         self._spec, self._options = spec, options
         self._job = options.job or uuid.uuid4().hex
         address = options.address or ("" if options.rendezvous else LOOPBACK)
-        member = Member(f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}", address, 0, time.time())
+        member = Member(f"{socket.gethostname()}-{uuid.uuid4().hex[:6]}", address, 0, time.time(), "", machine_name())
         silence = min(max(spec.config.recovery.hang_seconds, _SHORTEST_SILENCE_SECONDS), LONGEST_SILENCE_SECONDS)
         # A job of one node cannot lose that node, however long its machine sleeps.
         silence = silence if options.rendezvous else math.inf
-        node_state = NodeState(self._job, member, options.min_nodes, options.max_nodes, silence)
+        self._most_nodes = max(options.min_nodes, options.max_nodes - spec.config.recovery.spare_nodes)
+        node_state = NodeState(self._job, member, options.min_nodes, self._most_nodes, silence)
         changed = asyncio.Event()
         self._rendezvous = RendezvousClient(node_state, changed)
         exporter, display = Exporter(spec, options.name), Display(options.always_name_ranks, not spec.is_script)
-        run = spec.open_run()
-        self._context = AgentContext(
-            spec, spec.family.pin_code(), run, self._rendezvous, changed, exporter, display, Records(run.store)
-        )
+        run, code = spec.open_run(), options.code or spec.family.pin_code()
+        self._context = AgentContext(spec, code, run, self._rendezvous, changed, exporter, display, Records(run.store))
         self._context.grace_seconds, self._context.is_attended = options.grace_seconds, options.is_attended
         self._context.is_submitted = options.job is not None
         self._folder: OutputFolder | None = None
         self._last_error: tuple[str, int] | None = None
         self._rounds_joined: set[str] = set()
         self._crew: Crew | None = None
-        self._claims = Claims(self._context)
+        self._claims, self._health = Claims(self._context), NodeHealth(self._context)
         self._has_diverged = False
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -135,8 +144,12 @@ class _Agent:
             await asyncio.to_thread(self._context.exporter.await_scrape)
         return self._context.outcome
 
+    def close(self) -> None:
+        self._context.exporter.close()
+
     def _leave(self, number: int) -> None:
         grace = self._options.grace_seconds
+        self._options.on_leave()
         if not self._rendezvous.node_state.is_leaving:
             log.info("Saving and leaving.%s", " Press Ctrl-C again to leave at once." * (number == signal.SIGINT))
             self._context.deadline = None if grace is None else time.monotonic() + grace
@@ -150,9 +163,12 @@ class _Agent:
         spec, options, run, code = self._spec, self._options, self._context.run, self._context.code
         spec.fit_to_job(options.max_nodes * (options.procs or 1))
         check_process_count(options.procs or 1)
+        check_limits(spec.config, options.procs or 1, may_use_rdma=options.gpus > 0 and options.max_nodes > 1)
         await asyncio.to_thread(spec.check, run, self._job)
         own = [record for record in await asyncio.to_thread(run.attempts) if record.claim.job == self._job]
         check_same_code(own, code.digests)
+        if options.rendezvous:
+            await self._health.recall()
         if (gpus := await self._probe(resumed=None if own else spec.out)) is None:
             return False
         procs = options.procs or max(1, gpus)
@@ -160,21 +176,27 @@ class _Agent:
             raise UserError(f"{procs} processes need as many GPUs, and there are {gpus}. Lower --procs.")
         spec.fit_to_job(options.max_nodes * procs, gpus > 0)
         if not spec.is_script:
-            self._crew = Crew(self._context, range(options.min_nodes * procs, options.max_nodes * procs + 1, procs))
+            self._crew = Crew(self._context, range(options.min_nodes * procs, self._most_nodes * procs + 1, procs))
             self._rendezvous.update(**self._crew.offer())
         kind = f"genk8s {__version__} and code {code.digest} on {'GPUs' if gpus else 'CPUs'}"
         kind += f", sharded over {procs}" * spec.config.train.shard
         self._rendezvous.update(member=dataclasses.replace(self._rendezvous.node_state.member, procs=procs, kind=kind))
         return True
 
-    async def _probe(self, resumed: str | None = None) -> int | None:
+    async def _probe(self, resumed: str | None = None, may_compute: bool = True) -> int | None:
         family, config = self._spec.family.reference, self._spec.config
         options = self._options
         if self._spec.is_script and options.procs and not options.gpus:
             return 0
-        probe = Probe(family, self._context.code, dataclasses.asdict(config), options.gpus, resumed)
+        details = (options.gpus, resumed, options.procs, may_compute)
+        probe = Probe(family, self._context.code, dataclasses.asdict(config), *details)
         patience, has_keyboard = config.recovery.long_hang_seconds, options.is_attended and options.procs in (None, 1)
-        return await run_probe(probe, patience, lambda: self._rendezvous.node_state.is_leaving, has_keyboard)
+        found = await run_probe(probe, patience, lambda: self._rendezvous.node_state.is_leaving, has_keyboard)
+        if found is None:
+            return None
+        gpus, check = found
+        await self._health.note_check(check)
+        return gpus
 
     def _connect(self) -> None:
         # A job of one node runs its own rendezvous, so that it takes the same path as a job of many.
@@ -223,10 +245,13 @@ class _Agent:
 
     async def _tend(self, others: Round | None) -> None:
         """Look after the workers between two rounds. `others` is a round that goes on without this node."""
+        self._health.follow_rendezvous()
         if self._crew is None:
             return
         await self._crew.tend()
-        if others and others.start and others.members[0].kind == self._rendezvous.node_state.member.kind:
+        if others and self._health.eviction:
+            self._crew.send_off(self._crew.workers)
+        elif others and others.start and others.members[0].kind == self._rendezvous.node_state.member.kind:
             self._adopt_settings(others.start)
             await self._crew.stand_by(others)
         self._rendezvous.update(**self._crew.offer())
@@ -241,11 +266,14 @@ class _Agent:
 
     def _say_why_waiting(self, group: Round | None) -> None:
         kind = self._rendezvous.node_state.member.kind
-        if group is None:
+        if eviction := self._health.eviction:
+            # It stays, because a pod that took its place would most likely get the devices that it had freed.
+            log.warning("This node is refused, and stays idle. %s", eviction.reason)
+        elif group is None:
             log.info("Waiting until the job has %s with %s.", counted(self._options.min_nodes, "node"), kind)
         elif group.members[0].kind != kind:
             log.warning("This node has %s, so it cannot join the others, which have %s.", kind, group.members[0].kind)
-        elif len(group.members) < self._options.max_nodes:
+        elif len(group.members) < self._most_nodes:
             log.info("Getting ready to join.")
         else:
             log.info("Waiting as a spare.")
@@ -289,7 +317,7 @@ class _Agent:
         if self._crew:
             if not is_first:
                 await self._crew.make_ready(group)
-            part = WorkerGroup(self._context, group, start, self._crew)
+            part = WorkerGroup(self._context, group, start, self._crew, self._health)
         else:
             assert self._folder
             part = ScriptGroup(self._context, group, start, self._folder)
@@ -299,6 +327,7 @@ class _Agent:
             self._tasks = [task for task in self._tasks if not task.done()]
             self._tasks.append(asyncio.create_task(self._claims.meanwhile(group, part, self._crew.kept)))
         ending = await part.run()
+        self._health.note_ending(ending, self._crew.workers if self._crew else ())
         if isinstance(part, ScriptGroup):
             lines, reached = ["Finished."], part.version.advanced_in
         else:
@@ -316,7 +345,7 @@ class _Agent:
             log.info("%s ended: %s.", attempt, str(ending.cause).replace("_", " "))
             if ending.failure and self._options.gpus:
                 # A node whose GPU has failed leaves, so that it does not use up the whole job's retries.
-                await self._probe()
+                await self._probe(may_compute=False)
 
     def _why_not_again(self, ending: Ending, reached: int) -> str | None:
         """`reached` is the step of the error, or for a script the attempt that last stored something new."""

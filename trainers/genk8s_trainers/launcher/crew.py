@@ -109,6 +109,8 @@ class Crew:
                 await worker.declare_hung()
                 worker.kill()
         is_passed = view.round is not None and view.round.id != self.round_id
+        if context.rendezvous.is_connected and context.rendezvous.node_state.member.node in view.relieved:
+            is_passed = True
         # The claim that is under way would fence a save off.
         if not (is_passed or (context.rendezvous.is_connected and view.goes_on) or context.claiming.locked()):
             for worker in self._holders():

@@ -15,7 +15,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 # Collecting garbage among the objects that these imports create would take a third of their time, and find none.
 gc.disable()
-for _module in ("launcher.worker_main", "store.s3", "engine.worker"):
+for _module in ("launcher.worker_main", "store.s3", "engine.worker", "hardware.check"):
     importlib.import_module(f"genk8s_trainers.{_module}")
 # Optimisers import this when they are first used.
 importlib.import_module("torch._dynamo")

@@ -1,6 +1,8 @@
 """A node's logs and the endings of its attempts, which it keeps until the store has taken them."""
 
 import collections
+import contextlib
+from collections.abc import Callable
 
 from genk8s_trainers.runs.attempts import Attempt, Failure
 from genk8s_trainers.runs.causes import Cause
@@ -17,6 +19,7 @@ class Records:
         self._early_lines: collections.deque[tuple[int, str]] = collections.deque(maxlen=MOST_UNWRITTEN_LINES)
         self._journals: dict[tuple[int, int], Journal] = {}
         self._ends: dict[int, tuple[Cause, Failure | None]] = {}
+        self._writes: list[Callable[[], None]] = []
 
     def log_in(self, attempt: int | None) -> None:
         """Put lines into this attempt's logs from now on. With None, they wait for the next that has a number."""
@@ -35,6 +38,10 @@ class Records:
     def add_end(self, attempt: int, cause: Cause, failure: Failure | None) -> None:
         self._ends[attempt] = cause, failure
 
+    def add_write(self, write: Callable[[], None]) -> None:
+        """Any other record. It may be written more than once."""
+        self._writes.append(write)
+
     def flush_ends(self) -> None:
         for attempt, end in list(self._ends.items()):
             Attempt(self._store, attempt).end(*end)
@@ -47,3 +54,7 @@ class Records:
             journal.flush()
             if attempt < current:
                 self._journals.pop((attempt, rank), None)
+        for write in list(self._writes):
+            write()
+            with contextlib.suppress(ValueError):
+                self._writes.remove(write)

@@ -3,7 +3,6 @@
 One bad pod must not end a healthy job, and a job whose pods all fail must not restart them for ever.
 """
 
-import asyncio
 import contextlib
 import logging
 import socket
@@ -12,8 +11,8 @@ from collections.abc import Callable
 
 from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.launcher.agent import AgentOptions
-from genk8s_trainers.launcher.rendezvous import protocol
-from genk8s_trainers.launcher.rendezvous.protocol import Member, NodeState, RendezvousState
+from genk8s_trainers.launcher.rendezvous.protocol import RendezvousState
+from genk8s_trainers.launcher.rendezvous.query import query
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import STORE_PATIENCE_SECONDS
 from genk8s_trainers.runs.run import Outcome, StartupFailure
@@ -25,7 +24,6 @@ MAX_STARTUP_FAILURES = 10
 MAX_ELASTIC_STARTUP_FAILURES = 100
 """An elastic job can do without one bad node, and its other pods may only be slow to start."""
 _PAUSE_SECONDS = 5.0
-_ANSWER_SECONDS = 5.0
 
 
 def start_with_retries(start: Callable[[], Outcome | None], options: AgentOptions, out: str | None) -> Outcome | None:
@@ -78,18 +76,4 @@ def _end_job(outcome: Outcome, options: AgentOptions, out: str | None) -> Outcom
 
 
 def _query_rendezvous(options: AgentOptions, outcome: Outcome | None = None) -> RendezvousState:
-    """Ask the rendezvous for the job's state without joining a round. An empty state means that it did not answer."""
-
-    async def call(job: str, host: str, port: int) -> RendezvousState:
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            reader, writer = await asyncio.open_connection(host, port, limit=protocol.MAX_LINE_BYTES)
-            with contextlib.closing(writer):
-                member = Member(f"{socket.gethostname()}-failing", "", 0, time.time())
-                node_state = NodeState(job, member, 1, 1, _ANSWER_SECONDS, is_leaving=True, outcome=outcome)
-                writer.write(protocol.encode(node_state))
-                return protocol.decode_rendezvous_state(await protocol.receive(reader, _ANSWER_SECONDS))
-
-    with contextlib.suppress(*protocol.BROKEN):
-        if options.job and options.rendezvous:
-            return asyncio.run(call(options.job, *options.rendezvous))
-    return RendezvousState()
+    return query(options.job, *options.rendezvous, outcome) if options.job and options.rendezvous else RendezvousState()

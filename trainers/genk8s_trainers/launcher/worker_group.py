@@ -4,6 +4,7 @@ import time
 
 from genk8s_trainers.launcher.crew import Crew
 from genk8s_trainers.launcher.group import AgentContext, Group
+from genk8s_trainers.launcher.node_health import NodeHealth
 from genk8s_trainers.launcher.orders import Order
 from genk8s_trainers.launcher.rendezvous.protocol import Round, Start
 from genk8s_trainers.launcher.worker_process import WAITING_PHASES
@@ -20,9 +21,9 @@ _VERDICT_SECONDS = 1.0
 
 
 class WorkerGroup(Group):
-    def __init__(self, context: AgentContext, group: Round, start: Start, crew: Crew) -> None:
+    def __init__(self, context: AgentContext, group: Round, start: Start, crew: Crew, health: NodeHealth) -> None:
         super().__init__(context, group, start)
-        self._crew, self._workers = crew, list(crew.workers)
+        self._crew, self._workers, self._health = crew, list(crew.workers), health
         self._begun = time.monotonic()
         self._stopping_at: float | None = None
         self._broken_at: float | None = None
@@ -71,6 +72,7 @@ class WorkerGroup(Group):
         is_broken = any(worker.ending and not worker.is_orderly for worker in self._workers)
         self._decide_cause([worker.ending for worker in self._workers if worker.ending], is_broken)
         self._give_orders()
+        self._health.watch(self._workers)
         self._show()
         patience = STORE_PATIENCE_SECONDS if self._cause in FINAL else _CLAIM_SECONDS
         is_claimed = self.number or time.monotonic() - self._begun > patience

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from genk8s_trainers.errors import Genk8sError, UserError, describe_error
 from genk8s_trainers.family import find_family
 from genk8s_trainers.family.pinning import PinnedCode
+from genk8s_trainers.hardware.records import NodeCheck
 from genk8s_trainers.launcher.link import Link, gloo_variables
 from genk8s_trainers.launcher.orders import Commission
 from genk8s_trainers.runs import Run
@@ -39,15 +40,19 @@ class Probe:
     wanted_gpus: int
     resumed: str | None = None
     """The run, if the data and the model are to be checked against its checkpoint."""
+    procs: int | None = None
+    may_compute: bool = True
+    """Whether the devices are free, so that the node's check can try them."""
 
     def __call__(self, answer: Connection, keyboard: Connection | None) -> None:
-        """Send the number of GPUs, or what is wrong."""
+        """Send the number of GPUs and the check of the node, or what is wrong."""
         log_to_stdout()
         handle_breakpoints(keyboard.fileno() if keyboard else None)
         multiprocessing.set_start_method("fork", force=True)
         found: dict[str, Any]
         try:
-            found = {"gpus": self._check()}
+            gpus, check = self._check()
+            found = {"gpus": gpus, "check": dataclasses.asdict(check)}
         except Genk8sError as error:
             kind = "store" if isinstance(error, StoreError) else "mistake" if isinstance(error, UserError) else "other"
             found = {"error": str(error), "kind": kind}
@@ -56,28 +61,32 @@ class Probe:
             found = {"error": describe_error(error), "kind": "other"}
         answer.send_bytes(json.dumps(found).encode())
 
-    def _check(self) -> int:
+    def _check(self) -> tuple[int, NodeCheck]:
         with needing_extra("train"):
             from genk8s_trainers.distributed.torch_setup import configure_torch
-            from genk8s_trainers.distributed.world import count_gpus, pick_device, require_gpus
+            from genk8s_trainers.distributed.world import count_gpus, pick_device
 
             if is_script(self.family):
-                if self.wanted_gpus:
-                    require_gpus(self.wanted_gpus)
-                return count_gpus("auto")
+                return (gpus := count_gpus("auto")), self._check_node(gpus)
             from genk8s_trainers.engine.preflight import preflight
         self.code.install()
         family = find_family(self.family)
         family.load_task()
         config = family.restore(self.config)
-        if self.wanted_gpus:
-            require_gpus(self.wanted_gpus)
-        if not (gpus := count_gpus(config.train.device)):
+        check = self._check_node(gpus := count_gpus(config.train.device))
+        if check.failure:
+            return gpus, check
+        if not gpus:
             pick_device(config.train.device)
         if self.resumed:
             configure_torch(config.train)
             preflight(family, config, Run(self.resumed, config.checkpoint.retry_seconds), self.code.digests)
-        return gpus
+        return gpus, check
+
+    def _check_node(self, gpus: int) -> NodeCheck:
+        from genk8s_trainers.hardware.check import check_node
+
+        return check_node(self.wanted_gpus, min(gpus, self.procs or gpus), may_compute=self.may_compute)
 
 
 def work(

@@ -18,6 +18,7 @@ from typing import Any
 
 from genk8s_trainers.config.schema import RecoveryConfig
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.hardware.records import NodeCheck
 from genk8s_trainers.launcher import worker_main
 from genk8s_trainers.launcher.display import STEP_LINE
 from genk8s_trainers.launcher.lines import LINES_KEPT, masked_lines
@@ -51,8 +52,8 @@ def _keyboard(is_wanted: bool) -> Iterator[Connection | None]:
 
 async def run_probe(
     probe: worker_main.Probe, patience_seconds: float, is_leaving: Callable[[], bool], has_keyboard: bool = False
-) -> int | None:
-    """Start the fork server and the probe. Returns the number of GPUs, or None if the node is asked to leave first."""
+) -> tuple[int, NodeCheck] | None:
+    """Start the fork server and the probe. Returns the GPUs and the check, or None if the node must leave first."""
     _FORK_SERVER.set_forkserver_preload([] if is_script(probe.family) else ["genk8s_trainers.launcher.preload"])
     answers, answer = _FORK_SERVER.Pipe(duplex=False)
     stack, deadline = contextlib.ExitStack(), time.monotonic() + patience_seconds
@@ -74,7 +75,7 @@ async def run_probe(
             process.kill()
     if "error" in found:
         raise {"mistake": UserError, "store": StoreError}.get(found["kind"], Genk8sError)(found["error"])
-    return int(found["gpus"])
+    return int(found["gpus"]), NodeCheck(**found["check"])
 
 
 class WorkerProcess:

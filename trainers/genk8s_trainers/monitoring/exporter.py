@@ -1,15 +1,18 @@
 """A node's /metrics. It lives in the launcher, so it stays up while workers restart."""
 
+import dataclasses
 import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from wsgiref.simple_server import WSGIServer
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from genk8s_trainers.family.run_spec import RunSpec
+from genk8s_trainers.hardware.records import Defect
 from genk8s_trainers.monitoring.metrics import AGES, PER_RANK, RUN_WIDE, Ages, Metric, Reading
 from genk8s_trainers.monitoring.status import WorkerStatus
 
@@ -22,6 +25,8 @@ class Exporter(Collector):
     """Every node reports the run-wide series, so queries take their `max` over pods."""
 
     def __init__(self, spec: RunSpec, name: str | None) -> None:
+        self.evictions: list[str] = []
+        """The defect of each node that the job has put aside."""
         self._port = spec.config.metrics.port
         self._labels = {"run": name or spec.open_run().name, "family": spec.family.name}
         self._ranks: dict[int, WorkerStatus] = {}
@@ -29,6 +34,7 @@ class Exporter(Collector):
         self._ages = Ages()
         self._is_script, self._of_script = spec.is_script, dict[str, Reading]()
         self._scraped = threading.Event()
+        self._server: WSGIServer | None = None
 
     def serve(self, host: str) -> None:
         if self._port is None:
@@ -36,16 +42,22 @@ class Exporter(Collector):
         registry = prometheus_client.CollectorRegistry()
         registry.register(self)
         try:
-            server, _ = prometheus_client.start_http_server(self._port, host, registry)
+            self._server, _ = prometheus_client.start_http_server(self._port, host, registry)
         except OSError as error:
             log.warning("No metrics: port %d: %s. Choose another with metrics.port=N.", self._port, error.strerror)
         else:
-            log.info("Metrics are at http://localhost:%d/metrics", server.server_port)
+            log.info("Metrics are at http://localhost:%d/metrics", self._server.server_port)
+
+    def close(self) -> None:
+        """Free the port for this process's next run."""
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
 
     def update(self, status: WorkerStatus, idle_seconds: float) -> None:
         self._ranks = self._ranks | {status.rank: status}
         if status.rank == min(self._ranks):
-            self._run_wide = status
+            self._run_wide = dataclasses.replace(status, evictions={d: self.evictions.count(d) for d in Defect})
         # A restart that never reaches a step is no progress.
         if status.has_stepped:
             self._ages.progress = max(self._ages.progress, time.time() - idle_seconds)

@@ -5,20 +5,7 @@ import contextlib
 import torch
 
 from genk8s_trainers.config.schema import TrainConfig
-
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that the device's contains counts.
-_PEAK_TFLOPS = {
-    "B200": 2250,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-    "L40": 181,
-    "L4": 121,
-}
+from genk8s_trainers.monitoring.cards import card_named
 
 
 def read_gpu(device: torch.device, train: TrainConfig, flops_per_second: float | None) -> dict[str, float]:
@@ -29,9 +16,6 @@ def read_gpu(device: torch.device, train: TrainConfig, flops_per_second: float |
     with contextlib.suppress(Exception):
         readings["utilization_ratio"] = torch.cuda.utilization(device) / 100
         readings["power_watts"] = torch.cuda.power_draw(device) / 1000
-    name = torch.cuda.get_device_name(device)
-    peak = next((tflops * 1e12 for model, tflops in _PEAK_TFLOPS.items() if model in name), None)
-    if peak and flops_per_second:
-        # TF32 has half the peak of the 16-bit types.
-        readings["mfu_ratio"] = flops_per_second / (peak / 2 if train.precision == "fp32" else peak)
+    if flops_per_second and (card := card_named(torch.cuda.get_device_name(device))):
+        readings["mfu_ratio"] = flops_per_second / card.peak_flops(train)
     return readings

@@ -36,6 +36,10 @@ def _of_checkpoint(key: str) -> Callable[[WorkerStatus], Reading]:
     return lambda status: status.checkpoint[key]
 
 
+def _bandwidth(status: WorkerStatus) -> Reading:
+    return {status.network["transport"]: status.network["bytes_per_second"]} if status.network else None
+
+
 PER_RANK = (
     Metric("step", "Steps finished.", lambda status: status.step),
     Metric("step_duration_seconds", "Mean time of a step in the latest log window.", _of_window("step_seconds")),
@@ -65,6 +69,8 @@ RUN_WIDE = (
     Metric("planned_steps", "Steps in the whole run.", lambda status: status.total_steps),
     Metric("world_size", "Processes that share a step.", lambda status: status.world_size),
     Metric("restarts_total", "Attempts that ended early.", lambda status: status.restarts, "cause"),
+    Metric("evicted_nodes", "Nodes that the job has put aside.", lambda status: status.evictions, "defect"),
+    Metric("network_bytes_per_second", "Bus bandwidth of one all-reduce at the start.", _bandwidth, "transport"),
     Metric("slowest_rank", "The rank with the most data wait and compute.", _of_window("slowest_rank")),
     Metric("slowest_rank_ratio", "That rank's time over the median rank's.", _of_window("slowest_ratio")),
     Metric("checkpoint_step", "Step of the newest durable checkpoint.", _of_checkpoint("step")),

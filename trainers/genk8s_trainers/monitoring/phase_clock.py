@@ -69,6 +69,11 @@ class Clock:
         """The next step may compile the model for a new size of batch, which takes as long as a start-up."""
         self._is_compiling = True
 
+    def expect_delay(self) -> None:
+        """The same for work that begins at once, and may keep the heartbeat's thread from running."""
+        self.expect_compiling()
+        self.on_shown_startup()
+
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
         before = self.phase

@@ -16,6 +16,7 @@ class Standing:
     """If not, it can only save what it holds, and a new process must take its place."""
     is_orderly: bool = True
     """Whether it ended its attempt together with the other ranks."""
+    is_device_stuck: bool = False
 
 
 @dataclasses.dataclass
@@ -42,3 +43,8 @@ class WorkerStatus:
     checkpoint: dict[str, Any]
     """An `engine.save_stats.SaveStats`."""
     device_seconds: dict[str, float]
+    network: dict[str, Any] | None = None
+    slowness: dict[str, Any] | None = None
+    """A `hardware.records.Finding`, for as long as its node is slow."""
+    evictions: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The job's, by defect. Only the launcher knows them, and fills them in."""

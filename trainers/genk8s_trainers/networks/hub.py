@@ -16,6 +16,8 @@ from genk8s_trainers.utils.cache_dir import cache_folder
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 15.0
+_KNOWN_SECONDS = 600.0
+"""For this long, a node does not ask again which commit of a model is the newest."""
 
 
 class HubError(Genk8sError):
@@ -50,15 +52,12 @@ class HubModel:
         return next(filter(None, (self._download(file) for file, known in cached.items() if known is None)), None)
 
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import constants, errors
 
-        lock = cache_folder("hub") / f"{hashlib.sha256(self._name.encode()).hexdigest()[:32]}.lock"
-        lock.parent.mkdir(parents=True, exist_ok=True)
         deadline, pause = None, _FIRST_PAUSE_SECONDS
         while True:
             try:
-                with FileLock(lock):
-                    return Path(hf_hub_download(self._name, file, revision=self._revision))
+                return self._download_for_node(file)
             except errors.HFValidationError:
                 raise HubRefusal("that is neither a folder nor a valid name on the hub.") from None
             except Exception as error:
@@ -84,6 +83,21 @@ class HubModel:
             log.warning("Retrying to fetch %s of %s from the model hub: %s", file, self._name, reason)
             time.sleep(pause * (0.5 + random.SystemRandom().random() / 2))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _download_for_node(self, file: str) -> Path | None:
+        """The hub limits the requests of an address, which a whole cluster may share. So one rank asks for its node."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        asked = cache_folder("hub") / hashlib.sha256(self._name.encode()).hexdigest()[:32]
+        asked.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(asked.with_suffix(".lock")):
+            is_known = self._revision or (asked.exists() and time.time() - asked.stat().st_mtime < _KNOWN_SECONDS)
+            if is_known and (cached := try_to_load_from_cache(self._name, file, revision=self._revision)):
+                return Path(cached) if isinstance(cached, str) else None
+            path = Path(hf_hub_download(self._name, file, revision=self._revision))
+            if not self._revision:
+                asked.touch()
+            return path
 
 
 def _statuses(error: BaseException | None) -> Iterator[int]:

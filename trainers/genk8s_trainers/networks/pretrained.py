@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import fetch, is_hub_name
 from genk8s_trainers.networks.hub import HubModel, HubRefusal
+from genk8s_trainers.networks.shapes_only import needs_weights
 from genk8s_trainers.utils.extras import needing_extra
 
 _UNUSABLE = (HubRefusal, OSError, ValueError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError)
@@ -40,6 +41,8 @@ class Pretrained:
 
     def network(self, unused: tuple[str, ...] = (), only_safetensors: bool = True) -> Any:
         """Load the network, frozen and in float32. Only tensors whose names begin with `unused` may be missing."""
+        if not needs_weights():
+            return self._transformers.AutoModel.from_config(self.config).float().eval().requires_grad_(False)
         with self._explained():
             self._fetch_weights(only_safetensors)
             network, loading = self._transformers.AutoModel.from_pretrained(

@@ -65,6 +65,8 @@ class AttemptProgress:
     """How often the `preview` and the `evaluation` failed."""
     evaluation_errors: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each of the two, why the latest one failed, if it did."""
+    network: dict[str, Any] | None = None
+    """The job's timing of an all-reduce. A single rank has none."""
 
 
 @dataclasses.dataclass
@@ -94,6 +96,8 @@ class Ending:
     is_users_mistake: bool = False
     is_fatal: bool = False
     """Whether another attempt would only end in the same way."""
+    is_culprit: bool = False
+    """Whether the other ranks have found this one's state corrupt."""
 
 
 @dataclasses.dataclass
@@ -158,13 +162,16 @@ class Attempt:
         claim = read_record(self.store, self._key("claim.json"), Claim)
         if claim is None:
             return None
-        progress = read_record(self.store, self._key("progress.json"), AttemptProgress) or AttemptProgress()
+        progress = self.read_progress()
         end = read_record(self.store, self._key("end.json"), End)
         last_seen = max(claim.started, progress.time, end.time if end else 0.0)
         is_live = is_latest and time.time() - last_seen < _SILENCE_SECONDS
         cause = end.cause if end else None if is_live else Cause.LOST
         failure = read_record(self.store, self._key("error.json"), Failure)
         return AttemptRecord(self.number, claim, progress, cause, last_seen, failure)
+
+    def read_progress(self) -> AttemptProgress:
+        return read_record(self.store, self._key("progress.json"), AttemptProgress) or AttemptProgress()
 
     def history_journal(self) -> Journal:
         return Journal(self.store, self._key("history/"), ".jsonl")

@@ -12,11 +12,15 @@ class Cause(StrEnum):
     PREEMPTED = "preempted"
     """A node was asked to leave, by SIGTERM or Ctrl-C."""
     RESIZED = "resized"
+    EVICTED = "evicted"
+    """A node was put aside for its hardware."""
     NODE_LOST = "node_lost"
     CRASH = "crash"
     """A worker died without a Python exception."""
     HANG = "hang"
     ERROR = "error"
+    CORRUPT = "corrupt"
+    """A rank's state differed from that of the others."""
     SUPERSEDED = "superseded"
     LOST = "lost"
     """Every node died, so no ending was recorded."""
@@ -28,8 +32,8 @@ COMPLETE = (Cause.FINISHED, Cause.STOPPED)
 FINAL = (*COMPLETE, Cause.DIVERGED)
 """All ranks have agreed on these and saved, and no attempt follows."""
 SEEDED = (Cause.FORKED, Cause.IMPORTED)
-GRACEFUL = (Cause.PREEMPTED, Cause.RESIZED)
-FAULTS = (Cause.CRASH, Cause.HANG, Cause.ERROR)
+GRACEFUL = (Cause.PREEMPTED, Cause.RESIZED, Cause.EVICTED)
+FAULTS = (Cause.CRASH, Cause.HANG, Cause.ERROR, Cause.CORRUPT)
 LOSSES = (Cause.NODE_LOST, Cause.LOST)
 RESTARTS = (*GRACEFUL, *FAULTS, *LOSSES)
 

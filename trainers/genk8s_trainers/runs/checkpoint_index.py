@@ -30,10 +30,16 @@ _MANIFEST = "manifest.json"
 _DAMAGE_NOTE = "damaged.json"
 _HOLD = re.compile(r"hold-(\w+)-(\d+)")
 # Files of any other name are the user's, and are neither listed nor deleted.
-_KEY = re.compile(
-    r"\w+/(\d{10})-(\d{6})/((?:rescue-)?[a-z]+-\d{5}\.safetensors|(?:manifest|damaged|rescuer)\.json|hold-\w+-\d+)"
+CHECKPOINT_KEY = re.compile(
+    r"(?:checkpoints|snapshots)/(\d{10})-(\d{6})/((?:rescue-)?(?:model|optimizer|ema|derived|engine)-\d{5}\.safetensors"
+    r"|(?:manifest|damaged|rescuer|best-\d{6})\.json|hold-\w+-\d+)"
 )
+_MARK = re.compile(r"best-(\d{6})\.json")
 _TOMBSTONE = {"abandoned": True}
+
+
+def mark_name(series: int) -> str:
+    return f"best-{series:06d}.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +80,11 @@ class Entry:
         return self.info is not None and not self.damage
 
     @property
+    def best_in(self) -> list[int]:
+        """The series of scores in which it was the best when it was evaluated."""
+        return [int(match[1]) for match in map(_MARK.fullmatch, self.sizes) if match]
+
+    @property
     def is_held(self) -> bool:
         return any(int(name.rpartition("-")[2]) > time.time() for name in self.holds)
 
@@ -89,7 +100,7 @@ class CheckpointIndex:
         """Newest first, from one listing and with nothing read."""
         found: dict[tuple[int, int], dict[str, int]] = collections.defaultdict(dict)
         for key, size in self._store.sizes(prefix or f"{self._kind}/").items():
-            if match := _KEY.fullmatch(key):
+            if match := CHECKPOINT_KEY.fullmatch(key):
                 found[int(match[2]), int(match[1])][match[3]] = size
         entries = []
         for (attempt, step), sizes in sorted(found.items(), reverse=True):
@@ -111,6 +122,17 @@ class CheckpointIndex:
         if settled:
             good = (entry for entry in settled if entry.is_good)
             self._index.update({entry.folder: vars(entry.info) | {"files": _totals(entry)} for entry in good})
+        return entries
+
+    def glance(self) -> list[Entry]:
+        """Like `entries`, but it reads only as far as the newest good checkpoint and the best one."""
+        entries = self.folders()
+        marked = sorted((entry for entry in entries if entry.best_in), key=lambda entry: -max(entry.best_in))
+        for candidates in (entries, marked):
+            for entry in candidates:
+                self._examine(entry)
+                if entry.is_good:
+                    break
         return entries
 
     def manifest(self, entry: Entry) -> Manifest:

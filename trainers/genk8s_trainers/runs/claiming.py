@@ -29,6 +29,8 @@ A lost node is rarely the job's fault, but a pod that always runs out of memory 
 """
 MAX_SCRIPT_FAULTS = 50
 """A script may write something new at each start, such as a folder named after the time, and still get nowhere."""
+MAX_QUICK_CORRUPTIONS, _QUICK_STEPS = 5, 20
+"""A rank that differs again after each update would let the job crawl on for ever, one step an attempt."""
 
 
 class GaveUpError(Genk8sError):
@@ -124,6 +126,11 @@ def _last_carried_on(own: list[AttemptRecord], claim: Claim) -> int:
     return found
 
 
+def _was_soon_corrupt(record: AttemptRecord) -> bool:
+    steps = (record.progress.step or 0) - (record.progress.start_step or 0)
+    return record.cause == Cause.CORRUPT and steps < _QUICK_STEPS
+
+
 def _check_may_go_on(run: Run, family: str, earlier: list[AttemptRecord], claim: Claim, max_failures: int) -> None:
     own = [record for record in earlier if record.claim.job == claim.job]
     if earlier and earlier[-1].claim.job != claim.job:
@@ -150,6 +157,11 @@ def _check_may_go_on(run: Run, family: str, earlier: list[AttemptRecord], claim:
         first = next((record.failure.message for record in faults if record.failure), "none was recorded")
         raise GaveUpError(
             f"The run failed {len(faults)} times without {progress} (recovery.max_failures). First error: {first}"
+        )
+    latest = own[-MAX_QUICK_CORRUPTIONS:]
+    if sum(map(_was_soon_corrupt, latest)) == MAX_QUICK_CORRUPTIONS and latest[-1].failure:
+        raise GaveUpError(
+            f"The ranks came apart {len(latest)} times in a row. Last error: {latest[-1].failure.message}"
         )
     if sum(record.cause in (*LOSSES, None) for record in fruitless) >= MAX_LOSSES:
         raise GaveUpError(

@@ -5,19 +5,27 @@ import shlex
 import time
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.best import BEST, WantedStep
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.checkpoint_index import CheckpointIndex
 from genk8s_trainers.runs.claiming import begin_seeded_run
 from genk8s_trainers.runs.manifest import SNAPSHOTS, Manifest
-from genk8s_trainers.runs.retention import before_trouble
+from genk8s_trainers.runs.retention import before_trouble, winners
 from genk8s_trainers.runs.run import Run
 from genk8s_trainers.runs.settings import changed_fixed_keys, changes_between, listed
 
 
-def checkpoint_at(run: Run, step: int | None) -> Manifest:
+def checkpoint_at(run: Run, step: WantedStep) -> Manifest:
     """The good checkpoint of `step`, or else its snapshot. With None, the newest checkpoint."""
     family = run.family
+    if step == BEST:
+        for entry in winners(run.checkpoints.entries()).values():
+            return run.checkpoints.manifest(entry)
+        raise UserError(
+            f"The {family} run at {run.url} has no best checkpoint. It takes checkpoint.keep_best and one evaluation.\n"
+            f"Give a step instead. It has: {_steps_of(run.checkpoints) or 'none'}."
+        )
     for catalog in (run.checkpoints,) if step is None else (run.checkpoints, run.snapshots):
         for entry in catalog.entries():
             if entry.is_good and step in (None, entry.step):

@@ -119,6 +119,16 @@ class Leases:
                     raise self._refusal(hosts.get(key, ""))
         self._silent |= {(key, seen) for key, (seen, _) in watched.items()}
 
+    def seem_live(self) -> bool:
+        """Answers at once, so a node that was killed on another machine still counts for a while."""
+
+        def is_live(key: str) -> bool:
+            if (is_locked := _is_locked(key, self._place)) is not None:
+                return is_locked
+            return (lease := self._read(key)) is not None and time.time() - lease.time < 2 * SILENCE_SECONDS
+
+        return any(read_all(is_live, self._of_others(None)))
+
     def clear_others(self, job: str) -> None:
         """Remove the leases that killed jobs have left. Call it only once `job` has claimed the run."""
         keys = self._of_others(job)

@@ -8,6 +8,8 @@ from genk8s_trainers.runs.goodput import goodput_of
 from genk8s_trainers.runs.run import Run
 from genk8s_trainers.runs.settings import LENGTH_KEYS, changed_code, changes_between, stages
 
+_OF_EVALUATION = ("preview.", "eval.", "sample.", "checkpoint.keep_best", "checkpoint.maximize")
+
 
 @dataclasses.dataclass
 class PriorAttempts:
@@ -71,6 +73,6 @@ def _evaluated_step(earlier: list[AttemptRecord], own: AttemptRecord) -> int | N
     for record in reversed(earlier):
         if record.cause in COMPLETE:
             changes = changes_between(record.claim.config, own.claim.config)
-            is_same = not any(change.key.startswith(("preview.", "eval.", "sample.")) for change in changes)
+            is_same = not any(change.key.startswith(_OF_EVALUATION) for change in changes)
             return record.progress.step if is_same and not record.progress.evaluation_errors else None
     return None

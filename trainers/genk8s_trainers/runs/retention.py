@@ -15,7 +15,7 @@ def surplus(entries: "Sequence[Entry]", keep_last: int, keep_trail: bool) -> "li
         return []
     newest, recent = good[0], good[:keep_last]
     kept = recent + [entry for entry in entries if entry.info and entry.info.keep] + before_trouble(good)
-    folders = {entry.folder for entry in kept}
+    folders = {entry.folder for entry in (*kept, *winners(good).values())}
     if keep_trail:
         folders |= _trail(good, folders)
     return [
@@ -27,6 +27,12 @@ def surplus(entries: "Sequence[Entry]", keep_last: int, keep_trail: bool) -> "li
         and entry.step <= newest.step
         and not (entry.damage and (len(recent) < keep_last or entry.rank > recent[-1].rank))
     ]
+
+
+def winners(entries: "Sequence[Entry]") -> "dict[int, Entry]":
+    """The best good checkpoint of each series of scores, the latest series first. `entries` come newest first."""
+    found = {series: entry for entry in reversed(entries) if entry.is_good for series in entry.best_in}
+    return {series: found[series] for series in sorted(found, reverse=True)}
 
 
 def before_trouble(good: "Sequence[Entry]") -> "list[Entry]":

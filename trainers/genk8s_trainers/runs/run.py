@@ -1,6 +1,7 @@
 """A run: a prefix in a store that can be understood after its pods are gone."""
 
 import dataclasses
+import hashlib
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -18,16 +19,25 @@ from genk8s_trainers.runs.output import FOLDER as SCRIPT_OUTPUT
 from genk8s_trainers.runs.output import Output
 from genk8s_trainers.runs.record_cache import NEWEST_LEFT_OUT, RecordCache
 from genk8s_trainers.secrets import mask
-from genk8s_trainers.store import CLIENT_RETRY_SECONDS, open_store
+from genk8s_trainers.store import CLIENT_RETRY_SECONDS, Store, open_store
 from genk8s_trainers.store.records import check_format, read_all, read_record
 
 FORMAT_VERSION = 1
+SWEEP_FILE = "sweep.json"
 WRITTEN_FIRST = frozenset({"code", "jobs", "leases"})
 """What a job may write before it has created its run."""
 RUN_ENTRIES = WRITTEN_FIRST | {
     *("run.json", SAVED_MARKER, "attempts", "checkpoints", "snapshots", "index"),
-    *("previews", "samples", "evaluations", "trackers", "compiled", SCRIPT_OUTPUT),
+    *("previews", "samples", "evaluations", "trackers", "compiled", "profiles", SCRIPT_OUTPUT),
 }
+BEING_DELETED = "is_being_deleted"
+"""The field of `run.json` that `genk8s delete` sets before it removes anything."""
+PREVIEW_NAMES = "previews/names/"
+
+
+def preview_name_key(name: str) -> str:
+    """A family chooses the names of its previews, so an empty file at this key says that it has used this one."""
+    return PREVIEW_NAMES + hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:16]
 
 
 def is_script(family: str) -> bool:
@@ -54,14 +64,15 @@ class StartupFailure:
 
 
 class Run:
-    def __init__(self, url: str, retry_seconds: float = CLIENT_RETRY_SECONDS) -> None:
-        self.store = open_store(url, retry_seconds)
+    def __init__(self, url: str | Store, retry_seconds: float = CLIENT_RETRY_SECONDS) -> None:
+        self.store = url if isinstance(url, Store) else open_store(url, retry_seconds)
         self.url = self.store.url
         self.checkpoints = CheckpointIndex(self.store)
         self.snapshots = CheckpointIndex(self.store, SNAPSHOTS)
         self.output = Output(self.store)
         self.leases = Leases(self.store)
         self._attempts = RecordCache(self.store, "attempts")
+        self._preview_names: set[str] = set()
 
     def catalog_of(self, manifest: Manifest) -> CheckpointIndex:
         return self.snapshots if manifest.kind == SNAPSHOTS else self.checkpoints
@@ -76,7 +87,9 @@ class Run:
 
     def check_is_vacant(self) -> None:
         """A new run may share its folder with the user's files, but not with any under a name that it writes to."""
-        taken = sorted(RUN_ENTRIES.intersection(self.store.children()) - WRITTEN_FIRST)
+        if SWEEP_FILE in (names := self.store.children()):
+            raise UserError(f"{self.url} is a sweep. Go on with it by `genk8s sweep`, or choose another --out.")
+        taken = sorted(RUN_ENTRIES.intersection(names) - WRITTEN_FIRST)
         # Another node of the same job may have created the run just now.
         if taken and "run.json" not in taken:
             raise UserError(f"{self.url} holds {', '.join(taken)}, where a run would write. Choose another --out.")
@@ -89,6 +102,8 @@ class Run:
     @property
     def family(self) -> str:
         header = self._header()
+        if header is None and SWEEP_FILE in self.store.children():
+            raise UserError(f"{self.url} is a sweep. Give one of its trials; `genk8s inspect` names the best.")
         if header is None:
             raise UserError(f"There is no run at {self.url}. Give the folder or s3:// URL that was its --out.")
         return str(header["family"])
@@ -129,6 +144,9 @@ class Run:
         return [line for number in self.attempt_numbers() for line in Attempt(self.store, number).logs(rank)]
 
     def write_preview(self, step: int, name: str, content: bytes) -> None:
+        if name not in self._preview_names:
+            self.store.write(preview_name_key(name), b"")
+            self._preview_names.add(name)
         self.store.write(f"previews/{step:010d}/{name}", content)
 
     def preview_steps(self) -> list[int]:
@@ -163,6 +181,13 @@ class Run:
         return read_record(self.store, _startup_failure_key(job), StartupFailure)
 
     def _header(self) -> dict[str, Any] | None:
+        header = self.stored_header()
+        if header and header.get(BEING_DELETED):
+            raise UserError(f"{self.url} is partly deleted. Remove the rest with `genk8s delete`.")
+        return header
+
+    def stored_header(self) -> dict[str, Any] | None:
+        """What `run.json` holds, also if the run is being deleted."""
         header = self.store.read_json("run.json")
         if header is not None:
             if "family" not in header or "format_version" not in header:

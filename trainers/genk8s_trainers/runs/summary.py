@@ -4,16 +4,19 @@ import dataclasses
 from typing import Any
 
 from genk8s_trainers.config.settings import flatten
+from genk8s_trainers.hardware.records import HardwareRecords
 from genk8s_trainers.runs.attempts import AttemptRecord, Failure, evaluation_failures_of
+from genk8s_trainers.runs.best import describe_best
 from genk8s_trainers.runs.causes import COMPLETE, Cause
 from genk8s_trainers.runs.checkpoint_index import Entry
 from genk8s_trainers.runs.goodput import describe_goodput, goodput_of
 from genk8s_trainers.runs.manifest import Manifest
 from genk8s_trainers.runs.retention import surplus
 from genk8s_trainers.runs.run import Outcome, Run, is_script
+from genk8s_trainers.runs.scores import eval_reports
 from genk8s_trainers.runs.settings import SCRIPT_KEYS, change_log, latest_settings, stages
 
-__all__ = ["describe_goodput", "summarize"]
+__all__ = ["describe_goodput", "state_of", "state_of_script", "summarize"]
 
 _STATES: dict[str | None, str] = {
     None: "running",
@@ -32,7 +35,7 @@ def summarize(run: Run) -> dict[str, Any]:
     # Of a step that was trained twice, the later attempt's stands.
     kept = {entry.step: entry for entry in reversed(snapshots) if entry.is_good}
     outcome = run.outcome(attempts[-1].claim.job) if attempts else None
-    state = _state(attempts, outcome, newest)
+    state = state_of(attempts, outcome, newest)
     trained = stages(attempts, newest)
     settings = flatten(trained[-1].settings) if trained else latest_settings(run) or {}
     keep_last, keep_trail = settings.get("checkpoint.keep_last", len(good)), settings.get("checkpoint.keep_trail", True)
@@ -44,6 +47,7 @@ def summarize(run: Run) -> dict[str, Any]:
     if state == "diverged" and attempts[-1].failure:
         reason = attempts[-1].failure.message
     failure = _first_failure(attempts) or (Failure(reason) if reason else None)
+    best = describe_best(run.store, entries)
     summary = {
         "run": run.url,
         "family": family,
@@ -54,6 +58,8 @@ def summarize(run: Run) -> dict[str, Any]:
         "seconds_left": _seconds_left(attempts[-1]) if state == "running" else None,
         "weights_sha256": newest.weights_sha256 if newest else None,
         "checkpoints": [_describe_stored(entry) for entry in reversed(good) if entry not in only_held],
+        "best": next(iter(best), None),
+        "earlier_best": best[1:],
         "held_checkpoints": [_describe_stored(entry) for entry in reversed(only_held)],
         "snapshots": [_describe_stored(kept[step]) for step in sorted(kept)],
         "damaged_checkpoints": [
@@ -64,11 +70,14 @@ def summarize(run: Run) -> dict[str, Any]:
         "evaluation_failures": evaluation_failures_of(attempts),
         "evaluation_errors": latest_first[0].evaluation_errors if attempts else {},
         "metrics": metrics,
+        "evaluations": eval_reports(run.store),
         "settings": settings,
         "changes": change_log(trained),
         "attempts": [_describe_attempt(record) for record in attempts],
         "error": dataclasses.asdict(failure) if failure else None,
         "goodput": goodput_of(attempts),
+        "nodes": HardwareRecords(run.store, attempts[-1].claim.job).describe() if attempts else [],
+        "network": _network_of(attempts),
     }
     return summary | _of_script(run, attempts, outcome) if is_script(family) else summary
 
@@ -76,12 +85,11 @@ def summarize(run: Run) -> dict[str, Any]:
 def _of_script(run: Run, attempts: list[AttemptRecord], outcome: Outcome | None) -> dict[str, Any]:
     """A script has arguments and output in the place of steps and checkpoints."""
     settings, version = flatten(attempts[-1].claim.config) if attempts else {}, run.output.newest()
-    state = _STATES.get(attempts[-1].cause, "interrupted") if attempts else "interrupted"
     stored = None
     if version and version.files:
         stored = {"files": len(version.files), "bytes": version.size, "time": version.time}
     return {
-        "state": state if outcome is None else "finished" if outcome.succeeded else "failed",
+        "state": state_of_script(attempts, outcome),
         "settings": {key: settings[key] for key in ("args", *SCRIPT_KEYS) if key in settings},
         "changes": [],
         "attempts": [_describe_attempt(record) | {"args": record.claim.config.get("args")} for record in attempts],
@@ -89,7 +97,13 @@ def _of_script(run: Run, attempts: list[AttemptRecord], outcome: Outcome | None)
     }
 
 
-def _state(attempts: list[AttemptRecord], outcome: Outcome | None, newest: Manifest | None) -> str:
+def state_of_script(attempts: list[AttemptRecord], outcome: Outcome | None) -> str:
+    if outcome:
+        return "finished" if outcome.succeeded else "failed"
+    return _STATES.get(attempts[-1].cause, "interrupted") if attempts else "interrupted"
+
+
+def state_of(attempts: list[AttemptRecord], outcome: Outcome | None, newest: Manifest | None) -> str:
     last = attempts[-1] if attempts else None
     if last and last.cause == Cause.DIVERGED:
         return "diverged"
@@ -109,6 +123,12 @@ def _first_failure(attempts: list[AttemptRecord]) -> Failure | None:
             break
         first = record.failure
     return first
+
+
+def _network_of(attempts: list[AttemptRecord]) -> dict[str, Any] | None:
+    """The latest job's, since another may have run elsewhere."""
+    own = (record for record in reversed(attempts) if record.claim.job == attempts[-1].claim.job)
+    return next((record.progress.network for record in own if record.progress.network), None)
 
 
 def _seconds_left(record: AttemptRecord) -> float | None:

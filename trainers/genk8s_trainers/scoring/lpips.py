@@ -15,6 +15,7 @@ from genk8s_trainers.config.lpips import SMALLEST_SIDE, LpipsConfig
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inputs import exists, fetch
 from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.networks.shapes_only import needs_weights
 
 _SHIFT, _SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
 _LARGEST_CHANNEL_FILE = 2**20
@@ -74,7 +75,7 @@ class Lpips(nn.Module):
 
     def load(self) -> "Lpips":
         """Read the files now, if that has not been done."""
-        if not self._is_loaded:
+        if not self._is_loaded and needs_weights():
             self._fill("channels", channel_shapes(self.net))
             self._fill(self.net, trunk_shapes(self.net))
             self._is_loaded = True

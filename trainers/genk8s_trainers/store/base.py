@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from genk8s_trainers.errors import Genk8sError, UserError
@@ -64,6 +64,21 @@ class Store(ABC):
     @abstractmethod
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         """Discard the half-written objects below `prefix`, except those whose key contains `keep`."""
+
+    def below(self, path: str) -> "Store":
+        """The store of a folder in this one, which shares its connections."""
+        raise NotImplementedError
+
+    def folders(self) -> dict[str, bool]:
+        """The folders at the top, each with whether it is a link."""
+        raise NotImplementedError
+
+    def inventory(self) -> Mapping[str, int | None]:
+        """Like `sizes`, with half-written files. A link is not followed, and has no size."""
+        return self.sizes()
+
+    def drop_empty_folders(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Remove these folders and those in them, as far as they hold no file."""
 
     def read_json(self, key: str) -> dict[str, Any] | None:
         """The JSON object at `key`, or None if there is no such key."""

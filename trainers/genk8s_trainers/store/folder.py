@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -56,6 +57,32 @@ class FolderStore(Store):
     def children(self, prefix: str = "") -> list[str]:
         with self._explained("list", prefix):
             return sorted(path.name for path in _entries(self._root / prefix) if not _STAGED.fullmatch(path.name))
+
+    def below(self, path: str) -> "FolderStore":
+        return FolderStore(Path(self.url, path))
+
+    def folders(self) -> dict[str, bool]:
+        with self._explained("list", ""):
+            return {path.name: path.is_symlink() for path in _entries(self._root) if path.is_dir()}
+
+    def inventory(self) -> dict[str, int | None]:
+        found, folders = dict[str, int | None](), [self._root]
+        with self._explained("list", ""):
+            while folders:
+                for path in _entries(folders.pop()):
+                    with contextlib.suppress(FileNotFoundError):
+                        if stat.S_ISDIR((status := path.lstat()).st_mode):
+                            folders.append(path)
+                        else:
+                            size = status.st_size if stat.S_ISREG(status.st_mode) else None
+                            found[path.relative_to(self._root).as_posix()] = size
+        return dict(sorted(found.items()))
+
+    def drop_empty_folders(self, names: Iterable[str]) -> None:
+        for top in (self._root / name for name in names if not (self._root / name).is_symlink()):
+            for folder, _, _ in os.walk(top, topdown=False):
+                with contextlib.suppress(OSError):
+                    Path(folder).rmdir()
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -14,6 +14,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class NewerFormatError(UserError):
+    """A later release wrote it."""
+
+
 def read_record(store: Store, key: str, kind: type[T]) -> T | None:
     """Read the dataclass at `key`.
 
@@ -35,7 +39,9 @@ def from_fields(kind: type[T], stored: Mapping[str, Any]) -> T:
 
 def check_format(found: object, supported: int, what: str) -> None:
     if not isinstance(found, int) or found > supported:
-        raise UserError(f"{what} has format version {found}, and this genk8s reads up to {supported}. Upgrade genk8s.")
+        raise NewerFormatError(
+            f"{what} has format version {found}, and this genk8s reads up to {supported}. Upgrade genk8s."
+        )
 
 
 def read_all(read: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -1,25 +1,27 @@
 """A store under an S3 prefix. Credentials, region and endpoint come from boto3's usual sources."""
 
+import base64
 import contextlib
+import copy
 import functools
+import hashlib
 import logging
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import boto3
-import botocore.config
 import botocore.exceptions as boto_errors
 import urllib3.exceptions
 from boto3.exceptions import Boto3Error
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.store.base import MissingKeyError, NoAccessError, Store, StoreAccessError, StoreError
+from genk8s_trainers.store.session import Session, endpoint_variable, shared_session
 from genk8s_trainers.utils.range_file import RangeFile
 
 if TYPE_CHECKING:
@@ -36,7 +38,17 @@ _FAILURES = (boto_errors.BotoCoreError, boto_errors.ClientError, Boto3Error, url
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId"}
 _REFUSED = {"AccessDenied", "AllAccessDisabled", "InvalidAccessKeyId", "SignatureDoesNotMatch", "403"}
 _TRANSIENT = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted", "InternalError"}
+_DAMAGED_ON_ITS_WAY = "BadDigest"
+# These may come with the status 400, from KMS or STS as well as from S3.
+_THROTTLED = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth)LimitExceeded|IDPCommunicationError")
 _NO_CREDENTIALS = (boto_errors.NoCredentialsError, boto_errors.PartialCredentialsError, boto_errors.ProfileNotFound)
+
+
+class _Connection(NamedTuple):
+    client: "S3Client"
+    session: Session
+    is_fresh: bool
+    """Whether the credentials were read for this store, and not earlier for another."""
 
 
 class S3Store(Store):
@@ -50,7 +62,8 @@ class S3Store(Store):
         self.url = f"s3://{self._bucket}/{self._prefix}".rstrip("/")
         self._retry_seconds, self._stall_seconds = retry_seconds, stall_seconds
         self._lock = threading.Lock()
-        self._cached_client: S3Client | None = None
+        self._connection: _Connection | None = None
+        self._takes_checksums = True
 
     def read(self, key: str) -> bytes:
         return self._retry("read", key, lambda s3: s3.get_object(**self._address(key))["Body"].read())
@@ -69,22 +82,29 @@ class S3Store(Store):
     def write(self, key: str, content: bytes | memoryview) -> None:
         view = memoryview(content)
         if len(view) <= PART_BYTES:
-            self._retry("write", key, lambda s3: s3.put_object(**self._address(key), Body=_reader(view)))
+            self._retry("write", key, lambda s3: self._upload(s3.put_object, key, view))
         else:
             self._write_in_parts(key, view)
 
     def create(self, key: str, content: bytes) -> bool:
-        def put(s3: "S3Client") -> bool:
-            try:
-                s3.put_object(**self._address(key), Body=content, IfNoneMatch="*")
-            except boto_errors.ClientError as error:
-                if _code(error) != "PreconditionFailed":
-                    raise
-                return False
-            return True
-
-        # An earlier try of ours may have landed although its answer was lost.
-        return self._retry("write", key, put) or self._holds(key, content)
+        # Some servers ignore the condition without a word. So until this one has refused a write, look before writing,
+        # and then write again to see it refuse.
+        fenced = shared_session().fenced_buckets
+        if self._bucket not in fenced:
+            with contextlib.suppress(MissingKeyError):
+                return self.read(key) == content
+        if not self._put_if_absent(key, content):
+            fenced.add(self._bucket)
+            # An earlier try of ours may have landed although its answer was lost.
+            return self._holds(key, content)
+        # One more success proves nothing, as a peer may have deleted the key in between.
+        if self._bucket not in fenced and all(self._put_if_absent(key, content) for _ in range(2)):
+            raise StoreAccessError(
+                f"The server of {self.url} ignores conditional writes, which keep two jobs off one run. "
+                "Upgrade it, or use another."
+            )
+        fenced.add(self._bucket)
+        return True
 
     def download(self, key: str, path: Path) -> None:
         """Copy an object of any size to a file."""
@@ -106,10 +126,23 @@ class S3Store(Store):
             keys += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
         return sorted({key[len(self._prefix + prefix) :].rstrip("/") for key in keys} - {""})
 
+    def below(self, path: str) -> "S3Store":
+        # A client takes tens of milliseconds to make, so the copy gets this one's.
+        self._connect()
+        inner = copy.copy(self)
+        if path:
+            inner._prefix, inner.url = f"{self._prefix}{path}/", f"{self.url}/{path}"
+        return inner
+
+    def folders(self) -> dict[str, bool]:
+        pages = self._pages("list_objects_v2", "", Delimiter="/")
+        names = (item["Prefix"][len(self._prefix) : -1] for page in pages for item in page.get("CommonPrefixes", []))
+        return dict.fromkeys(filter(None, names), False)
+
     def delete(self, keys: Iterable[str]) -> None:
         # Keys are deleted one by one, because the bulk call always sends a checksum that several stores refuse.
         for key in keys:
-            self._retry("delete", key, methodcaller("delete_object", **self._address(key)))
+            self._retry("delete", key, functools.partial(self._delete, key))
 
     def abort_uploads(self, prefix: str, keep: str | None = None) -> None:
         pages = self._pages("list_multipart_uploads", prefix)
@@ -122,6 +155,18 @@ class S3Store(Store):
             if upload["Key"].startswith(self._prefix + prefix) and not (keep and keep in key):
                 self._retry("abort the upload of", key, functools.partial(self._abort, key, upload["UploadId"]))
 
+    def _put_if_absent(self, key: str, content: bytes) -> bool:
+        def put(s3: "S3Client") -> bool:
+            try:
+                self._upload(s3.put_object, key, memoryview(content), IfNoneMatch="*")
+            except boto_errors.ClientError as error:
+                if _code(error) != "PreconditionFailed":
+                    raise
+                return False
+            return True
+
+        return self._retry("write", key, put)
+
     def _write_in_parts(self, key: str, view: memoryview) -> None:
         """Do a multipart upload by hand. boto3's managed one copies each part, and starts over when one fails."""
         address = self._address(key)
@@ -131,9 +176,7 @@ class S3Store(Store):
         def send(start: int) -> "CompletedPartTypeDef":
             number, part = start // size + 1, view[start : start + size]
             answer = self._retry(
-                "write",
-                key,
-                lambda s3: s3.upload_part(**address, UploadId=upload, PartNumber=number, Body=_reader(part)),
+                "write", key, lambda s3: self._upload(s3.upload_part, key, part, UploadId=upload, PartNumber=number)
             )
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
@@ -152,8 +195,26 @@ class S3Store(Store):
         except StoreError:
             # If this fails too, the run's next pruning aborts it.
             with contextlib.suppress(*_FAILURES, RuntimeError):
-                self._abort(key, upload, self._client())
+                self._abort(key, upload, self._connect().client)
             raise
+
+    def _upload(self, send: Callable[..., T], key: str, view: memoryview, **options: object) -> T:
+        """Send bytes with their MD5, the one checksum that nearly every store verifies."""
+        if self._takes_checksums:
+            checksum = base64.b64encode(hashlib.md5(view, usedforsecurity=False).digest()).decode()
+            try:
+                return send(**self._address(key), Body=_reader(view), ContentMD5=checksum, **options)
+            except boto_errors.ClientError as error:
+                if _code(error) != "NotImplemented":
+                    raise
+        answer = send(**self._address(key), Body=_reader(view), **options)
+        self._takes_checksums = False
+        return answer
+
+    def _delete(self, key: str, s3: "S3Client") -> None:
+        # S3 answers that it has deleted a missing key, and GCS that there is none.
+        with contextlib.suppress(s3.exceptions.NoSuchKey):
+            s3.delete_object(**self._address(key))
 
     def _abort(self, key: str, upload: str, s3: "S3Client") -> None:
         with contextlib.suppress(s3.exceptions.NoSuchUpload):
@@ -173,39 +234,32 @@ class S3Store(Store):
             "list", prefix or "", lambda s3: list(s3.get_paginator(operation).paginate(Bucket=self._bucket, **options))
         )
 
-    def _client(self) -> "S3Client":
+    def _connect(self) -> _Connection:
         with self._lock:
-            if self._cached_client is None:
-                config = botocore.config.Config(
-                    retries={"total_max_attempts": 1},
-                    connect_timeout=5,
-                    read_timeout=self._stall_seconds,
-                    max_pool_connections=32,
-                    tcp_keepalive=True,
-                    # Several stores refuse boto3's default trailers, and a checkpoint carries its own checksums.
-                    request_checksum_calculation="when_required",
-                    response_checksum_validation="when_required",
-                    s3={"payload_signing_enabled": False},
-                )
-                try:
-                    self._cached_client = boto3.Session().client("s3", config=config)
-                except ValueError:
-                    raise StoreAccessError("AWS_ENDPOINT_URL is not a URL. Write it as https://host:port.") from None
-            return self._cached_client
+            if self._connection is None:
+                session = shared_session()
+                is_fresh = not session.is_used
+                self._connection = _Connection(session.client(self._stall_seconds), session, is_fresh)
+            return self._connection
 
     def _retry(self, action: str, key: str, request: "Callable[[S3Client], T]") -> T:
-        deadline, pause = None, 0.1
+        deadline, pause, has_renewed = None, 0.1, False
         while True:
+            connection = None
             try:
-                answer = request(self._client())
+                connection = self._connect()
+                answer = request(connection.client)
             except (*_FAILURES, RuntimeError) as caught:
                 error = _as_boto_error(caught)
+                if connection and _is_about_credentials(error):
+                    # A new session reads the credentials again, which may have been rotated.
+                    connection.session.is_refused, self._connection = True, None
+                    if not (connection.is_fresh or has_renewed):
+                        has_renewed = True
+                        continue
                 deadline = deadline or time.monotonic() + self._retry_seconds
                 if not self._may_pass(error) or time.monotonic() + pause > deadline:
                     raise self._explain(error, action, key) from None
-                if _code(error) in _EXPIRED | _REFUSED or isinstance(error, _NO_CREDENTIALS):
-                    # A new session reads the credentials again, which may have been rotated.
-                    self._cached_client = None
                 log.warning("Retrying to %s %s/%s: %s", action, self.url, key, _describe(error))
                 time.sleep(pause * (0.5 + random.SystemRandom().random() / 2))
                 pause = min(2 * pause, 5.0)
@@ -215,12 +269,13 @@ class S3Store(Store):
 
     def _may_pass(self, error: Exception) -> bool:
         code = _code(error)
-        if code in _EXPIRED | _REFUSED or isinstance(error, _NO_CREDENTIALS):
+        if _is_about_credentials(error):
             # Credentials that never worked are a mistake; ones that stop working may be renewed.
             return self.has_answered
         if isinstance(error, boto_errors.ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-            return code in _TRANSIENT or status == 429 or (status >= 500 and status != 501)
+            is_throttled = status == 429 or bool(_THROTTLED.search(code))
+            return is_throttled or code in (*_TRANSIENT, _DAMAGED_ON_ITS_WAY) or (status >= 500 and status != 501)
         return not isinstance(error, boto_errors.ParamValidationError)
 
     def _explain(self, error: Exception, action: str, key: str) -> Exception:
@@ -229,7 +284,7 @@ class S3Store(Store):
             self.has_answered = True
             return MissingKeyError(f"{self.url}/{key} does not exist.")
         if code in ("NoSuchBucket", "InvalidBucketName") or isinstance(error, boto_errors.ParamValidationError):
-            return StoreAccessError(f"There is no bucket {self._bucket!r}. Create it, or check AWS_ENDPOINT_URL.")
+            return StoreAccessError(f"There is no bucket {self._bucket!r}. Create it, or check {endpoint_variable()}.")
         if isinstance(error, _NO_CREDENTIALS):
             return NoAccessError(
                 f"{failed}: no S3 credentials found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
@@ -238,7 +293,9 @@ class S3Store(Store):
             return (NoAccessError if code == "AccessDenied" else StoreAccessError)(
                 f"{failed}: the store refused the credentials ({code}). Check or renew them, and the bucket's policy."
             )
-        return StoreError(f"{failed}: {_describe(error)}. Check that the store is up, and AWS_ENDPOINT_URL.")
+        if code.startswith("KMS.") and not _THROTTLED.search(code):
+            return StoreError(f"{failed}: {_describe(error)}. Check that the bucket's KMS key exists and is enabled.")
+        return StoreError(f"{failed}: {_describe(error)}. Check that the store is up, and {endpoint_variable()}.")
 
 
 def _as_boto_error(error: Exception) -> Exception:
@@ -248,6 +305,10 @@ def _as_boto_error(error: Exception) -> Exception:
     if "still expired" not in str(error):
         raise error
     return boto_errors.ClientError({"Error": {"Code": "ExpiredToken"}}, "RefreshCredentials")
+
+
+def _is_about_credentials(error: Exception) -> bool:
+    return _code(error) in _EXPIRED | _REFUSED or isinstance(error, _NO_CREDENTIALS)
 
 
 def _code(error: Exception) -> str:

@@ -1,6 +1,8 @@
 """Quantities and values in words, for logs and reports."""
 
 import reprlib
+from collections.abc import Mapping
+from typing import Any
 
 from genk8s_trainers.secrets import mask_values
 
@@ -19,6 +21,15 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02d}m"
     return f"{minutes}m {seconds:02d}s" if minutes else f"{seconds}s"
+
+
+def describe_network(network: Mapping[str, Any]) -> str:
+    return f"{network['transport']}, at {network['bytes_per_second'] / 1e9:.3g} GB/s among {network['ranks']} ranks"
+
+
+def binary_size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 5)
+    return f"{size / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{size:.0f} B"
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

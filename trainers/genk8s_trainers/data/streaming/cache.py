@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import xxhash
 
 from genk8s_trainers.data.streaming.plans import COMING, Piece, Plan, PlanFile, plans_folder, try_lock
-from genk8s_trainers.utils.cache_dir import cache_folder
+from genk8s_trainers.utils.cache_dir import cache_folder, room_for_shards
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class ShardCache:
     """One split's use of the cache. Nothing here fails, as S3 can serve every read."""
 
     def __init__(self, url: str, fingerprint: str, limit: int, is_held_out: bool) -> None:
-        self.limit, self._url, self._is_held_out = limit, url, is_held_out
+        self.limit, self._url, self._is_held_out = int(min(limit, room_for_shards())), url, is_held_out
         self._folder = cache_folder("shards")
         self._source = xxhash.xxh3_64_hexdigest(f"{url}\0{fingerprint}".encode(errors="backslashreplace"))
         self._plan: PlanFile | None = None

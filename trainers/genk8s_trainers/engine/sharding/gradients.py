@@ -14,7 +14,7 @@ from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine.batches import Scalars
 from genk8s_trainers.engine.compiling import compiled_for_job
 from genk8s_trainers.engine.gradients import Gradients, Pass, Phases, Share, forward
-from genk8s_trainers.engine.reducers import ExactReducer, Reducer
+from genk8s_trainers.engine.reducers import Checksum, ExactReducer, Reducer
 from genk8s_trainers.engine.sharding.layout import ShardedLayout
 from genk8s_trainers.monitoring.phase_clock import Phase
 
@@ -22,8 +22,8 @@ from genk8s_trainers.monitoring.phase_clock import Phase
 class _SummedIntegers(ExactReducer):
     """Takes integers that the node has summed, because FSDP itself would add the passes up as floats."""
 
-    def begin(self, world: World, loss_scale: Tensor | None) -> None:
-        super().begin(world, loss_scale)
+    def begin(self, world: World, loss_scale: Tensor | None, checksum: Checksum | None = None) -> None:
+        super().begin(world, loss_scale, checksum)
         self.sums: dict[nn.Parameter, Tensor] = {}
         self.is_bad = torch.zeros((), dtype=torch.bool, device=world.device)
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from genk8s_trainers.engine.datasets import Dataset
-from genk8s_trainers.engine.task import Batch, Companion, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, Companion, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.ebm.config import PLANE_FACTORS, EbmConfig
+from genk8s_trainers.families.ebm.config import LABEL_SIZES, PLANE_FACTORS, EbmConfig
 from genk8s_trainers.families.ebm.convert import original_settings
 from genk8s_trainers.families.ebm.datasets import ImageData, label_metadata
 from genk8s_trainers.families.ebm.metadata import FACTOR, DataMetadata
@@ -24,6 +24,7 @@ from genk8s_trainers.families.ebm.plane import FreshPoints, hit_rate
 from genk8s_trainers.families.ebm.prepare import LabelledPreparer
 from genk8s_trainers.families.ebm.terms import Member
 from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.pixels import blank_pixels
 from genk8s_trainers.viz.charts import scatter_png
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png
 
@@ -52,6 +53,17 @@ class EbmTask(IndexedTask[EbmConfig]):
             names = list(PLANE_FACTORS[str(config.data.builtin)])
             return DataMetadata(FACTOR, [len(names)], names).as_derived()
         return ImageData(config).metadata().as_derived()
+
+    @classmethod
+    def made_up_data(cls, config: EbmConfig) -> MadeUpData | None:
+        model, data = config.model, config.data
+        if data.path is None and data.builtin:
+            return None
+        # The number of classes changes only a small table.
+        sizes = model.num_classes or [len(data.class_names) or 2] * LABEL_SIZES[model.label_encoder]
+        metadata = label_metadata(config, sizes)
+        label = torch.zeros(len(metadata.limits) or 1, dtype=torch.float32 if None in metadata.limits else torch.int64)
+        return MadeUpData({"pixels": blank_pixels(data.image_size), "label": label}, metadata.as_derived())
 
     @functools.cached_property
     def _images(self) -> ImageData:

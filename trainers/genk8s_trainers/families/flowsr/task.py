@@ -18,7 +18,7 @@ from genk8s_trainers.data.images import Pixels, ValueRange, on_white
 from genk8s_trainers.engine.batches import on_device
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.seeding import seed_of
-from genk8s_trainers.engine.task import Batch, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
 from genk8s_trainers.families.flowsr.convert import original_settings, original_tensors
@@ -31,7 +31,7 @@ from genk8s_trainers.families.flowsr.prepare import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
 from genk8s_trainers.families.flowsr.transparency import colours_of, with_alpha_of
 from genk8s_trainers.interop.weights import Weights
-from genk8s_trainers.networks.pixels import as_images
+from genk8s_trainers.networks.pixels import as_images, blank_pixels
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_files
@@ -42,6 +42,13 @@ log = logging.getLogger(__name__)
 class FlowSrTask(IndexedTask[FlowSrConfig]):
     preparer = staticmethod(TilePreparer)
     import_settings = staticmethod(original_settings)
+
+    @classmethod
+    def made_up_data(cls, config: FlowSrConfig) -> MadeUpData | None:
+        if config.data.path is None and config.data.builtin:
+            return None
+        labels = {} if config.model.num_classes is None else {"labels": 0}
+        return MadeUpData({"pixels": blank_pixels(config.data.image_size), **labels})
 
     @functools.cached_property
     def _train(self) -> Crops:

@@ -28,6 +28,10 @@ def metadata_of_data(config: JumpConfig, with_held_out: bool = False) -> DataMet
     splits = [rows.train, rows.held_out] if with_held_out and not config.data.chosen_builtin else [rows.train]
     matrices = [RowSet(split, metadata, config, "").matrix for split in splits]
     config.check_range(float(matrices[0].min()), float(matrices[0].max()))
+    if config.data.name in PUBLISHED_IMAGES and matrices[0].max() > (limit := config.diffusion.clip_max or np.inf):
+        raise UserError(
+            f"These settings are for images, and would cut these data's samples off at {limit:g}. Add --preset demo."
+        )
     if config.diffusion.bits and not all(metadata.whole):
         log.warning("diffusion.type=%s cuts off the fractions of these data.", config.diffusion.type)
     total = sum(matrix.data.sum(dtype=np.float64) for matrix in matrices)
@@ -54,12 +58,16 @@ def metadata_of_import(config: JumpConfig, weights: Weights) -> DataMetadata:
             "Add data.path=PATH, or for rows of numbers diffusion.signal_stat=MEAN."
         )
     if name in PUBLISHED_IMAGES:
-        return _solved(DataMetadata(IMAGES, list(PUBLISHED_IMAGES[name])), config, stat)
+        return metadata_of_published_images(config, name)
     form, width = _FORMS.get(name or "", TABLE), weights.shape("_model.out_fc.1.weight", 2)[0]
     is_whole = config.data.binary or (form == DOCUMENTS and not config.data.tf_idf)
     metadata = DataMetadata(form, [width // (config.diffusion.bits or 1)], whole=[is_whole])
     metadata.ceiling = 1.0 if config.data.binary else None
     return _solved(metadata, config, stat)
+
+
+def metadata_of_published_images(config: JumpConfig, name: str) -> DataMetadata:
+    return _solved(DataMetadata(IMAGES, list(PUBLISHED_IMAGES[name])), config, config.stated_signal(name) or 0.0)
 
 
 def _solved(metadata: DataMetadata, config: JumpConfig, signal_stat: float) -> DataMetadata:

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.engine.datasets import Dataset
-from genk8s_trainers.engine.task import Batch, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump import outputs
 from genk8s_trainers.families.jump.builtin import density
 from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.convert import original_settings
-from genk8s_trainers.families.jump.data_config import SyntheticConfig
+from genk8s_trainers.families.jump.data_config import PUBLISHED_IMAGES, SyntheticConfig
 from genk8s_trainers.families.jump.datasets import Data, RealImages, RowSet, pixel_range
-from genk8s_trainers.families.jump.deriving import metadata_of_data, metadata_of_import
+from genk8s_trainers.families.jump.deriving import metadata_of_data, metadata_of_import, metadata_of_published_images
 from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, DataMetadata
 from genk8s_trainers.families.jump.model import Model
 from genk8s_trainers.families.jump.prepare import JumpPreparer
@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _GRID_IMAGES, _GRID_WIDTH, _PREVIEW_DOCUMENTS = 64, 8, 10
 _MOST_VALUES_AT_ONCE = 2**24
+_TRAINING_IMAGES = {"mnist": 60_000, "cifar10": 50_000}
 
 
 class JumpTask(IndexedTask[JumpConfig]):
@@ -54,6 +55,14 @@ class JumpTask(IndexedTask[JumpConfig]):
     @classmethod
     def derive(cls, config: JumpConfig) -> dict[str, Tensor]:
         return metadata_of_data(config).as_derived()
+
+    @classmethod
+    def made_up_data(cls, config: JumpConfig) -> MadeUpData | None:
+        """A table's width is known only from its data."""
+        if config.data.chosen_builtin or (name := config.data.name) not in PUBLISHED_IMAGES:
+            return None
+        derived = metadata_of_published_images(config, name).as_derived()
+        return MadeUpData({"x": torch.zeros(PUBLISHED_IMAGES[name])}, derived, _TRAINING_IMAGES.get(name))
 
     @functools.cached_property
     def _data(self) -> Data:

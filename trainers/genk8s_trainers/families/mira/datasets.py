@@ -102,6 +102,11 @@ def open_objects(config: MiraConfig) -> tuple[Objects, Objects]:
     return Objects(data.train, config), Objects(data.held_out, config)
 
 
+def made_up_sample(config: MiraConfig) -> Batch:
+    views = TrainingViews(RecordList([next(_balls(config))], "a ball"), config)
+    return {name: values[0] for name, values in views.batch(np.arange(1), np.random.default_rng(0)).items()}
+
+
 def _balls(config: MiraConfig) -> Iterator[Record]:
     """Render balls that are centred on the origin, each in one flat colour."""
     rng, size = np.random.default_rng(0), config.data.image_size

@@ -13,12 +13,12 @@ from genk8s_trainers.data import Source, SourceFile
 from genk8s_trainers.data.images import IMAGE_SUFFIXES, ValueRange
 from genk8s_trainers.engine.batches import on_device
 from genk8s_trainers.engine.datasets import Dataset
-from genk8s_trainers.engine.task import Batch, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.mira.cameras import as_source, cameras_of, looking_at_origin
 from genk8s_trainers.families.mira.config import MiraConfig
 from genk8s_trainers.families.mira.convert import original_settings, trained_tensors
-from genk8s_trainers.families.mira.datasets import Objects, TrainingViews, open_objects
+from genk8s_trainers.families.mira.datasets import Objects, TrainingViews, made_up_sample, open_objects
 from genk8s_trainers.families.mira.encoders import Clip, build_encoder
 from genk8s_trainers.families.mira.model import Reconstructor, as_images, perceptual_distance
 from genk8s_trainers.families.mira.outputs import object_files, preview_files
@@ -40,6 +40,14 @@ _EXPORTED = (
 class MiraTask(IndexedTask[MiraConfig]):
     preparer = staticmethod(ObjectPreparer)
     import_settings = staticmethod(original_settings)
+
+    @classmethod
+    def made_up_data(cls, config: MiraConfig) -> MadeUpData:
+        """Also for the built-in objects, which take long to render."""
+        data = config.data
+        objects = data.builtin_count - int(data.builtin_count * data.held_out)
+        size = objects * data.views_per_object if data.builtin and data.path is None else None
+        return MadeUpData(made_up_sample(config), size=size)
 
     @functools.cached_property
     def _splits(self) -> tuple[Objects, Objects]:

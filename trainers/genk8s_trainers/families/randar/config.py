@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from genk8s_trainers.config import Config, DataConfig, SampleConfig, setting
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.errors import UserError
 
 PUBLISHED_FILES = {"llamagen": "vq_ds16_c2i.pt", "maskgit": "maskgit-vqgan-imagenet-f16-256.bin"}
@@ -63,7 +64,7 @@ class TokenizerConfig:
     path: str | None = setting(
         None, "A `vq` run, or LlamaGen's or MaskGIT's weights. Null takes the data's, or fits a k-means codebook."
     )
-    step: int | None = setting(None, "The checkpoint of a `vq` run; null is the newest.", minimum=0)
+    step: WantedStep = setting(None, "The checkpoint of a `vq` run, or `best`; null is the newest.", minimum=0)
     name: str | None = setting(
         None, "The kind that weights and codes must be of; null takes any.", choices=tuple(PUBLISHED_FILES)
     )

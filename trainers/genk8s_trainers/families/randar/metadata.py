@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import PUBLISHED_FILES, ModelConfig, TokenizerConfig
 from genk8s_trainers.interop.weights import read_weights
@@ -65,7 +66,7 @@ class TokenizerOrigin:
     """Where a tokenizer's weights were found."""
 
     location: str
-    step: int | None
+    step: WantedStep
     l2_norm: bool
     digest: str | None = None
 

@@ -15,7 +15,7 @@ from genk8s_trainers.data import PreparedData, open_data
 from genk8s_trainers.data.images import ValueRange
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.engine.datasets import Dataset
-from genk8s_trainers.engine.task import Batch, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import RandarConfig
 from genk8s_trainers.families.randar.convert import original_settings
@@ -57,6 +57,15 @@ class RandarTask(IndexedTask[RandarConfig]):
         metadata, codebook = metadata_of_data(open_data(config, cls.preparer(config)))
         check_kind(config.tokenizer, metadata.coding.tokenizer, str(config.data.path))
         return _with_tokenizer(config, metadata, codebook)
+
+    @classmethod
+    def made_up_data(cls, config: RandarConfig) -> MadeUpData | None:
+        model = config.model
+        if _builtin(config) or not (model.vocab_size and model.block_size and model.num_classes):
+            return None
+        coding = Coding(model.vocab_size, model.block_size, [str(label) for label in range(model.num_classes)])
+        sample = {"codes": torch.zeros(model.block_size, dtype=torch.int64), "labels": 0}
+        return MadeUpData(sample, DataMetadata(coding).as_derived(None))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

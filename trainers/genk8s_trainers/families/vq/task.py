@@ -18,18 +18,20 @@ from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels,
 from genk8s_trainers.data.images.builtin import builtin_images
 from genk8s_trainers.data.images.crops import center_crop, random_crop
 from genk8s_trainers.engine.datasets import Dataset
-from genk8s_trainers.engine.task import Batch, File, IndexedTask
+from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.model import Autoencoder
 from genk8s_trainers.interop.upstream import Original
 from genk8s_trainers.interop.weights import Weights
+from genk8s_trainers.networks.pixels import blank_pixels
 from genk8s_trainers.networks.tokenizers.llamagen import DISCRIMINATOR, USAGE_BUFFER, llamagen_sizes, tokenizer_tensors
 from genk8s_trainers.scoring.lpips import Lpips
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_files
 
 _USAGE_BUFFER_LENGTH = 65536
+_IMAGENET_IMAGES = 1_281_167
 
 
 @dataclasses.dataclass
@@ -64,6 +66,14 @@ class VqTask(IndexedTask[VqConfig]):
         preparer = PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
         preparer.class_use = "kept"
         return preparer
+
+    @classmethod
+    def made_up_data(cls, config: VqConfig) -> MadeUpData | None:
+        data = config.data
+        if data.path is None and data.builtin:
+            return None
+        size = _IMAGENET_IMAGES if data.name == "imagenet" else None
+        return MadeUpData({"pixels": blank_pixels(data.image_size)}, size=size)
 
     @functools.cached_property
     def _splits(self) -> tuple[Crops, Crops]:

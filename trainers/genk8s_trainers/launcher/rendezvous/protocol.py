@@ -6,8 +6,10 @@ So a server that is restarted learns everything from the nodes. An empty line is
 import asyncio
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from genk8s_trainers.hardware.records import Finding
 from genk8s_trainers.runs.causes import Cause
 from genk8s_trainers.runs.run import Outcome
 from genk8s_trainers.store.records import from_fields
@@ -26,6 +28,8 @@ class Member:
     since: float
     kind: str = ""
     """Its code's digest and type of device. Only nodes of one kind can train together."""
+    machine: str = ""
+    """The name by which it may be refused. Several nodes of a job may be pods on one machine."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +85,13 @@ class NodeState:
     """Whether it could join without keeping the others waiting while it builds and compiles."""
     is_settling: bool = False
     """Whether workers that cannot go on may still have something to store."""
+    finding: Finding | None = None
+    """What is wrong with its own machine."""
+    evictions: tuple[Finding, ...] = ()
+    """Those of the job that it knows of."""
+    max_evictions: int = 0
+    only_asks: bool = False
+    """Whether it is no node, and wants the state once."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +103,9 @@ class RendezvousState:
     has_begun: bool = False
     goes_on: bool = False
     """Whether nodes that stay hold the state and are enough for a group. If not, the state must be saved."""
+    relieved: Sequence[str] = ()
+    """The leaving nodes that need not save it, because a node that stays will. They may be killed at any moment."""
+    evictions: tuple[Finding, ...] = ()
 
 
 def encode(message: NodeState | RendezvousState) -> bytes:
@@ -99,7 +113,9 @@ def encode(message: NodeState | RendezvousState) -> bytes:
 
 
 def decode_node_state(fields: dict[str, Any]) -> NodeState:
-    return from_fields(NodeState, _with_records(fields) | {"member": from_fields(Member, fields["member"])})
+    finding = fields.get("finding")
+    own = {"member": from_fields(Member, fields["member"]), "finding": finding and from_fields(Finding, finding)}
+    return from_fields(NodeState, _with_records(fields) | own)
 
 
 def decode_rendezvous_state(fields: dict[str, Any]) -> RendezvousState:
@@ -119,6 +135,7 @@ def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
             group.get("is_broken", False),
         ),
         "outcome": outcome and from_fields(Outcome, outcome),
+        "evictions": tuple(from_fields(Finding, finding) for finding in fields.get("evictions", ())),
     }
 
 

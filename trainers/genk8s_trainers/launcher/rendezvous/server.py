@@ -44,6 +44,9 @@ class RendezvousServer:
         with contextlib.suppress(*protocol.BROKEN, asyncio.CancelledError):
             # A pod of an earlier job with the same name may still be running.
             while (node_state := protocol.decode_node_state(await protocol.receive(reader, silence))).job == self._job:
+                if node_state.only_asks:
+                    writer.write(protocol.encode(self._view))
+                    continue
                 is_new, node, silence = node is None, node_state.member.node, node_state.silence_seconds
                 self.rounds.hear(node_state, time.monotonic())
                 self._publish()
@@ -68,6 +71,8 @@ class RendezvousServer:
         self._view, line = view, protocol.encode(view)
         for writer in self._connections.values():
             writer.write(line)
+        for finding in view.evictions[len(before.evictions) :]:
+            self._log("Node %s is refused. %s", finding.node, finding.reason)
         if view.round and (before.round is None or before.round.id != view.round.id):
             self._log("A group of %s trains.", counted(len(view.round.members), "node"))
 

@@ -5,6 +5,7 @@ import math
 import statistics
 import uuid
 
+from genk8s_trainers.launcher.rendezvous.evictions import Evictions
 from genk8s_trainers.launcher.rendezvous.protocol import NodeState, RendezvousState, Round
 from genk8s_trainers.runs.causes import Cause, most_severe
 from genk8s_trainers.runs.run import Outcome
@@ -26,12 +27,14 @@ class RoundPlanner:
         self._past_rounds: set[str] = set()
         self._last_arrival = -math.inf
         self._awaited: dict[str, float] = {}
+        self._evictions = Evictions()
 
     def hear(self, node_state: NodeState, now: float) -> None:
         node, own = node_state.member.node, node_state.round
         if node not in self._nodes:
             self._last_arrival = now
         self._nodes[node] = node_state
+        self._evictions.learn(node_state)
         self.outcome = self.outcome or node_state.outcome
         if own and own.start and self._kind is None:
             self._kind = node_state.member.kind
@@ -44,11 +47,16 @@ class RoundPlanner:
         self._nodes.pop(node, None)
 
     def decide(self, now: float) -> RendezvousState:
+        self._evictions.decide(self._willing(), self._round, self._holds)
         if self._round:
             self._review(self._round, now)
         if self._round is None and self.outcome is None:
             self._form(now)
-        return RendezvousState(self._round, self.outcome, self._kind is not None, self._goes_on())
+        goes_on = self._goes_on()
+        leaving = [] if goes_on else [node for node, each in self._nodes.items() if each.is_leaving]
+        relieved = tuple(leaving) if leaving and self._is_held() else ()
+        has_begun, evictions = self._kind is not None, self._evictions.all
+        return RendezvousState(self._round, self.outcome, has_begun, goes_on, relieved=relieved, evictions=evictions)
 
     def _adopt(self, running: Round, deadline: float) -> None:
         """Take over a running round from an earlier server. Its members get until `deadline` to connect again."""
@@ -68,10 +76,12 @@ class RoundPlanner:
                 self._done.add(node_state.member.node)
 
     def _review(self, current: Round, now: float) -> None:
-        ending = current.ending
+        ending, refused = current.ending, {each.member.node for each in self._willing()}
+        refused -= {each.member.node for each in self._staying()}
         for node in (member.node for member in current.members if member.node not in self._done):
             if node in self._nodes:
                 ending = most_severe(ending, Cause.PREEMPTED if self._nodes[node].is_leaving else None)
+                ending = most_severe(ending, Cause.EVICTED if node in refused else None)
             elif now >= self._awaited.get(node, now):
                 ending = most_severe(ending, Cause.NODE_LOST)
                 self._done.add(node)
@@ -106,16 +116,26 @@ class RoundPlanner:
     def _keeps_state(self, node_state: NodeState) -> bool:
         return node_state.keeps_state and node_state.round is not None and node_state.round.id == self._latest
 
+    def _holds(self, node_state: NodeState) -> bool:
+        node = node_state.member.node
+        is_training = self._round is not None and self._round.includes(node) and node not in self._done
+        return is_training or self._keeps_state(node_state)
+
     def _goes_on(self) -> bool:
-        staying, current = self._staying(), self._round
-        training = {member.node for member in current.members} - self._done if current else set()
-        holds = any(each.member.node in training or self._keeps_state(each) for each in staying)
-        return holds and self.outcome is None and len(staying) >= staying[0].min_nodes
+        staying = self._staying()
+        return self._is_held() and len(staying) >= staying[0].min_nodes
+
+    def _is_held(self) -> bool:
+        """Whether a node that stays has the state of a job that has not ended."""
+        return any(map(self._holds, self._staying())) and self.outcome is None
 
     def _ready(self) -> list[NodeState]:
         return [node_state for node_state in self._staying() if not node_state.is_busy]
 
     def _staying(self) -> list[NodeState]:
+        return self._evictions.admitted(self._willing())
+
+    def _willing(self) -> list[NodeState]:
         """Those of the job's kind, or else the commonest. The oldest come first, because their caches are warm."""
         staying = [node_state for node_state in self._nodes.values() if not node_state.is_leaving]
         staying.sort(key=lambda node_state: (node_state.member.since, node_state.member.node))

@@ -83,6 +83,7 @@ class WandbTracker(Tracker):
             mode=mode,
             project=track["wandb_project"] or os.environ.get("WANDB_PROJECT") or "genk8s",
             entity=track["wandb_entity"],
+            group=track["wandb_group"],
             name=os.environ.get("WANDB_NAME") or self.context.run.name,
             dir=self.context.scratch,
             # What the client would collect describes this helper process, not the training.
