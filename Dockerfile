@@ -31,8 +31,10 @@ RUN hatchling build --target wheel \
     && pip install --quiet --no-deps --prefix /installed "$wheel"
 
 FROM family
-# torch asks for the user's name, which a numeric user has only through USER.
-ENV HOME=/tmp USER=genk8s PYTHONUNBUFFERED=1 PYTHONHASHSEED=0
+COPY images/prepare-rdma.sh images/lock-memory.cpp /opt/
+RUN sh /opt/prepare-rdma.sh /opt/genk8s
+# Any user id will do, as on OpenShift. torch asks for the user's name, which a numeric user has only through USER.
+ENV PATH=/opt/genk8s/entry:$PATH HOME=/tmp USER=genk8s PYTHONUNBUFFERED=1 PYTHONHASHSEED=0
 WORKDIR /tmp
 USER 1000:1000
 EXPOSE 9400

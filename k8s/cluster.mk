@@ -2,17 +2,19 @@
 
 REGISTRY ?= localhost
 TAG ?= $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' trainers/genk8s_trainers/__init__.py)
-FAMILIES ?= $(filter-out torch common,$(basename $(notdir $(wildcard images/requirements/*.txt))))
+# `s3` is the image of the chart's trial S3 server.
+FAMILIES ?= $(filter-out torch common,$(basename $(notdir $(wildcard images/requirements/*.txt)))) s3
 # Docker where its engine answers, and buildah elsewhere.
 BUILDER ?= $(shell docker info >/dev/null 2>&1 && echo docker || echo buildah)
 
-.PHONY: images push image-requirements test-cluster test-images cluster
+.PHONY: images push image-requirements test-cluster test-drill test-images cluster
 
-images: ## Build each family's image (REGISTRY, TAG, FAMILIES, BASE_IMAGE, BUILDER)
+images: ## Build each family's image and the trial S3 server's (REGISTRY, TAG, FAMILIES, BASE_IMAGE, BUILDER)
 	@command -v $(firstword $(BUILDER)) >/dev/null || { echo "Building images needs a running Docker engine or buildah." >&2; exit 2; }
 	for family in $(FAMILIES); do \
-	  BUILDAH_LAYERS=true $(BUILDER) build $(BUILD_FLAGS) $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) \
-	    --build-arg FAMILY=$$family --tag $(REGISTRY)/genk8s-$$family:$(TAG) . || exit; \
+	  if [ $$family = s3 ]; then source=images/s3; \
+	  else source="$(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) --build-arg FAMILY=$$family ."; fi; \
+	  BUILDAH_LAYERS=true $(BUILDER) build $(BUILD_FLAGS) --tag $(REGISTRY)/genk8s-$$family:$(TAG) $$source || exit; \
 	done
 
 push: ## Build the images and push them to REGISTRY
@@ -24,10 +26,14 @@ image-requirements: ## Pin the images' requirements from pyproject.toml and the 
 	$(BIN)/python images/pin.py
 
 test-cluster: $(VENV) $(PROGRAMS) ## Train in real pods, on a throwaway local Kubernetes (needs root)
-	k8s/test-cluster/run.sh $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m cluster tests/cluster $(PYTEST_FLAGS)
+	k8s/test-cluster/run.sh $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'cluster and not chaos' tests/cluster $(PYTEST_FLAGS)
+
+test-drill: $(VENV) $(PROGRAMS) ## Run `genk8s drill` for each kind of job, and with parts broken on purpose (needs root)
+	k8s/test-cluster/run.sh $(BIN)/pytest -m '' tests/drill tests/cluster/test_drill.py $(PYTEST_FLAGS)
 
 test-images: $(VENV) $(PROGRAMS) ## Build each family's image, and train in pods from it (FAMILIES; needs root)
-	GENK8S_TEST_IMAGES="$(FAMILIES)" k8s/test-cluster/run.sh $(BIN)/pytest -m cluster tests/cluster/test_families.py
+	GENK8S_TEST_IMAGES="$(FAMILIES)" k8s/test-cluster/run.sh $(BIN)/pytest -m cluster \
+	  tests/cluster/test_families.py tests/cluster/test_submit_routes.py
 
 cluster: $(VENV) $(PROGRAMS) ## Keep that cluster up until Ctrl-C, for k8s/test-cluster/enter.sh
 	k8s/test-cluster/run.sh sleep infinity

@@ -224,6 +224,8 @@ def reliability() -> list[Any]:
     parts = of_run("genk8s_device_seconds_total", "part")
     lost = {"{{part}}": f'max by (part) (genk8s_device_seconds_total{{{ONE}, part!="useful"}})'}
     restarts = {"{{cause}}": of_run("genk8s_restarts_total", "cause")}
+    evicted = {"{{defect}}": of_run("genk8s_evicted_nodes", "defect")}
+    bandwidth = {"{{transport}}": of_run("genk8s_network_bytes_per_second", "transport")}
     steps = {"trained": of_run("genk8s_step"), "durable": of_run("genk8s_checkpoint_step")}
     times = {"stall": of_run("genk8s_checkpoint_stall_seconds"), "write": of_run("genk8s_checkpoint_duration_seconds")}
     size, failures = of_run("genk8s_checkpoint_size_bytes"), of_run("genk8s_checkpoint_failures_total")
@@ -233,6 +235,8 @@ def reliability() -> list[Any]:
         stacked(lines("Restarts", "By cause, since the run began.", restarts)).decimals(0),
         lines("Steps trained and durable", "The gap is what a crash would lose.", steps, "locale"),
         lines("Checkpoint time", "How long training waited for the last one, and how long it took.", times, "s").min(0),
+        stacked(lines("Nodes put aside", "By defect, in this job. `genk8s status` names them.", evicted)).decimals(0),
+        lines("All-reduce bandwidth", "Timed once, at the start.", bandwidth, "Bps").min(0).no_value("One rank"),
         figure("Checkpoint size", "Of the last one.", size, "bytes").height(8),
         figure("Failed checkpoints", "Since the run began.", failures, steps={None: "green", 1: "red"}).height(8),
     ]

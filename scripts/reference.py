@@ -12,6 +12,7 @@ import typer
 
 from genk8s.main import app
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.config.settings import Setting, flatten, settings_of
 from genk8s_trainers.family import Family, family_names, find_family
 from genk8s_trainers.monitoring.metrics import AGES, PER_RANK, RUN_WIDE, Metric
@@ -109,7 +110,7 @@ def _rows(schema: type[Config]) -> dict[str, tuple[str, ...]]:
 
 
 def _takes(leaf: Setting) -> str:
-    rules, kind = leaf.rules, leaf.kind.__name__
+    rules, kind = leaf.rules, "`best`, or int" if leaf.hint == WantedStep else leaf.kind.__name__
     if rules.choices:
         kind = ", ".join(f"`{choice}`" for choice in rules.choices)
     elif rules.minimum is not None and rules.maximum is not None:

@@ -37,7 +37,7 @@ image: ""
 # The run: an `s3://` URL, or a path on one of `volumes`. By default `<bucket>/runs/<release>`.
 # @schema {pattern: "^(s3://[-\\w.]+(/.*)?|/.*)?$"}
 out: ""
-# `pytorchjob`, `job` or `trainjob`. By default the platform's.
+# `pytorchjob`, `job` or `trainjob`. By default the platform's, or in a queue `job`.
 # @schema kind
 kind: ""
 # Must be new each time the job is created, as its outcome is stored under it. By default random, and kept by upgrades.
@@ -78,6 +78,12 @@ spot: false
 # A Kueue LocalQueue. By default the platform's.
 # @schema label
 queue: ""
+# Jobs that must finish first, each as `NAME` or `NAME/JOB_ID`. If one fails or does not exist, this job fails.
+# @schema {items: {type: string, pattern: "^[a-z][-a-z0-9]*(/[-\\w.]+)?$"}}
+after: []
+# Seconds below MIN after which the job frees its nodes for as long; 0 is never. With GPUs 1800.
+# @schema {type: [integer, "null"], minimum: 0}
+patience: null
 # In a queue a WorkloadPriorityClass, otherwise a PriorityClass.
 # @schema label
 priority: ""
@@ -86,6 +92,8 @@ priority: ""
 resources: {}
 # Let the workers lock memory, as RDMA needs. Only a privileged namespace allows it.
 ipcLock: false
+# Do without the RDMA devices that the platform gives to a job with GPUs on several nodes.
+noRdma: false
 
 # Merged over the workers' pod template, in which our container is called `worker`. The API server checks its fields.
 podPatch:
@@ -120,6 +128,9 @@ platform:
   # The platform's `serviceAccount.name`.
   # @schema name
   serviceAccount: ""
+  # `genk8s-supervisor`, if the platform has `supervisor.enabled`.
+  # @schema name
+  supervisorAccount: ""
   # The platform's `jobs.kind`.
   # @schema kind
   kind: ""
@@ -135,6 +146,18 @@ platform:
   # The platform's `jobs.scrapeAnnotations`.
   # @schema {type: [boolean, "null"]}
   scrapeAnnotations: null
+  # The platform's `jobs.rdma.resources`.
+  # @schema resources
+  rdmaResources: {}
+  # The platform's `jobs.rdma.ipcLock`.
+  # @schema {type: [boolean, "null"]}
+  rdmaIpcLock: null
+  # The platform's `jobs.requestDisk`.
+  # @schema {type: [boolean, "null"]}
+  requestDisk: null
+  # The platform's `openshift`.
+  # @schema {type: [boolean, "null"]}
+  openshift: null
   # The platform's `rendezvous.nodeSelector`.
   # @schema labels
   rendezvousNodeSelector: {}

@@ -8,6 +8,8 @@ bucket: ""
 endpoint: ""
 # The bucket's region.
 region: ""
+# Leave the pods' user and group ids to the cluster, as OpenShift demands. Otherwise they are 1000.
+openshift: false
 
 image:
   # A family's image is `REGISTRY/genk8s-FAMILY:TAG`.
@@ -49,13 +51,13 @@ researchers:
   # Service accounts of this namespace that get it.
   # @schema names
   serviceAccounts: []
-  # Let them list nodes, so that `submit` and `status` can tell whether a pod fits. Takes a ClusterRole.
+  # Let them list nodes, so that `submit` and `status` can tell whether a pod fits, and read Kueue's quotas and flavors. Takes ClusterRoles.
   readNodes: true
   # Let them write ConfigMaps, this chart's included, where `submit --via helm` records its releases.
   helm: true
 
 jobs:
-  # What `submit` creates by default. `job` needs no operator.
+  # What `submit` creates by default, outside a queue. `job` needs no operator.
   # @schema {enum: [pytorchjob, job, trainjob]}
   kind: pytorchjob
   # The default Kueue LocalQueue.
@@ -71,6 +73,14 @@ jobs:
   autoscaling: false
   # Give workers `prometheus.io/scrape` annotations.
   scrapeAnnotations: false
+  # Request `ephemeral-storage` for each pod's cache. A quota or a Kueue queue must then cover that resource.
+  requestDisk: true
+  rdma:
+    # What each pod of a job with GPUs on several nodes asks for, such as `vpc.amazonaws.com/efa: 4`.
+    # @schema resources
+    resources: {}
+    # Give those pods `IPC_LOCK` too. Turn it off where the nodes do not limit locked memory.
+    ipcLock: true
 
 rendezvous:
   # Where each job's small rendezvous pod runs. It avoids spot nodes by itself.
@@ -79,6 +89,10 @@ rendezvous:
   # Its tolerations.
   # @schema tolerations
   tolerations: []
+
+supervisor:
+  # Make the account of the small pod that starts a job `--after` another, and frees the GPUs of one below MIN.
+  enabled: true
 
 networkPolicy:
   # Let only a job's own pods reach its rendezvous and its ranks. `/metrics` stays open.
@@ -109,9 +123,9 @@ monitoring:
 s3:
   # Run a one-pod MinIO for trying things out. It supplies `bucket`, `endpoint` and the credentials.
   enabled: false
-  # The server's image, which must have `sh` and `minio`.
+  # The server's image, which must have `sh` and `minio`. By default `REGISTRY/genk8s-s3:TAG`.
   # @schema image
-  image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
+  image: ""
   # The size of its volume, which outlives the release.
   # @schema {$ref: memory, minLength: 1}
   size: 20Gi

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from genk8s_trainers.config.best import WantedStep
     from genk8s_trainers.engine.task import Task
     from genk8s_trainers.inference.loaded import LoadedRun
 
@@ -11,12 +12,12 @@ __all__ = ["load"]
 
 
 def load(
-    run: str | os.PathLike[str], step: int | None = None, family: "str | type[Task[Any]] | None" = None
+    run: str | os.PathLike[str], step: "WantedStep" = None, family: "str | type[Task[Any]] | None" = None
 ) -> "LoadedRun":
     """The model of a run in a folder or at an s3:// URL, with its `config`, its `step` and `sample(count)`.
 
-    `step` is that of a checkpoint or a snapshot, by default the newest. `family` is `path/to/file.py:Name` or the
-    `Task` class, for a family that is not installed: a run never chooses code to execute.
+    `step` is that of a checkpoint or a snapshot, or "best"; by default the newest. `family` is `path/to/file.py:Name`
+    or the `Task` class, for a family that is not installed: a run never chooses code to execute.
     """
     from genk8s_trainers.utils.environment import keeping_environment
     from genk8s_trainers.utils.extras import needing_extra

@@ -6,13 +6,26 @@ from typing import Annotated
 
 import typer
 
-from genk8s.commands import data, jobs, monitoring, originals, output, runs, submit, training
+from genk8s.commands import (
+    catalogue,
+    data,
+    drill,
+    jobs,
+    monitoring,
+    originals,
+    output,
+    planning,
+    runs,
+    submit,
+    sweeps,
+    training,
+)
 from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.utils.logging import mask_output
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for group in (training, runs, output, data, originals, monitoring, submit, jobs):
+for group in (training, planning, sweeps, runs, catalogue, output, data, originals, monitoring, submit, jobs, drill):
     app.add_typer(group.app)
 
 

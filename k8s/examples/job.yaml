@@ -22,6 +22,7 @@ spec:
   suspend: false
   completionMode: Indexed
   backoffLimit: 100
+  backoffLimitPerIndex: 100
   podFailurePolicy:
     rules:
     - action: Ignore
@@ -46,6 +47,7 @@ spec:
   template:
     metadata:
       labels:
+        sidecar.istio.io/inject: 'false'
         genk8s.io/job: example
         genk8s.io/role: worker
     spec:
@@ -90,6 +92,10 @@ spec:
           valueFrom:
             resourceFieldRef:
               resource: requests.cpu
+        - name: GENK8S_DISK
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.ephemeral-storage
         envFrom:
         - secretRef:
             name: s3-keys
@@ -103,6 +109,7 @@ spec:
           requests:
             cpu: "16"
             memory: "64Gi"
+            ephemeral-storage: "30Gi"
           limits:
             nvidia.com/gpu: "8"
         volumeMounts:
@@ -159,9 +166,11 @@ metadata:
     genk8s.io/job-id: change-me
 spec:
   backoffLimit: 1000
+  suspend: false
   template:
     metadata:
       labels:
+        sidecar.istio.io/inject: 'false'
         genk8s.io/job: example
         genk8s.io/role: rendezvous
       annotations:
@@ -195,6 +204,12 @@ spec:
           valueFrom:
             resourceFieldRef:
               resource: requests.cpu
+        - name: GENK8S_DISK
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.ephemeral-storage
+        - name: NVIDIA_VISIBLE_DEVICES
+          value: void
         envFrom:
         - secretRef:
             name: s3-keys
@@ -208,6 +223,7 @@ spec:
           requests:
             cpu: "50m"
             memory: "256Mi"
+            ephemeral-storage: "256Mi"
           limits:
             memory: "256Mi"
         volumeMounts:

@@ -30,6 +30,7 @@ spec:
       template:
         metadata:
           labels:
+            sidecar.istio.io/inject: 'false'
             genk8s.io/job: example
             genk8s.io/role: worker
         spec:
@@ -74,6 +75,10 @@ spec:
               valueFrom:
                 resourceFieldRef:
                   resource: requests.cpu
+            - name: GENK8S_DISK
+              valueFrom:
+                resourceFieldRef:
+                  resource: requests.ephemeral-storage
             envFrom:
             - secretRef:
                 name: s3-keys
@@ -87,6 +92,7 @@ spec:
               requests:
                 cpu: "16"
                 memory: "64Gi"
+                ephemeral-storage: "30Gi"
               limits:
                 nvidia.com/gpu: "8"
             volumeMounts:
@@ -117,7 +123,6 @@ spec:
             fsGroupChangePolicy: OnRootMismatch
             seccompProfile:
               type: RuntimeDefault
-          restartPolicy: Never
           terminationGracePeriodSeconds: 120
           tolerations:
           - key: nvidia.com/gpu
@@ -148,9 +153,11 @@ metadata:
     genk8s.io/job-id: change-me
 spec:
   backoffLimit: 1000
+  suspend: false
   template:
     metadata:
       labels:
+        sidecar.istio.io/inject: 'false'
         genk8s.io/job: example
         genk8s.io/role: rendezvous
       annotations:
@@ -184,6 +191,12 @@ spec:
           valueFrom:
             resourceFieldRef:
               resource: requests.cpu
+        - name: GENK8S_DISK
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.ephemeral-storage
+        - name: NVIDIA_VISIBLE_DEVICES
+          value: void
         envFrom:
         - secretRef:
             name: s3-keys
@@ -197,6 +210,7 @@ spec:
           requests:
             cpu: "50m"
             memory: "256Mi"
+            ephemeral-storage: "256Mi"
           limits:
             memory: "256Mi"
         volumeMounts:

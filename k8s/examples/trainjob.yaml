@@ -4,28 +4,6 @@
 #   data.path=s3://my-bucket/data/imagenet-llamagen-adm-256_codes
 # Replace change-me with a new id each time the job is created: its outcome is stored under that.
 apiVersion: trainer.kubeflow.org/v1alpha1
-kind: TrainJob
-metadata:
-  name: example
-  labels:
-    genk8s.io/job: example
-    genk8s.io/role: worker
-  annotations:
-    genk8s.io/job-id: change-me
-    genk8s.io/nodes: "2:4"
-    genk8s.io/task: train
-    genk8s.io/family: randar
-    genk8s.io/run: s3://my-bucket/runs/example
-spec:
-  runtimeRef:
-    name: example
-    kind: TrainingRuntime
-  suspend: false
-  trainer:
-    numNodes: 4
-    numProcPerNode: 8
----
-apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
   name: example
@@ -50,6 +28,7 @@ spec:
           spec:
             completionMode: Indexed
             backoffLimit: 100
+            backoffLimitPerIndex: 100
             podFailurePolicy:
               rules:
               - action: Ignore
@@ -74,6 +53,7 @@ spec:
             template:
               metadata:
                 labels:
+                  sidecar.istio.io/inject: 'false'
                   genk8s.io/job: example
                   genk8s.io/role: worker
               spec:
@@ -118,6 +98,10 @@ spec:
                     valueFrom:
                       resourceFieldRef:
                         resource: requests.cpu
+                  - name: GENK8S_DISK
+                    valueFrom:
+                      resourceFieldRef:
+                        resource: requests.ephemeral-storage
                   envFrom:
                   - secretRef:
                       name: s3-keys
@@ -131,6 +115,7 @@ spec:
                     requests:
                       cpu: "16"
                       memory: "64Gi"
+                      ephemeral-storage: "30Gi"
                     limits:
                       nvidia.com/gpu: "8"
                   volumeMounts:
@@ -176,6 +161,28 @@ spec:
                   effect: NoExecute
                   tolerationSeconds: 30
 ---
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainJob
+metadata:
+  name: example
+  labels:
+    genk8s.io/job: example
+    genk8s.io/role: worker
+  annotations:
+    genk8s.io/job-id: change-me
+    genk8s.io/nodes: "2:4"
+    genk8s.io/task: train
+    genk8s.io/family: randar
+    genk8s.io/run: s3://my-bucket/runs/example
+spec:
+  runtimeRef:
+    name: example
+    kind: TrainingRuntime
+  suspend: false
+  trainer:
+    numNodes: 4
+    numProcPerNode: 8
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -187,9 +194,11 @@ metadata:
     genk8s.io/job-id: change-me
 spec:
   backoffLimit: 1000
+  suspend: false
   template:
     metadata:
       labels:
+        sidecar.istio.io/inject: 'false'
         genk8s.io/job: example
         genk8s.io/role: rendezvous
       annotations:
@@ -223,6 +232,12 @@ spec:
           valueFrom:
             resourceFieldRef:
               resource: requests.cpu
+        - name: GENK8S_DISK
+          valueFrom:
+            resourceFieldRef:
+              resource: requests.ephemeral-storage
+        - name: NVIDIA_VISIBLE_DEVICES
+          value: void
         envFrom:
         - secretRef:
             name: s3-keys
@@ -236,6 +251,7 @@ spec:
           requests:
             cpu: "50m"
             memory: "256Mi"
+            ephemeral-storage: "256Mi"
           limits:
             memory: "256Mi"
         volumeMounts:

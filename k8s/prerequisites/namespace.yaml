@@ -1,4 +1,4 @@
-# All of genk8s's pods meet this level, unless a job asks for --ipc-lock.
+# All of genk8s's pods meet this level, unless they get IPC_LOCK for RDMA.
 apiVersion: v1
 kind: Namespace
 metadata:

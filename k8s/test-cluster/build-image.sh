@@ -41,10 +41,16 @@ for key in cert index-url extra-index-url find-links; do
   done
 done
 
+source=(--build-arg BASE_IMAGE=$base --build-arg FAMILY="$family" "$root")
+if [[ $family == s3 ]]; then
+  # With this machine's micromamba, and the authorities that it trusts, the base stands in for micromamba's own image.
+  source=(--build-arg S3_BASE_IMAGE=$base --volume "$(command -v micromamba):/usr/local/bin/micromamba:ro"
+    --volume "${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}:/etc/ssl/certs/ca-certificates.crt:ro" "$root/images/s3")
+fi
+
 echo "Building $image (log: $state/build.log)"
 "${buildah[@]}" build --layers --pull-never --isolation chroot --network host "${volumes[@]}" \
-  --build-arg BASE_IMAGE=$base --build-arg FAMILY="$family" --tag "$image" "$root" \
-  >"$state/build.log" 2>&1 || { tail -n 30 "$state/build.log" >&2 && exit 1; }
+  --tag "$image" "${source[@]}" >"$state/build.log" 2>&1 || { tail -n 30 "$state/build.log" >&2 && exit 1; }
 
 # An OCI folder has a file for each layer, so only new layers are written. Those of earlier builds are dropped.
 rm -f "$folder/index.json"

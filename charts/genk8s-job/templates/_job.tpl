@@ -16,7 +16,7 @@
 {{/* Sets .platform to the namespace's ConfigMap, overridden by the `platform` values. */}}
 {{- define "job.readPlatform" }}
   {{- $published := (lookup "v1" "ConfigMap" .namespace "genk8s-defaults").data | default dict }}
-  {{- $unset := dict "pullSecrets" list "nodeSelector" dict "tolerations" list "rendezvousNodeSelector" dict "rendezvousTolerations" list "networkPolicy" true "scrapeAnnotations" false }}
+  {{- $unset := dict "pullSecrets" list "nodeSelector" dict "tolerations" list "rendezvousNodeSelector" dict "rendezvousTolerations" list "rdmaResources" dict "rdmaIpcLock" true "requestDisk" true "openshift" false "networkPolicy" true "scrapeAnnotations" false }}
   {{- range $key, $value := $unset }}
     {{- if get $published $key }}
       {{- $_ := set $unset $key (mustFromJson (get $published $key)) }}
@@ -50,7 +50,8 @@
   {{- $_ = set $job "maxNodes" (last $nodes | atoi) }}
   {{- $_ = set $job "gpus" (int $job.gpus) }}
   {{- $_ = set $job "procs" (int $job.procs | default (max $job.gpus 1)) }}
-  {{- $_ = set $job "kind" (or $job.kind $platform.kind "pytorchjob") }}
+  {{- /* Of the three kinds Kueue admits only a Job below its full size, and by default no PyTorchJob at all. */}}
+  {{- $_ = set $job "kind" (or $job.kind (and (or $job.queue $platform.queue) "job") $platform.kind "pytorchjob") }}
   {{- $_ = set $job "container" (eq $job.kind "trainjob" | ternary "node" "pytorch") }}
   {{- $_ = set $job "queue" (or $job.queue $platform.queue "") }}
   {{- $_ = set $job "serviceAccount" (or $job.serviceAccount $platform.serviceAccount "") }}

@@ -19,12 +19,50 @@ kubernetes.azure.com/scalesetpriority: spot
   {{- /* Reset after the patch: genk8s finds the pods by label, and the operator finds the container by name. */}}
   {{- include "job.patch" (list $pod.metadata (dict "labels" (dict "genk8s.io/job" .name "genk8s.io/role" "worker"))) }}
   {{- $_ := set (first $pod.spec.containers) "name" .container }}
-  {{- include "job.toYaml" $pod }}
+  {{- include "job.completeEnvironment" (list . $pod) }}
+{{- end }}
+
+{{- define "job.rendezvousPod" }}
+  {{- include "job.completeEnvironment" (list . (include "job.plainRendezvousPod" . | fromYaml)) }}
+{{- end }}
+
+{{/* Takes the job and a pod. Prints the pod, with the variables that depend on what a value or the patch has set. */}}
+{{- define "job.completeEnvironment" }}
+  {{- $container := first (last .).spec.containers }}
+  {{- $env := $container.env | default list }}
+  {{- $given := list }}
+  {{- range $env }}
+    {{- $given = append $given .name }}
+  {{- end }}
+  {{- $endpoint := (first .).platform.endpoint }}
+  {{- if and $endpoint (not (has "AWS_ENDPOINT_URL_S3" $given)) (not (has "AWS_ENDPOINT_URL" $given)) }}
+    {{- $env = append $env (dict "name" "AWS_ENDPOINT_URL_S3" "value" (replace "$" "$$" $endpoint)) }}
+  {{- end }}
+  {{- $limits := dig "resources" "limits" dict $container | keys | join "\n" }}
+  {{- if not (or (has "NVIDIA_VISIBLE_DEVICES" $given) (regexMatch `(?m)^nvidia\.com/|gpu` $limits)) }}
+    {{- $env = append $env (dict "name" "NVIDIA_VISIBLE_DEVICES" "value" "void") }}
+  {{- end }}
+  {{- $_ := set $container "env" $env }}
+  {{- include "job.toYaml" (last .) }}
+{{- end }}
+
+{{/* The ephemeral storage to request, with room for the cache. */}}
+{{- define "job.disk" }}
+  {{- $wanted := "" }}
+  {{- range .overrides }}
+    {{- $wanted = hasPrefix "data.cache_gib=" . | ternary (trimPrefix "data.cache_gib=" .) $wanted }}
+  {{- end }}
+  {{- if and (regexMatch `^\d{1,6}(\.\d*)?$` $wanted) (not (hasKey .env "GENK8S_CACHE")) }}
+    {{- ceil $wanted | add 10 }}Gi
+  {{- else }}
+    {{- gt .gpus 0 | ternary "30Gi" "3Gi" }}
+  {{- end }}
 {{- end }}
 
 {{- define "job.plainWorkerPod" }}
 {{- $limits := dict }}
-{{- range $name, $amount := merge (dict "memory" .memory "nvidia.com/gpu" .gpus) .resources }}
+{{- $rdma := and (gt .gpus 0) (gt .maxNodes 1) (not .noRdma) .platform.rdmaResources | default dict }}
+{{- range $name, $amount := merge (dict "memory" .memory "nvidia.com/gpu" .gpus) .resources $rdma }}
   {{- if $amount }}
     {{- $_ := set $limits $name (include "job.text" $amount) }}
   {{- end }}
@@ -35,7 +73,7 @@ kubernetes.azure.com/scalesetpriority: spot
   {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
 {{- end -}}
 metadata:
-  labels: {}
+  labels: {sidecar.istio.io/inject: "false"}
   {{- if and .platform.scrapeAnnotations .metricsPort }}
   annotations:
     prometheus.io/scrape: "true"
@@ -66,6 +104,9 @@ spec:
           {{- $gpus := int .gpus }}
           cpu: {{ include "job.text" .cpu | default (ternary (mul 2 $gpus) "250m" (gt $gpus 0)) | quote }}
           memory: {{ .memory | default (ternary (printf "%dGi" (mul 8 $gpus)) "1Gi" (gt $gpus 0)) | quote }}
+          {{- with get $limits "ephemeral-storage" | default (and .platform.requestDisk (include "job.disk" .)) }}
+          ephemeral-storage: {{ quote . }}
+          {{- end }}
         {{- with $limits }}
         limits: {{ toJson . }}
         {{- end }}
@@ -73,7 +114,7 @@ spec:
         allowPrivilegeEscalation: false
         capabilities:
           drop: [ALL]
-          {{- if .ipcLock }}
+          {{- if or .ipcLock (and $rdma .platform.rdmaIpcLock) }}
           add: [IPC_LOCK]
           {{- end }}
       {{- include "job.container" . | nindent 6 }}
@@ -86,9 +127,10 @@ spec:
   {{- include "job.place" (list (mergeOverwrite dict .platform.nodeSelector .nodeSelector) $tolerations) | nindent 2 }}
 {{- end }}
 
-{{- define "job.rendezvousPod" -}}
+{{- define "job.plainRendezvousPod" -}}
 metadata:
   labels:
+    sidecar.istio.io/inject: "false"
     {{- include "job.labels" (list . "rendezvous") | nindent 4 }}
   annotations:
     cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
@@ -100,7 +142,7 @@ spec:
       ports:
         - {name: rendezvous, containerPort: 29400}
       resources:
-        requests: {cpu: 50m, memory: 256Mi}
+        requests: {cpu: 50m, memory: 256Mi{{ if .platform.requestDisk }}, ephemeral-storage: 256Mi{{ end }}}
         limits: {memory: 256Mi}
       securityContext:
         allowPrivilegeEscalation: false
@@ -123,7 +165,7 @@ spec:
 {{/* What both containers share. */}}
 {{- define "job.container" }}
 {{- $env := dict }}
-{{- range $name, $value := dict "GENK8S_BUCKET" .platform.bucket "AWS_ENDPOINT_URL" .platform.endpoint "AWS_DEFAULT_REGION" .platform.region }}
+{{- range $name, $value := dict "GENK8S_BUCKET" .platform.bucket "AWS_DEFAULT_REGION" .platform.region }}
   {{- if $value }}
     {{- $_ := set $env $name $value }}
   {{- end }}
@@ -145,6 +187,10 @@ env:
   {{- if not (hasKey $env "GENK8S_CORES") }}
   - name: GENK8S_CORES
     valueFrom: {resourceFieldRef: {resource: requests.cpu}}
+  {{- end }}
+  {{- if not (hasKey $env "GENK8S_DISK") }}
+  - name: GENK8S_DISK
+    valueFrom: {resourceFieldRef: {resource: requests.ephemeral-storage}}
   {{- end }}
   {{- range $name, $value := $env }}
   - {name: {{ quote $name }}, value: {{ include "job.literal" $value }}}
@@ -200,9 +246,11 @@ imagePullSecrets:
 {{- end }}
 securityContext:
   runAsNonRoot: true
+  {{- if not .platform.openshift }}
   runAsUser: 1000
   runAsGroup: 1000
   fsGroup: 1000
+  {{- end }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 {{- end }}

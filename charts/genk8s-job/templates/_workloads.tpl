@@ -8,7 +8,7 @@ genk8s.io/role: {{ last . }}
 
 {{- define "job.metadata" -}}
 {{- $job := first . -}}
-name: {{ print $job.name (eq (last .) "worker" | ternary "" "-rdzv") | quote }}
+name: {{ print $job.name (get (dict "rendezvous" "-rdzv" "supervisor" "-supervisor") (last .)) | quote }}
 namespace: {{ quote $job.namespace }}
 annotations:
   genk8s.io/job-id: {{ quote $job.jobId }}
@@ -19,11 +19,21 @@ labels:
 {{- define "job.workloadMetadata" }}
   {{- $metadata := include "job.metadata" (list . "worker") | fromYaml }}
   {{- $facts := dict "task" "train" "family" .family "run" .out "nodes" (printf "%d:%d" .minNodes .maxNodes) }}
+  {{- if .isGated }}
+    {{- $_ := set $facts "after" (join "," .after) }}
+    {{- with .queue }}
+      {{- $_ := set $facts "queue" . }}
+    {{- end }}
+  {{- end }}
   {{- range $name, $value := $facts }}
     {{- $_ := set $metadata.annotations (print "genk8s.io/" $name) $value }}
   {{- end }}
   {{- if .queue }}
-    {{- $_ := set $metadata.labels "kueue.x-k8s.io/queue-name" .queue }}
+    {{- $_ := set $metadata.labels "kueue.x-k8s.io/queue-name" (.isGated | ternary "genk8s-waiting" .queue) }}
+    {{- if and (eq .kind "job") (lt .minNodes .maxNodes) }}
+      {{- $_ := set $metadata.annotations "kueue.x-k8s.io/job-min-parallelism" (toString .minNodes) }}
+      {{- $_ = set $metadata.annotations "kueue.x-k8s.io/job-completions-equal-parallelism" "true" }}
+    {{- end }}
     {{- with .priority }}
       {{- $_ := set $metadata.labels "kueue.x-k8s.io/priority-class" . }}
     {{- end }}
@@ -47,7 +57,7 @@ spec:
   {{- end }}
   runPolicy:
     cleanPodPolicy: Running
-    suspend: {{ not (empty .queue) }}
+    suspend: {{ or .isGated (not (empty .queue)) }}
     schedulingPolicy:
       minAvailable: {{ .minNodes }}
   pytorchReplicaSpecs:
@@ -55,7 +65,10 @@ spec:
       replicas: {{ .maxNodes }}
       restartPolicy: ExitCode
       template:
-        {{- include "job.workerPod" . | nindent 8 }}
+        {{- /* The operator sets restartPolicy itself, and raises a Warning event for each pod whose template has it. */}}
+        {{- $pod := include "job.workerPod" . | fromYaml }}
+        {{- $_ := unset $pod.spec "restartPolicy" }}
+        {{- include "job.toYaml" $pod | nindent 8 }}
 {{- end }}
 
 {{- define "job.kind.job" -}}
@@ -66,7 +79,7 @@ metadata:
 spec:
   completions: {{ .maxNodes }}
   parallelism: {{ .maxNodes }}
-  suspend: {{ not (empty .queue) }}
+  suspend: {{ or .isGated (not (empty .queue)) }}
   {{- include "job.indexedSpec" . | nindent 2 }}
 {{- end }}
 
@@ -97,13 +110,14 @@ items:
       {{- include "job.workloadMetadata" . | nindent 6 }}
     spec:
       runtimeRef: {name: {{ quote .name }}, kind: TrainingRuntime}
-      suspend: {{ not (empty .queue) }}
+      suspend: {{ or .isGated (not (empty .queue)) }}
       trainer: {numNodes: {{ .maxNodes }}, numProcPerNode: {{ .procs }}}
 {{- end }}
 
 {{- define "job.indexedSpec" -}}
 completionMode: Indexed
 backoffLimit: 100
+backoffLimitPerIndex: 100
 podFailurePolicy:
   rules:
     - action: Ignore

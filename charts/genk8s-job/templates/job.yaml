@@ -6,6 +6,7 @@
 {{- $job := toJson .Values | fromJson }}
 {{- include "job.complete" (list . $job) }}
 {{- include "job.check" $job }}
+{{- include "job.planSupervisor" $job }}
 {{- include (print "job.kind." $job.kind) $job }}
 {{- if gt $job.maxNodes 1 }}
 ---
@@ -15,6 +16,7 @@ metadata:
   {{- include "job.metadata" (list $job "rendezvous") | nindent 2 }}
 spec:
   backoffLimit: 1000
+  suspend: {{ $job.isGated }}
   template:
     {{- include "job.rendezvousPod" $job | nindent 4 }}
 ---
@@ -28,6 +30,17 @@ spec:
     {{- include "job.labels" (list $job "rendezvous") | nindent 4 }}
   ports:
     - {name: rendezvous, port: 29400}
+{{- end }}
+{{- if $job.hasSupervisor }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "job.metadata" (list $job "supervisor") | nindent 2 }}
+spec:
+  backoffLimit: 1000
+  template:
+    {{- include "job.supervisorPod" $job | nindent 4 }}
 {{- end }}
 {{- if $job.platform.networkPolicy }}
 ---

@@ -60,6 +60,17 @@ groups:
           summary: Run {{ $labels.run }} has diverged and stopped.
           runbook_url: docs/monitoring.md#genk8srundiverged
 
+      # A node that corrupts a state may have to stay for want of a spare, so that counts too.
+      - alert: Genk8sBadHardware
+        expr: |
+          max by (namespace, run) (genk8s_evicted_nodes{run!=""}) > 0
+            or max by (namespace, run) (genk8s_restarts_total{run!="", cause="corrupt"})
+              - min by (namespace, run) (min_over_time(genk8s_restarts_total{run!="", cause="corrupt"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Run {{ $labels.run }} has put a node aside, or found a rank's state corrupt.
+          runbook_url: docs/monitoring.md#genk8sbadhardware
+
       - alert: Genk8sStraggler
         expr: max by (namespace, run) (avg_over_time(genk8s_slowest_rank_ratio{run!=""}[2m])) > 1.3
         for: 10m

@@ -34,6 +34,11 @@ labels:
 {{ include "genk8s.text" .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{/* Takes the root context and a family, or s3. */}}
+{{- define "genk8s.image" -}}
+{{ trimSuffix "/" (first .).Values.image.registry }}/genk8s-{{ last . }}:{{ include "genk8s.tag" (first .) }}
+{{- end }}
+
 {{/* The name of the credentials' Secret, or nothing if the pods use a cloud identity. */}}
 {{- define "genk8s.secret" -}}
 {{- with .Values.credentials -}}
@@ -47,9 +52,11 @@ automountServiceAccountToken: false
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
+  {{- if not .Values.openshift }}
   runAsUser: 1000
   runAsGroup: 1000
   fsGroup: 1000
+  {{- end }}
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 {{- with .Values.image.pullSecrets }}

@@ -41,5 +41,31 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   {{- toYaml $subjects | nindent 2 }}
+{{- $name = printf "genk8s-queues-%s" .Release.Namespace }}
+---
+# `submit` checks a job against its queue's quota, and a supervisor adds the flavors' tolerations to a TrainJob's own.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "genk8s.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [clusterqueues, resourceflavors]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "genk8s.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  {{- toYaml $subjects | nindent 2 }}
+  {{- if .Values.supervisor.enabled }}
+  - {kind: ServiceAccount, name: genk8s-supervisor, namespace: {{ quote .Release.Namespace }}}
+  {{- end }}
 {{- end }}
 {{- end }}

@@ -16,6 +16,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # `cancel` removes a pod that is stuck on a dead node, and `drill` deletes one on purpose.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues]
     verbs: [get]

@@ -1,4 +1,7 @@
 {{- if .Values.s3.enabled -}}
+{{- if not (or .Values.s3.image .Values.image.registry) }}
+  {{- fail "s3.enabled needs the server's image. Set image.registry to where `make push` put it, or s3.image." }}
+{{- end -}}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -38,11 +41,12 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: genk8s-s3
+        sidecar.istio.io/inject: "false"
     spec:
       {{- include "genk8s.podSettings" . | nindent 6 }}
       containers:
         - name: s3
-          image: {{ .Values.s3.image | quote }}
+          image: {{ .Values.s3.image | default (include "genk8s.image" (list . "s3")) | quote }}
           # MinIO takes a folder at the top of its volume for a bucket.
           command: [sh, -c, 'mkdir -p "/data/store/$BUCKET" && exec minio server --certs-dir /data/certs /data/store']
           env:

@@ -1,5 +1,5 @@
 {{- if .Values.serviceAccount.create -}}
-# Pods never call the Kubernetes API, so no role is bound to this account.
+# A job's workers and rendezvous never call the Kubernetes API, so no role is bound to this account.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

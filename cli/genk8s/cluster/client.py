@@ -100,6 +100,10 @@ class Cluster:
         warnings = (re.sub(r'^\d+ \S+ "|"$', "", header) for header in response.headers.getlist("Warning"))
         return [one_line(warning.replace('\\"', '"')) for warning in warnings]
 
+    def preview(self, manifest: KubeObject) -> KubeObject:
+        """The object as the cluster's webhooks would change it. Nothing is stored."""
+        return self._json("POST", self.path(resource_of(manifest)), {"dryRun": "All"}, manifest)
+
     def patch(self, resource: Resource, name: str, change: KubeObject) -> KubeObject:
         """Apply a JSON merge patch."""
         return self._json("PATCH", self.path(resource, name), body=change)
@@ -107,6 +111,10 @@ class Cluster:
     def delete(self, resource: Resource, name: str, propagation: str = "Background") -> None:
         """Remove an object and what it owns. It is not an error if the object is already gone."""
         self._unless_missing("DELETE", self.path(resource, name), {"propagationPolicy": propagation})
+
+    def force_delete(self, pod: str) -> None:
+        """Remove a pod's object without waiting for its node to confirm that it has stopped."""
+        self._unless_missing("DELETE", self.path(POD, pod), {"gracePeriodSeconds": "0"})
 
     def serves(self, resource: Resource) -> bool:
         """Whether the kind is installed."""

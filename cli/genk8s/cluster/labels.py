@@ -8,7 +8,7 @@ from genk8s_trainers.errors import UserError
 # These labels are on every object and pod of a job.
 JOB = "genk8s.io/job"
 ROLE = "genk8s.io/role"
-WORKER, RENDEZVOUS = "worker", "rendezvous"
+WORKER, RENDEZVOUS, SUPERVISOR = "worker", "rendezvous", "supervisor"
 
 # These annotations are on the workload: the PyTorchJob, Job or TrainJob that has the job's name.
 TASK = "genk8s.io/task"
@@ -19,8 +19,26 @@ RUN = "genk8s.io/run"
 NODES = "genk8s.io/nodes"
 """The allowed number of nodes, written as MIN:MAX even for a job of fixed size."""
 JOB_ID = "genk8s.io/job-id"
+OUT = "genk8s.io/out"
+"""Where a job that does not train writes its results."""
+
+# These annotations hold the state of a workload that is suspended until its supervisor starts it.
+AFTER = "genk8s.io/after"
+"""The jobs that have yet to finish, each as NAME or NAME/JOB_ID, with commas. The supervisor removes it last."""
+LATER_QUEUE = "genk8s.io/queue"
+"""The queue that it joins then."""
+HELD = "genk8s.io/held"
+"""The user has suspended it meanwhile."""
+FAILURE = "genk8s.io/failure"
+"""Why it will never start."""
+RETRY_AT = "genk8s.io/retry-at"
+"""When a job that has given its nodes back asks for them again, in seconds since the epoch."""
 
 QUEUE = "kueue.x-k8s.io/queue-name"
+NO_QUEUE = "genk8s-waiting"
+"""A queue that does not exist. In it a job takes no quota, and Kueue does not put it into a default queue."""
+QUEUE_LEAST = "kueue.x-k8s.io/job-min-parallelism"
+QUEUE_RESIZES = "kueue.x-k8s.io/job-completions-equal-parallelism"
 QUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"
 GPU = "nvidia.com/gpu"
 POD_SECURITY = "pod-security.kubernetes.io/enforce"
@@ -47,6 +65,10 @@ _RENDEZVOUS_SUFFIX = "-rdzv"
 def rendezvous_name(job: str) -> str:
     """The name of the rendezvous's Job and Service. A job of one fixed node has neither."""
     return job + _RENDEZVOUS_SUFFIX
+
+
+def supervisor_name(job: str) -> str:
+    return f"{job}-{SUPERVISOR}"
 
 
 def selector(job: str | None = None, role: str | None = None) -> str:

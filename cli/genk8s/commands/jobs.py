@@ -23,6 +23,8 @@ from genk8s.terminal.job_status import describe_jobs, describe_status, status_li
 from genk8s.terminal.run_summary import describe_output
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.run import SWEEP_FILE
+from genk8s_trainers.sweeps.summary import describe_counts
 from genk8s_trainers.utils.formatting import counted
 
 app = typer.Typer()
@@ -92,7 +94,7 @@ def logs(
 ) -> None:
     """Print a job's log: its pods', or without them the one stored in its run. JOB may also be a run's location."""
     is_location = not labels.is_job_name(name) and ("/" in name or Path(name).exists())
-    is_run = is_location or Path(name, "run.json").is_file()
+    is_run = is_location or any(Path(name, file).is_file() for file in ("run.json", SWEEP_FILE))
     if follow and (stored or is_run):
         raise UserError("Only the pods of a job can be followed. Give a job's name without --stored, or drop --follow.")
     if is_run:
@@ -135,7 +137,9 @@ def resume(name: JobName, namespace: Namespace = None, context: KubeContext = No
     cluster = Cluster(namespace, context)
     job = find_job(cluster, name)
     control.resume(cluster, job)
-    if job.queue:
+    if job.after:
+        print(f"{name} starts when {' and '.join(job.awaited_names)} has finished.")
+    elif job.queue:
         print(f"{name} is in queue {job.queue}.")
     else:
         print(f"Resumed {name}." if job.is_suspended else f"{name} was not suspended.")
@@ -145,7 +149,8 @@ def resume(name: JobName, namespace: Namespace = None, context: KubeContext = No
 def cancel(name: JobName, namespace: Namespace = None, context: KubeContext = None) -> None:
     """Save, and remove the job from the cluster. Its run is kept."""
     job = control.cancel(Cluster(namespace, context), name)
-    kept = f" Its run stays at {job.run}.{_what_is_saved(job)}" if job and job.run else ""
+    what = "sweep" if job and job.is_sweep else "run"
+    kept = f" Its {what} stays at {job.run}.{_what_is_saved(job)}" if job and job.run else ""
     print(f"Removed {name}.{kept}")
 
 
@@ -154,6 +159,8 @@ def _what_is_saved(job: Job) -> str:
         progress = stored_progress(job)
     except Genk8sError:
         return ""
+    if job.is_sweep:
+        return f" Its trials: {describe_counts(progress.sweep)}." if progress.sweep else ""
     if runs_script(job):
         return f" Its output: {describe_output(progress.output)}."
     saved = "No step is saved" if progress.durable_step is None else f"Step {progress.durable_step} is saved"

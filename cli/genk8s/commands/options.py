@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from genk8s.cluster.lookup import find_run, job_names
+from genk8s_trainers.config.best import parse_step
 from genk8s_trainers.family import Family, family_names, find_family, find_stored_family
 from genk8s_trainers.family.run_spec import split_args
 from genk8s_trainers.runs import Run
@@ -29,7 +30,13 @@ FamilyOrScript = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A YAML or JSON file of settings.")]
-Step = Annotated[int | None, typer.Option(min=0, help="The checkpoint's step; by default the newest.")]
+# Typer takes no union, so this `WantedStep` is declared as anything.
+Step = Annotated[
+    Any,
+    typer.Option(
+        "--step", parser=parse_step, metavar="STEP", help="A checkpoint's step, or `best`; by default the newest."
+    ),
+]
 FamilyFile = Annotated[
     str | None, typer.Option("--family", metavar="FILE.py:Name", help="The run's family, if it is not installed.")
 ]

@@ -24,6 +24,7 @@ from genk8s.commands.options import (
     print_result,
 )
 from genk8s.replacing import check_export_may_go, locate
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.inference.export_ledger import ExportLedger
@@ -107,7 +108,7 @@ def export(
     print_result(as_json, {"step": trained.step, "out": out}, f"Wrote the weights of step {trained.step} to {out}")
 
 
-def _export_folder(run: Run, step: int | None, overrides: list[str], out: str, force: bool, as_json: bool) -> None:
+def _export_folder(run: Run, step: WantedStep, overrides: list[str], out: str, force: bool, as_json: bool) -> None:
     store = open_store(out)
     if out.lower().endswith(_OTHER_FORMATS) or (not is_remote(out) and Path(store.url).is_file()):
         raise UserError(f"--out must name a .safetensors file or a folder, and {out} is another kind of file.")

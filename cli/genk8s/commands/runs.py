@@ -21,6 +21,7 @@ from genk8s.commands.options import (
 )
 from genk8s.terminal.progress_bar import showing_progress
 from genk8s.terminal.run_summary import describe_run
+from genk8s.terminal.sweep_summary import describe_sweep
 from genk8s_trainers.config.schema import MAX_SAMPLES, PER_INVOCATION
 from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.family import MAIN_PRESET
@@ -29,6 +30,8 @@ from genk8s_trainers.family.run_spec import complete_paths
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import open_store
+from genk8s_trainers.sweeps.record import Sweep
+from genk8s_trainers.sweeps.summary import summarize_sweep
 from genk8s_trainers.utils.formatting import counted
 
 app = typer.Typer()
@@ -38,9 +41,14 @@ app = typer.Typer()
 def inspect(
     location: RunLocation, as_json: AsJson = False, namespace: Namespace = None, context: KubeContext = None
 ) -> None:
-    """Show a run's state, checkpoints, attempts and first error, from its store alone."""
-    summary = summarize(open_run(location, namespace, context))
-    print_result(as_json, summary, describe_run(summary))
+    """Show a run's state, checkpoints, attempts and first error, or a sweep's trials, from the store alone."""
+    run = open_run(location, namespace, context)
+    if sweep := Sweep.at(run.url):
+        summary = summarize_sweep(sweep)
+        print_result(as_json, summary, describe_sweep(summary))
+    else:
+        summary = summarize(run)
+        print_result(as_json, summary, describe_run(summary))
 
 
 @app.command()

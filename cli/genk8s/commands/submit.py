@@ -11,6 +11,7 @@ import yaml
 
 from genk8s.cluster.client import Cluster
 from genk8s.cluster.lookup import find_run
+from genk8s.commands import sweeps
 from genk8s.commands.options import (
     AsJson,
     ConfigFile,
@@ -18,6 +19,7 @@ from genk8s.commands.options import (
     KubeContext,
     Namespace,
     Overrides,
+    Step,
     WithArgs,
     print_json,
 )
@@ -28,6 +30,7 @@ from genk8s.submission.placement import OPTIONS
 from genk8s.terminal.run_summary import note, printable
 from genk8s_trainers.config.schema import MAX_SAMPLES
 from genk8s_trainers.errors import UserError, unknown
+from genk8s_trainers.sweeps.request import Search
 from genk8s_trainers.utils.formatting import counted
 from genk8s_trainers.utils.logging import print_verbatim
 
@@ -64,8 +67,15 @@ def submit(
     companions: Annotated[
         list[str] | None, typer.Option("--with", metavar="RUN", help="For sample: another run to compose with.")
     ] = None,
-    step: Annotated[int | None, typer.Option(min=0, help="For sample and eval: the checkpoint's step.")] = None,
+    step: Step = None,
     run_family: Annotated[str | None, typer.Option("--family", help="For sample and eval: the run's family.")] = None,
+    vary: sweeps.Vary = None,
+    metric: sweeps.Metric = None,
+    maximize: sweeps.Maximize = None,
+    trials: sweeps.Trials = None,
+    seed: sweeps.Seed = 0,
+    halving: sweeps.Halving = False,
+    rungs: sweeps.Rungs = None,
     kind: Annotated[str | None, _placing("kind")] = None,
     via: Annotated[str, _placing("via")] = "torchx",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the objects as YAML, and create nothing.")] = False,
@@ -84,9 +94,12 @@ def submit(
     toleration: Annotated[list[str] | None, _placing("tolerations", metavar="KEY[=VALUE][:EFFECT]")] = None,
     spot: Annotated[bool, _placing("spot", "--spot")] = False,
     queue: Annotated[str | None, _placing("queue")] = None,
+    after: Annotated[list[str] | None, _placing("after", metavar="JOB")] = None,
+    patience: Annotated[int | None, _placing("patience", metavar="SECONDS")] = None,
     priority: Annotated[str | None, _placing("priority")] = None,
     resource: Annotated[list[str] | None, _placing("resources", metavar="NAME=AMOUNT")] = None,
     ipc_lock: Annotated[bool, _placing("ipc_lock", "--ipc-lock")] = False,
+    no_rdma: Annotated[bool, _placing("no_rdma", "--no-rdma")] = False,
     pod_patch: Annotated[Path | None, _placing("pod_patch", metavar="FILE")] = None,
     skip_checks: Annotated[bool, _placing("skip_checks", "--skip-checks")] = False,
 ) -> None:
@@ -97,10 +110,12 @@ def submit(
       genk8s submit prepare FAMILY SOURCE... [--out DATA]
       genk8s submit sample RUN [--with RUN2] [--count N] [--out DIR]
       genk8s submit eval RUN
+      genk8s submit sweep FAMILY --vary KEY=A,B,C --metric NAME
     """
-    from genk8s.submission import batch, settings
+    from genk8s.submission import batch, earlier_jobs, settings, sweeping
     from genk8s.submission.app import to_app
     from genk8s.submission.flags import Flags
+    from genk8s.submission.gist import counting_gist
     from genk8s.submission.scheduler import Genk8sScheduler
 
     config = str(config_file) if config_file else None
@@ -109,12 +124,18 @@ def submit(
     )
     task = family if family in batch.USAGES else "train"
     model = batch.ModelFlags(count, source, step, run_family, companions)
-    batch.refuse_other_flags(task, flags, model)
+    search = Search(vary or [], metric or "", maximize, trials, seed, halving, rungs)
+    batch.refuse_other_flags(task, flags, model, search)
     if task == "train":
-        described = to_app(settings.training_spec(flags, family, overrides or (), ctx.meta["args"]))
+        described = to_app(spec := settings.training_spec(flags, family, overrides or (), ctx.meta["args"]))
+    elif task == "sweep":
+        described = to_app(sweeping.sweep_spec([*(overrides or ()), *ctx.meta["args"]], flags, search))
     else:
         find = functools.partial(find_run, namespace=namespace, context=context)
-        described = to_app(batch.batch_spec(task, [*(overrides or ()), *ctx.meta["args"]], flags, model, find))
+        promises = earlier_jobs.promises_before(after, namespace, context)
+        described = to_app(
+            batch.batch_spec(task, [*(overrides or ()), *ctx.meta["args"]], flags, model, find, promises)
+        )
     options = {
         "namespace": namespace,
         "context": context,
@@ -127,13 +148,17 @@ def submit(
         "tolerations": toleration,
         "spot": spot,
         "queue": queue,
+        "after": after,
+        "patience": patience,
         "priority": priority,
         "resources": resource,
         "ipc_lock": ipc_lock,
+        "no_rdma": no_rdma,
         "pod_patch": str(pod_patch) if pod_patch else None,
         "skip_checks": skip_checks,
     }
     scheduler = Genk8sScheduler("genk8s")
+    show_gist = ctx.with_resource(counting_gist(spec if task == "train" and not dry_run else None))
     planned = scheduler.submit_dryrun(described, options)
     if dry_run:
         shown = str(planned)
@@ -147,6 +172,7 @@ def submit(
         return
     scheduler.schedule(planned)
     print(_describe(planned.request, namespace, context), flush=True)
+    show_gist()
     if follow:
         follow_job(Cluster(namespace, context), planned.request.job.name)
 
@@ -215,8 +241,9 @@ def _describe(submission: "Submission", namespace: str | None, context: str | No
     named = shlex.join([job.name, *where])
     made = ", ".join(f"{manifest['kind']} {manifest['metadata']['name']}" for manifest in submission.objects)
     nodes = f"{spec.min_nodes} to {spec.max_nodes}" if spec.min_nodes < spec.max_nodes else spec.max_nodes
+    awaited = ", ".join(entry.partition("/")[0] for entry in job.placement.after)
     return (
-        f"Submitted {job.name} to namespace {job.namespace}.\n"
+        f"Submitted {job.name} to namespace {job.namespace}{awaited and f', to start after {awaited}'}.\n"
         f"  pods:     {nodes}, with {counted(spec.gpus, 'GPU') if spec.gpus else 'no GPU'} each\n"
         f"  image:    {spec.image}\n"
         f"  {'run:' if spec.trains else 'results:':<10}{spec.out}\n"

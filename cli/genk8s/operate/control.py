@@ -1,16 +1,19 @@
 """Resizing, suspending, resuming and cancelling. Each can be interrupted, and finished by running it again."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import JOB, JOB_PARTS, WORKLOADS, Cluster, KubeObject, RefusedError, Resource, resource_of
+from genk8s.cluster.client import JOB_PARTS, WORKLOADS, Cluster, KubeObject, RefusedError, Resource, resource_of
 from genk8s.cluster.releases import forget_release
-from genk8s.operate.job import Job, Pod, find_pods, get_job, no_such_job
-from genk8s.operate.job_snapshot import find_admissions
+from genk8s.operate import chain
+from genk8s.operate.job import Job, Pod, annotating, find_pods, get_job, no_such_job
+from genk8s.operate.job_snapshot import find_admissions, glance
 from genk8s.operate.watching import poll
 from genk8s.terminal.run_summary import note
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.sweeps.space import MAX_TRIALS
 from genk8s_trainers.utils.formatting import counted, duration, some_of
 
 _POLL_SECONDS = 0.5
@@ -19,18 +22,18 @@ _SUBMIT_AGAIN = "`genk8s cancel` it and submit it again under its name; the run 
 
 
 def scale(cluster: Cluster, job: Job, size: int) -> None:
-    _check_is_live(job)
-    least, most = job.size_range
+    _check_is_live(cluster, job)
+    least, most = (1, MAX_TRIALS) if job.is_sweep else job.size_range
     if size == job.size:
         return
     if not job.run:
         raise UserError(f"{job.name} does not train, and its work is shared out for {counted(job.size, 'pod')}.")
     if job.kind == "trainjob":
         raise UserError(f"Kubeflow Trainer cannot resize a TrainJob. For another --nodes or --kind, {_SUBMIT_AGAIN}")
-    if job.queue:
+    if job.queue and not job.is_suspended:
         raise UserError(
-            f"Queue {job.queue} holds quota for {counted(job.size, 'node')}, and would suspend a job that is resized. "
-            f"For another --nodes, {_SUBMIT_AGAIN}"
+            f"Queue {job.queue} holds quota for {counted(job.size, 'node')}, and cannot resize a job that runs. "
+            "`genk8s suspend` it, scale it, and `genk8s resume` it."
         )
     if not least <= size <= most:
         allowed = f"{least} to {most} nodes" if least < most else f"exactly {counted(most, 'node')}"
@@ -41,16 +44,18 @@ def scale(cluster: Cluster, job: Job, size: int) -> None:
 
 def suspend(cluster: Cluster, job: Job) -> None:
     """Suspend the job, and return once its workers have saved and exited."""
-    _check_is_live(job)
-    _hold(cluster, job, True)
-    _await_workers(cluster, job.name)
-    _hold_rendezvous(cluster, job, True)
+    _check_is_live(cluster, job)
+    if not chain.hold(cluster, job, True):
+        _hold(cluster, job, True)
+        _await_workers(cluster, job.name)
+        _hold_helpers(cluster, job, True)
 
 
 def resume(cluster: Cluster, job: Job) -> None:
-    _check_is_live(job)
-    _hold_rendezvous(cluster, job, False)
-    _hold(cluster, job, False)
+    _check_is_live(cluster, job)
+    if not chain.hold(cluster, job, False):
+        _hold_helpers(cluster, job, False)
+        _hold(cluster, job, False)
 
 
 def cancel(cluster: Cluster, name: str) -> Job | None:
@@ -59,31 +64,40 @@ def cancel(cluster: Cluster, name: str) -> Job | None:
     if job is None and not (labels.is_job_name(name) and _parts(cluster, name)):
         raise no_such_job(cluster, name)
     if job:
+        chain.tell_followers(cluster, job)
         # Foreground deletion keeps the workload until its pods have saved, so no new job can take the name meanwhile.
         cluster.delete(WORKLOADS[job.kind], name, "Foreground")
     _await_workers(cluster, name)
+    # This second deletion of the workload also ends its wait for a lost pod. A TrainJob goes before its runtime.
     for part in _parts(cluster, name):
         cluster.delete(resource_of(part), part["metadata"]["name"])
     forget_release(cluster, name)
 
     def remains() -> list[str]:
-        left = [*_parts(cluster, name), *(pod.manifest for pod in find_pods(cluster, name))]
+        pods = find_pods(cluster, name)
+        for pod in (pod for pod in pods if pod.is_lost):
+            # An older role may not delete pods. The pod then stays until its node is dealt with.
+            with contextlib.suppress(RefusedError):
+                cluster.force_delete(pod.name)
+        left = [*_parts(cluster, name), *(pod.manifest for pod in pods if not pod.is_lost)]
         return [f"{item['kind']} {item['metadata']['name']}" for item in left]
 
     _await_none(remains, _SPARE_SECONDS)
     return job
 
 
-def _check_is_live(job: Job) -> None:
+def _check_is_live(cluster: Cluster, job: Job) -> None:
     if job.is_deleted:
         raise UserError(f"{job.name} is being cancelled. Once it is gone, submit it again to go on.")
-    if job.has_ended:
-        raise UserError(f"{job.name} has {'finished' if job.has_succeeded else 'failed'}. To go on, {_SUBMIT_AGAIN}")
+    if (now := glance(cluster, job)).has_ended:
+        raise UserError(f"{job.name} has {'finished' if now.has_succeeded else 'failed'}. To go on, {_SUBMIT_AGAIN}")
 
 
 def _hold(cluster: Cluster, job: Job, is_held: bool) -> None:
     if not job.queue:
-        cluster.patch(WORKLOADS[job.kind], job.name, job.suspension_patch(is_held))
+        cluster.patch(
+            WORKLOADS[job.kind], job.name, job.suspension_patch(is_held) | annotating({labels.RETRY_AT: None})
+        )
         return
     # Kueue owns the job's own `suspend`, and would undo a change.
     try:
@@ -96,9 +110,9 @@ def _hold(cluster: Cluster, job: Job, is_held: bool) -> None:
         raise UserError(f"A job in a queue is suspended through its Kueue Workload.\n{error}") from None
 
 
-def _hold_rendezvous(cluster: Cluster, job: Job, is_held: bool) -> None:
-    for server in cluster.find(JOB, labels.selector(job.name, labels.RENDEZVOUS)):
-        cluster.patch(JOB, server["metadata"]["name"], {"spec": {"suspend": is_held}})
+def _hold_helpers(cluster: Cluster, job: Job, is_held: bool) -> None:
+    for role in (labels.RENDEZVOUS, labels.SUPERVISOR):
+        chain.hold_helper(cluster, job, role, is_held)
 
 
 def _parts(cluster: Cluster, name: str) -> list[KubeObject]:
@@ -115,12 +129,14 @@ def _parts(cluster: Cluster, name: str) -> list[KubeObject]:
 
 def _await_workers(cluster: Cluster, name: str) -> None:
     def awaited() -> list[Pod]:
-        return [pod for pod in find_pods(cluster, name, labels.WORKER) if not pod.has_ended]
+        return [pod for pod in find_pods(cluster, name, labels.WORKER) if not (pod.has_ended or pod.is_lost)]
 
     if pods := awaited():
         grace = max(pod.manifest["spec"]["terminationGracePeriodSeconds"] for pod in pods)
         note(f"Waiting for {counted(len(pods), 'pod')} to save and leave, for up to {duration(grace)}.")
         _await_none(lambda: [f"Pod {pod.name}" for pod in awaited()], grace + _SPARE_SECONDS)
+    for pod in (pod for pod in find_pods(cluster, name, labels.WORKER) if pod.is_lost):
+        note(f"Node {pod.node} does not answer, so pod {pod.name} was not waited for.")
 
 
 def _await_none(find: Callable[[], list[str]], seconds: float) -> None:

@@ -1,18 +1,23 @@
 """Why a job waits, or has failed: the cause and the fix."""
 
+import json
 import re
 import signal
 import time
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import one_line
+from genk8s.cluster.queues import how_to_enable
 from genk8s.operate.job import Pod
 from genk8s.operate.job_snapshot import RECENT_SECONDS, JobSnapshot, pod_makers
-from genk8s_trainers.utils.formatting import counted
+from genk8s_trainers.utils.formatting import counted, duration, some_of
+
+OPENSHIFT_FIX = "Have the administrator run `helm upgrade genk8s CHART --reset-then-reuse-values --set openshift=true`."
 
 _OPERATOR_SECONDS = 10.0
 """A running controller reacts to a new object within this time."""
-_STUCK_SECONDS = 30.0
+_FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 10, 600
+_LOSS_COUNTS = ("batch.kubernetes.io/job-index-failure-count", "batch.kubernetes.io/job-index-ignored-failure-count")
 _OPERATORS = {
     "pytorchjob": "Ask the administrator to start the Kubeflow training operator, or submit with --kind job.",
     "trainjob": "Ask the administrator to start Kubeflow Trainer and JobSet, or submit with --kind job.",
@@ -25,11 +30,37 @@ _WAS_KILLED = f"was killed (exit code {_KILLED}), probably for running out of me
 _LONGEST_QUOTE = 400
 
 
+def why_gated(snapshot: JobSnapshot) -> str:
+    job = snapshot.job
+    if trouble := _helper_trouble(snapshot, labels.SUPERVISOR, labels.supervisor_name(job.name)):
+        trouble = f" Its supervisor, which will start it, does not run. {trouble}"
+    if not job.after:
+        return f"Waiting to be started.{trouble or ''}"
+    return f"Waiting for {some_of(job.awaited_names, 4)} to finish.{trouble or ''}"
+
+
+def why_paused(snapshot: JobSnapshot, until: float) -> str:
+    least, clock = snapshot.job.size_range[0], time.strftime("%H:%M", time.localtime(until))
+    return (
+        f"Fewer than {least} pods could train for too long, so it has given its nodes back. It asks again at {clock}, "
+        "or on `genk8s resume`."
+    )
+
+
 def why_queued(snapshot: JobSnapshot) -> str:
-    refusal = snapshot.admission and snapshot.admission.condition("QuotaReserved", status="False")
+    job, admission = snapshot.job, snapshot.admission
+    if admission is None and snapshot.knows_admission and job.age > _OPERATOR_SECONDS:
+        return f"Kueue has not taken up this {job.manifest['kind']}. {how_to_enable(job.kind)}"
+    if admission and admission.has_timed_out:
+        fix = "the administrator can set Kueue's waitForPodsReady.recoveryTimeout to 0s"
+        return (
+            f"Waiting in queue {job.queue} again: Kueue took it off its nodes, as not all of its pods ran in time. "
+            f"If that recurs, ask for fewer --nodes, or {fix}."
+        )
+    refusal = admission and admission.condition("QuotaReserved", status="False")
     if refusal and refusal.get("message"):
-        return f"Waiting in queue {snapshot.job.queue}: {_quote(refusal['message'])}."
-    return f"Waiting in queue {snapshot.job.queue}, until Kueue admits it."
+        return f"Waiting in queue {job.queue}: {_quote(refusal['message'])}."
+    return f"Waiting in queue {job.queue}, until Kueue admits it."
 
 
 def why_waiting(snapshot: JobSnapshot, last_well: float) -> str | None:
@@ -41,7 +72,8 @@ def why_waiting(snapshot: JobSnapshot, last_well: float) -> str | None:
     done = sum(pod.has_succeeded for pod in snapshot.workers)
     absent = snapshot.job.size - len(live) - done
     return (
-        next(filter(None, (_cannot_start(snapshot, pod) for pod in live)), None)
+        why_lost(snapshot.workers)
+        or next(filter(None, (_cannot_start(snapshot, pod) for pod in live)), None)
         or _unscheduled(snapshot, live)
         or _latest_death(snapshot, min(time.time() - last_well, RECENT_SECONDS))
         or (_missing_pods(snapshot, absent) if absent > 0 else None)
@@ -51,8 +83,18 @@ def why_waiting(snapshot: JobSnapshot, last_well: float) -> str | None:
 
 
 def why_leaving(snapshot: JobSnapshot) -> str | None:
-    leaving = [pod for pod in snapshot.workers if not pod.has_ended]
-    return (_stuck(leaving) or f"Waiting for {counted(len(leaving), 'pod')} to save and leave.") if leaving else None
+    leaving = [pod for pod in snapshot.workers if not (pod.has_ended or pod.is_lost)]
+    return f"Waiting for {counted(len(leaving), 'pod')} to save and leave." if leaving else None
+
+
+def why_lost(pods: list[Pod]) -> str | None:
+    if (pod := next((pod for pod in pods if pod.is_lost), None)) is None:
+        return None
+    return (
+        f"Pod {pod.name} is stuck on a node that does not answer. Ask the administrator whether node {pod.node} is "
+        f"down, and if so to run `kubectl taint node {pod.node} node.kubernetes.io/out-of-service=nodeshutdown:"
+        "NoExecute`. `genk8s cancel` does not wait for it."
+    )
 
 
 def why_died(pods: list[Pod]) -> str | None:
@@ -97,11 +139,22 @@ def _unscheduled(snapshot: JobSnapshot, live: list[Pod]) -> str | None:
     share = f"{len(refused)} of {counted(snapshot.job.size, 'pod')} found no node"
     if missing := _missing_object(verdict):
         return missing
+    if "untolerated taint" in verdict and _has_flavors_tolerations(snapshot):
+        return (
+            f"{share}, and the queue's flavor has replaced their tolerations. The scheduler says: {verdict}. "
+            "Submit it with --kind job, or have the administrator add them with `kubectl edit resourceflavor`."
+        )
     if pod.gpus and labels.GPU in verdict:
         wanted = counted(sum(pod.gpus for pod, _ in refused), "GPU")
         return f"Waiting for {wanted}: {share} with {pod.gpus} free. The scheduler says: {verdict}."
     needing = f", each with {counted(pod.gpus, 'GPU')}" if pod.gpus else ""
     return f"Waiting for nodes{needing}: {share}. The scheduler says: {verdict or condition.get('reason')}."
+
+
+def _has_flavors_tolerations(snapshot: JobSnapshot) -> bool:
+    """Whether Kueue's runtime patch has the last word on a TrainJob's tolerations."""
+    last = (snapshot.job.manifest["spec"].get("runtimePatches") or [{}])[-1]
+    return last.get("manager", "").startswith("kueue.") and '"tolerations":' in json.dumps(last)
 
 
 def _latest_death(snapshot: JobSnapshot, seconds: float) -> str | None:
@@ -156,9 +209,14 @@ def _death(pod: Pod) -> str | None:
 def _missing_pods(snapshot: JobSnapshot, count: int) -> str:
     job = snapshot.job
     if any(pod.is_deleted and not pod.has_ended for pod in snapshot.workers):
-        return _stuck(snapshot.workers) or "Pods are saving and leaving, and new ones will take their place."
+        return "Pods are saving and leaving, and new ones will take their place."
     if refusal := _refusal(snapshot, pod_makers(job)):
         return refusal
+    if refusal := snapshot.latest_event([job.name], "TrainJobResourcesCreationFailed", "JobCreationFailed"):
+        fix = "Cancel the job, and correct what this names or submit with --kind job."
+        return f"The cluster refuses this TrainJob's JobSet: {_quote(refusal)}. {fix}"
+    if delay := _back_off(snapshot):
+        return delay
     if not job.status and not snapshot.workers and job.age > _OPERATOR_SECONDS:
         return f"No operator has taken up this {job.manifest['kind']}. {_OPERATORS[job.kind]}"
     waiting = f"Waiting for {counted(count, 'pod')} to be created."
@@ -167,33 +225,46 @@ def _missing_pods(snapshot: JobSnapshot, count: int) -> str:
     return waiting
 
 
-def _stuck(pods: list[Pod]) -> str | None:
-    pod = next((pod for pod in pods if pod.seconds_overdue > _STUCK_SECONDS), None)
-    return f"Pod {pod.name} does not leave. Ask the administrator whether node {pod.node} is down." if pod else None
+def _back_off(snapshot: JobSnapshot) -> str | None:
+    """The Job controller doubles its pause with each pod that an index has lost, even to a pre-emption."""
+    for pod in {pod.index: pod for pod in snapshot.workers}.values():
+        earlier = sum(int(pod.annotations.get(key, 0)) for key in _LOSS_COUNTS)
+        if pod.phase == "Failed" and earlier >= 3:
+            pause = duration(min(_FIRST_BACK_OFF_SECONDS * 2**earlier, _LONGEST_BACK_OFF_SECONDS))
+            return (
+                f"Kubernetes waits {pause} to replace pod {pod.name}, as {earlier} were lost in its place before. "
+                "Cancel the job and submit it again to clear that count; --kind pytorchjob has no such pause."
+            )
+    return None
 
 
 def _refusal(snapshot: JobSnapshot, makers: list[str]) -> str | None:
     message = snapshot.latest_event(makers, *_CREATE_FAILURES)
     if message is None:
         return None
+    if "security context constraint" in message and "must be in the ranges" in message:
+        return f"OpenShift refuses the pods' user id. {OPENSHIFT_FIX} Then cancel the job, and submit it again."
     if quota := re.search(r"(?:exceeded|failed) quota: (.*)", message):
         return f"A quota of the namespace holds pods back: {_quote(quota[1])}. Ask for less, or cancel another job."
     return _missing_object(message) or f"The cluster refuses the pods: {_quote(message.split('forbidden: ')[-1])}."
 
 
 def _no_rendezvous(snapshot: JobSnapshot) -> str | None:
-    servers = [pod for pod in snapshot.pods if not pod.is_worker and not pod.is_deleted]
-    if not snapshot.job.run or snapshot.job.size_range[1] == 1:
+    if not snapshot.job.run or snapshot.job.is_sweep or snapshot.job.size_range[1] == 1:
         return None
-    if any(pod.is_running or pod.has_succeeded for pod in servers):
+    trouble = _helper_trouble(snapshot, labels.RENDEZVOUS, labels.rendezvous_name(snapshot.job.name))
+    return trouble and f"Waiting for the rendezvous. {trouble}"
+
+
+def _helper_trouble(snapshot: JobSnapshot, role: str, maker: str) -> str | None:
+    """Why the rendezvous or the supervisor does not run, or None if it does."""
+    pods = [pod for pod in snapshot.pods if pod.labels.get(labels.ROLE) == role and not pod.is_deleted]
+    if any(pod.is_running or pod.has_succeeded for pod in pods):
         return None
-    if servers:
-        server = servers[-1]
-        unscheduled = server.condition("PodScheduled", status="False") or {}
-        trouble = _cannot_start(snapshot, server) or _death(server) or unscheduled.get("message")
-    else:
-        trouble = _refusal(snapshot, [labels.rendezvous_name(snapshot.job.name)])
-    return f"Waiting for the rendezvous. {trouble or ('Its pod is starting.' if servers else 'It has no pod yet.')}"
+    if not pods:
+        return _refusal(snapshot, [maker]) or "It has no pod yet."
+    unscheduled = pods[-1].condition("PodScheduled", status="False") or {}
+    return _cannot_start(snapshot, pods[-1]) or _death(pods[-1]) or unscheduled.get("message") or "Its pod is starting."
 
 
 def _starting(snapshot: JobSnapshot, live: list[Pod]) -> str | None:

@@ -14,6 +14,7 @@ from genk8s.operate.watching import cancelled, refresh
 from genk8s.terminal.run_summary import note, printable
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.runs import Run
+from genk8s_trainers.sweeps.record import Sweep
 
 
 def follow_job(cluster: Cluster, name: str) -> None:
@@ -34,7 +35,7 @@ def print_log(cluster: Cluster, name: str, rank: int | None, tail: int | None, f
     job = get_job(cluster, name)
     if job is None:
         location = find_run(name, cluster.namespace, cluster.context)
-        if location == name or not Run(location).exists():
+        if location == name or not (Run(location).exists() or Sweep.at(location)):
             raise no_such_job(cluster, name)
         note(f"There is no job {name} now, so this is the log stored in {location}.")
         print_stored_log(Run(location), rank, tail)
@@ -51,7 +52,8 @@ def print_log(cluster: Cluster, name: str, rank: int | None, tail: int | None, f
 def print_stored_log(run: Run, rank: int | None, tail: int | None) -> None:
     if not _print(stored_lines(run, rank), tail):
         whose = "" if rank is None else f" of rank {rank}"
-        raise UserError(f"The {run.family} run at {run.url} has no log{whose}. `genk8s inspect` lists its attempts.")
+        what = "sweep" if Sweep.at(run.url) else f"{run.family} run"
+        raise UserError(f"The {what} at {run.url} has no log{whose}. `genk8s inspect` lists its attempts.")
 
 
 def _follow(cluster: Cluster, job: Job, rank: int | None, tail: int | None) -> None:

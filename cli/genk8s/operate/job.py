@@ -9,11 +9,21 @@ from genk8s.cluster.client import POD, WORKLOADS, Cluster, KubeObject
 from genk8s.cluster.lookup import workloads
 from genk8s_trainers.errors import UserError, unknown
 
+_STUCK_SECONDS = 30.0
 _KINDS = {resource.kind: kind for kind, resource in WORKLOADS.items()}
 
 
 def seconds_since(timestamp: str) -> float:
     return time.time() - datetime.fromisoformat(timestamp).timestamp()
+
+
+def suspending(kind: str, suspend: bool) -> KubeObject:
+    return {"spec": {"runPolicy": {"suspend": suspend}} if kind == "pytorchjob" else {"suspend": suspend}}
+
+
+def annotating(annotations: dict[str, str | None]) -> KubeObject:
+    """A patch that sets these annotations, and removes those that are None."""
+    return {"metadata": {"annotations": annotations}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +79,36 @@ class Job(_Object):
         return self.annotations.get(labels.RUN)
 
     @property
+    def is_sweep(self) -> bool:
+        """If so, `run` is the sweep."""
+        return self.annotations.get(labels.TASK) == "sweep"
+
+    @property
     def queue(self) -> str | None:
-        return self.labels.get(labels.QUEUE)
+        return self.annotations.get(labels.LATER_QUEUE) or self.labels.get(labels.QUEUE)
+
+    @property
+    def id(self) -> str:
+        return self.annotations.get(labels.JOB_ID, "")
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether its supervisor has yet to start it."""
+        return labels.AFTER in self.annotations
+
+    @property
+    def after(self) -> list[str]:
+        """The jobs that it still waits for, each as NAME or NAME/JOB_ID."""
+        return list(filter(None, self.annotations.get(labels.AFTER, "").split(",")))
+
+    @property
+    def awaited_names(self) -> list[str]:
+        return [entry.partition("/")[0] for entry in self.after]
+
+    @property
+    def retry_at(self) -> float | None:
+        text = self.annotations.get(labels.RETRY_AT, "")
+        return float(text) if text.isdecimal() and self.is_suspended else None
 
     @property
     def size(self) -> int:
@@ -95,6 +133,8 @@ class Job(_Object):
 
     @property
     def failure(self) -> KubeObject | None:
+        if message := self.annotations.get(labels.FAILURE):
+            return {"message": message}
         return self.condition("Failed", "FailureTarget")
 
     @property
@@ -104,10 +144,15 @@ class Job(_Object):
     def size_patch(self, size: int) -> KubeObject:
         if self.kind == "pytorchjob":
             return {"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": size}}}}
-        return {"spec": {"parallelism": size, "completions": size}}
+        patch: KubeObject = {"spec": {"parallelism": size, "completions": size}}
+        if self.queue:
+            # Kueue refuses a least size that is not below the size.
+            least = self.size_range[0]
+            patch |= annotating({labels.QUEUE_LEAST: str(least) if least < size else None})
+        return patch
 
     def suspension_patch(self, suspend: bool) -> KubeObject:
-        return {"spec": {"runPolicy": {"suspend": suspend}} if self.kind == "pytorchjob" else {"suspend": suspend}}
+        return suspending(self.kind, suspend)
 
 
 class Admission(_Object):
@@ -116,6 +161,11 @@ class Admission(_Object):
     @property
     def is_active(self) -> bool:
         return bool(self.manifest["spec"].get("active", True))
+
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether Kueue has taken the job off its nodes because not all of its pods ran."""
+        return (self.condition("Evicted") or {}).get("reason") == "PodsReadyTimeout"
 
 
 class Pod(_Object):
@@ -151,6 +201,19 @@ class Pod(_Object):
         return max(0.0, seconds_since(self.manifest["metadata"]["deletionTimestamp"])) if self.is_deleted else 0.0
 
     @property
+    def is_lost(self) -> bool:
+        """Whether its node has stopped answering, so that the pod's status may never change again."""
+        # Kubernetes marks the pods of a silent node as not ready, and leaves what the kubelet last said of containers.
+        is_silent = self.condition("Ready", status="False") and self.condition("ContainersReady")
+        is_unheard = bool(is_silent) and not self.manifest["spec"].get("readinessGates")
+        return not self.has_ended and (is_unheard or self.seconds_overdue > _STUCK_SECONDS)
+
+    @property
+    def is_present(self) -> bool:
+        """Whether it is on a node that answers, and has not ended."""
+        return bool(self.node) and not (self.has_ended or self.is_lost)
+
+    @property
     def node(self) -> str | None:
         name: str | None = self.manifest["spec"].get("nodeName")
         return name
@@ -168,11 +231,11 @@ class Pod(_Object):
 
     @property
     def is_running(self) -> bool:
-        return "running" in self.container_status.get("state", {}) and not (self.is_deleted or self.has_ended)
+        return "running" in self.container_status.get("state", {}) and self.is_present and not self.is_deleted
 
     @property
     def has_log(self) -> bool:
-        return not {"running", "terminated"}.isdisjoint(self.container_status.get("state", {}))
+        return not (self.is_lost or {"running", "terminated"}.isdisjoint(self.container_status.get("state", {})))
 
     @property
     def termination(self) -> KubeObject | None:
@@ -197,6 +260,12 @@ def find_job(cluster: Cluster, name: str) -> Job:
     if job := get_job(cluster, name):
         return job
     raise no_such_job(cluster, name)
+
+
+def change_job(cluster: Cluster, job: Job, patch: KubeObject) -> None:
+    """Patch the workload. That is refused with status 409 if it has changed since `job` was read."""
+    version = {"resourceVersion": job.manifest["metadata"]["resourceVersion"]}
+    cluster.patch(WORKLOADS[job.kind], job.name, patch | {"metadata": patch.get("metadata", {}) | version})
 
 
 def no_such_job(cluster: Cluster, name: str) -> UserError:

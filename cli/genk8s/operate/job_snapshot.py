@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import EVENT, Cluster, KubeObject, RefusedError, Resource
+from genk8s.cluster.client import EVENT, Cluster, KubeObject, RefusedError
+from genk8s.cluster.queues import find_workloads
 from genk8s.operate.job import Admission, Job, Pod, find_pods, seconds_since
+from genk8s_trainers.errors import UserError
 
 RECENT_SECONDS = 1200.0
 """This exceeds a controller's longest back-off, so a problem with no newer event has been resolved."""
-_KUEUE_VERSIONS = [Resource(f"kueue.x-k8s.io/{version}", "Workload", "workloads") for version in ("v1beta2", "v1beta1")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,8 @@ class JobSnapshot:
     events: list[KubeObject]
     """The events about the job's objects and pods, oldest first."""
     admission: Admission | None = None
+    knows_admission: bool = False
+    """Whether Kueue's Workloads could be read, so that no `admission` means that there is none."""
 
     @property
     def workers(self) -> list[Pod]:
@@ -29,6 +32,31 @@ class JobSnapshot:
     @property
     def running(self) -> int:
         return sum(pod.is_running for pod in self.workers)
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether its controller waits for nothing but pods that are lost or have no node, perhaps for ever."""
+        left = [pod for pod in self.workers if not pod.has_ended]
+        is_ours = labels.TASK in self.job.annotations
+        return is_ours and bool(left) and not any(pod.is_present for pod in left)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.job.has_succeeded or (self.is_stranded and self.has_finishing_pod)
+
+    @property
+    def has_finishing_pod(self) -> bool:
+        """One of genk8s's pods succeeds only when the whole work is done. In a sweep that holds for the first pod."""
+        return any(pod.has_succeeded and not (self.job.is_sweep and pod.index) for pod in self.workers)
+
+    @property
+    def has_refused_pod(self) -> bool:
+        """Whether a pod has exited with the code that no restart can mend."""
+        return any((pod.termination or {}).get("exitCode") == UserError.exit_code for pod in self.workers)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.job.has_ended or self.has_succeeded or (self.is_stranded and self.has_refused_pod)
 
     @property
     def memory_limit(self) -> str | None:
@@ -52,7 +80,7 @@ def observe(cluster: Cluster, jobs: Sequence[Job]) -> list[JobSnapshot]:
     for pod in find_pods(cluster, jobs[0].name if len(jobs) == 1 else None):
         pods[pod.labels[labels.JOB]].append(pod)
     events: dict[str, list[KubeObject]] = defaultdict(list)
-    admissions: dict[str, Admission] = {}
+    admissions: dict[str, Admission] | None = None
     # Events and admissions only add detail, so it is no error if the user may not list them.
     with contextlib.suppress(RefusedError):
         for fields in ("type=Warning", "reason=ExitedWithCode", "reason=Killing"):
@@ -62,13 +90,25 @@ def observe(cluster: Cluster, jobs: Sequence[Job]) -> list[JobSnapshot]:
         with contextlib.suppress(RefusedError):
             admissions = find_admissions(cluster)
     return [
-        JobSnapshot(job, pods[job.name], _own(events, job, pods[job.name]), admissions.get(job.uid)) for job in jobs
+        JobSnapshot(
+            job,
+            pods[job.name],
+            _own(events, job, pods[job.name]),
+            (admissions or {}).get(job.uid),
+            knows_admission=admissions is not None,
+        )
+        for job in jobs
     ]
+
+
+def glance(cluster: Cluster, job: Job) -> JobSnapshot:
+    """A snapshot with the pods alone, which takes one request."""
+    return JobSnapshot(job, find_pods(cluster, job.name), [])
 
 
 def find_admissions(cluster: Cluster) -> dict[str, Admission]:
     """Return Kueue's Workloads, keyed by the uid of the job that each one admits."""
-    found = next(filter(None, map(cluster.find, _KUEUE_VERSIONS)), [])
+    found = find_workloads(cluster)
     return {owner["uid"]: Admission(item) for item in found for owner in item["metadata"].get("ownerReferences", [])}
 
 
@@ -80,7 +120,8 @@ def pod_makers(job: Job) -> list[str]:
 def _own(events: dict[str, list[KubeObject]], job: Job, pods: list[Pod]) -> list[KubeObject]:
     """Select this job's events. Events outlive their objects, and an earlier job or pod may have had the same name."""
     began = job.manifest["metadata"]["creationTimestamp"]
-    own = [event for name in (*pod_makers(job), labels.rendezvous_name(job.name)) for event in events[name]]
+    makers = (*pod_makers(job), labels.rendezvous_name(job.name), labels.supervisor_name(job.name))
+    own = [event for name in makers for event in events[name]]
     gone = (f"{job.name}-worker-{index}" for index in range(job.size_range[1]))
     own += [event for name in gone for event in events.get(name, ()) if event.get("reason") == "Killing"]
     own = [event for event in own if event["metadata"]["creationTimestamp"] >= began]

@@ -16,7 +16,7 @@ from genk8s.operate.job import Job, Pod
 from genk8s.operate.job_snapshot import JobSnapshot, observe
 from genk8s.operate.pod_logs import Line, read_log
 from genk8s.operate.progress import JobProgress
-from genk8s.operate.status import JobState, judge
+from genk8s.operate.status import JobState, judge, status_of
 from genk8s.operate.watching import poll, refresh
 from genk8s.terminal.run_summary import note
 from genk8s_trainers.errors import Genk8sError
@@ -24,6 +24,7 @@ from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.secrets import LineMasker
 from genk8s_trainers.store.records import read_all
+from genk8s_trainers.sweeps.record import Sweep, trial_name
 
 _POLL_SECONDS = 1.0
 _LAST_LINES_SECONDS = 5.0
@@ -33,7 +34,13 @@ _RANK = re.compile(r"\[rank (\d+)\] ")
 
 
 def stored_lines(run: Run, rank: int | None) -> Iterator[str]:
-    """Yield the run's stored log one attempt after another, with the ranks of each merged by time."""
+    """Yield the run's stored log one attempt after another, with the ranks of each merged by time.
+
+    A sweep has the logs of its trials, one after another.
+    """
+    if sweep := Sweep.at(run.url):
+        for trial in sweep.begun():
+            yield from (f"[trial {trial_name(trial)}] {line}" for line in stored_lines(sweep.run_of(trial), rank))
     for attempt in run.attempts():
         ranks = [one for one in range(attempt.claim.world_size) if rank in (None, one)]
         logs = read_all(Attempt(run.store, attempt.number).logs, ranks)
@@ -103,7 +110,9 @@ def follow_lines(cluster: Cluster, job: Job, rank: int | None, tail: int | None 
             if pod.uid not in streams:
                 streams[pod.uid] = _Stream(cluster, rank, lines, tail if is_first_poll else None)
             streams[pod.uid].keep_up(pod)
-        if snapshot.job.has_ended:
+        # A node may die between storing the last step and exiting, and then only the run tells of the end.
+        is_unheard = snapshot.is_stranded and any(pod.is_lost for pod in snapshot.workers)
+        if snapshot.has_ended or (is_unheard and status_of(cluster, snapshot.job).has_ended):
             break
         state, reason = judge(snapshot, JobProgress(is_training=True))
         remark = f"{state}: {reason}" if reason and state != JobState.RUNNING else None

@@ -10,11 +10,14 @@ from genk8s.cluster.client import Cluster
 from genk8s.operate.job import Job, Pod
 from genk8s.operate.pod_logs import read_log
 from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.hardware.records import HardwareRecords
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.causes import COMPLETE
 from genk8s_trainers.runs.run import StartupFailure, is_script
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import is_remote
+from genk8s_trainers.sweeps.record import Sweep
+from genk8s_trainers.sweeps.summary import summarize_sweep
 
 _RETRY_SECONDS = 0.0
 _STARTUP_FAILURE_SECONDS = 600.0
@@ -52,6 +55,9 @@ class JobProgress:
     is_users_mistake: bool = False
     output: dict[str, Any] | None = None
     """What a script has stored: its `files`, `bytes` and `time`."""
+    sweep: dict[str, Any] | None = None
+    network: dict[str, Any] | None = None
+    nodes: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     unread: str | None = None
     """Why the run could not be read. If it is set, the other fields come from the pods' logs."""
 
@@ -74,6 +80,8 @@ def read_progress(cluster: Cluster, job: Job, workers: list[Pod]) -> JobProgress
     try:
         return stored_progress(job)
     except Genk8sError as error:
+        if job.is_sweep:
+            return JobProgress(is_training=any(pod.is_running for pod in workers), unread=str(error))
         return dataclasses.replace(_logged_progress(cluster, workers, runs_script(job)), unread=str(error))
 
 
@@ -85,12 +93,18 @@ def stored_progress(job: Job) -> JobProgress:
         progress.failure, progress.is_users_mistake = outcome.message, outcome.is_users_mistake
     if (failed := run.latest_startup_failure(job_id)) and time.time() - failed.time < _STARTUP_FAILURE_SECONDS:
         progress.startup_failure = failed
+    if job.is_sweep and (sweep := Sweep.at(run.url, _RETRY_SECONDS)):
+        progress.sweep = {key: value for key, value in summarize_sweep(sweep).items() if key != "trials"}
+        progress.is_training, progress.is_complete = progress.sweep["state"] == "running", outcome is not None
+        progress.restarts, progress.began = None, time.time() if progress.is_training else 0.0
+    progress.nodes = HardwareRecords(run.store, job_id).describe()
     if not run.exists():
         return progress
     summary = summarize(run)
     reached = [attempt["end_step"] for attempt in summary["attempts"] if attempt["end_step"] is not None]
     own = [attempt for attempt in summary["attempts"] if attempt["job"] == job_id]
     ended = [attempt for attempt in own if attempt["cause"]]
+    progress.network = summary["network"] if own else None
     progress.durable_step, progress.total_steps = summary["step"], summary["total_steps"]
     # An attempt notes its step only every few seconds, so a checkpoint may be ahead of it.
     progress.step = max((step for step in (*reached[-1:], summary["step"]) if step is not None), default=None)

@@ -19,7 +19,7 @@ from genk8s_trainers.errors import UserError
 class JobState(StrEnum):
     QUEUED = "queued"
     WAITING = "waiting"
-    """Fewer pods run than it needs."""
+    """For an earlier job, or because fewer pods run than it needs."""
     STARTING = "starting"
     """Its pods run, and do not train yet."""
     RUNNING = "running"
@@ -42,6 +42,8 @@ class JobStatus:
     created: float
     state: JobState
     reason: str | None
+    after: list[str]
+    """The jobs that it still waits for."""
     nodes: int
     running_nodes: int
     min_nodes: int
@@ -54,7 +56,11 @@ class JobStatus:
     seconds_left: float | None
     durable_step: int | None
     output: dict[str, Any] | None
+    sweep: dict[str, Any] | None
+    """For a sweep, what `inspect` says of it, without the list of trials."""
     restarts: int | None
+    network: dict[str, Any] | None
+    bad_nodes: list[dict[str, Any]]
     store_error: str | None
     is_users_mistake: bool
     pods: list[dict[str, str | None]]
@@ -87,6 +93,8 @@ def _read(cluster: Cluster, snapshot: JobSnapshot) -> JobStatus:
 def assess(snapshot: JobSnapshot, progress: JobProgress) -> JobStatus:
     job = snapshot.job
     state, reason = judge(snapshot, progress)
+    if (lost := diagnosis.why_lost(snapshot.workers)) and lost != reason:
+        reason = f"{reason} {lost}" if reason else lost
     return JobStatus(
         name=job.name,
         namespace=job.manifest["metadata"]["namespace"],
@@ -97,6 +105,7 @@ def assess(snapshot: JobSnapshot, progress: JobProgress) -> JobStatus:
         created=job.created,
         state=state,
         reason=reason and diagnosis.with_memory_advice(snapshot, reason),
+        after=[] if job.has_ended else job.awaited_names,
         nodes=job.size,
         running_nodes=snapshot.running,
         min_nodes=job.size_range[0],
@@ -108,7 +117,10 @@ def assess(snapshot: JobSnapshot, progress: JobProgress) -> JobStatus:
         seconds_left=progress.seconds_left if state == JobState.RUNNING else None,
         durable_step=progress.durable_step,
         output=progress.output,
+        sweep=progress.sweep,
         restarts=progress.restarts,
+        network=progress.network,
+        bad_nodes=[node for node in progress.nodes if node["cause"] or node["suspected"] or node["evicted"]],
         store_error=progress.unread,
         is_users_mistake=state == JobState.FAILED and _is_users_mistake(snapshot, progress),
         pods=[_describe_pod(pod) for pod in sorted(snapshot.pods, key=lambda pod: (not pod.is_worker, pod.index))],
@@ -120,19 +132,24 @@ def judge(snapshot: JobSnapshot, progress: JobProgress) -> tuple[JobState, str |
     saving = diagnosis.why_leaving(snapshot)
     if job.is_deleted:
         return JobState.CANCELLING, saving
-    if job.has_succeeded:
+    if snapshot.has_succeeded or (progress.is_complete and snapshot.is_stranded):
         return JobState.FINISHED, None
-    if failure := job.failure:
+    if snapshot.has_ended:
+        failure = job.failure or {}
         told = diagnosis.out_of_memory(snapshot.workers) or progress.failure or diagnosis.why_died(snapshot.workers)
         return JobState.FAILED, told or failure.get("message") or failure.get("reason")
     is_held = not snapshot.admission.is_active if snapshot.admission else job.is_suspended and not job.queue
-    if is_held:
+    if job.retry_at:
+        return JobState.WAITING, diagnosis.why_paused(snapshot, job.retry_at)
+    if job.is_gated and labels.HELD not in job.annotations:
+        return JobState.WAITING, diagnosis.why_gated(snapshot)
+    if is_held or job.is_gated:
         return (JobState.SUSPENDING, saving) if saving else (JobState.SUSPENDED, "`genk8s resume` goes on.")
     if job.is_suspended:
         return JobState.QUEUED, diagnosis.why_queued(snapshot)
     # A training job is done once any pod succeeds. The pods of a batch job finish one by one.
     succeeded = sum(pod.has_succeeded for pod in snapshot.workers)
-    if progress.is_complete or succeeded >= (1 if job.run else job.size):
+    if progress.is_complete or (snapshot.has_finishing_pod if job.run else succeeded >= job.size):
         return JobState.FINISHING, None
     has_enough = snapshot.running + succeeded >= job.size_range[0]
     is_training = has_enough and progress.is_training
@@ -152,7 +169,7 @@ def _is_users_mistake(snapshot: JobSnapshot, progress: JobProgress) -> bool:
         return progress.is_users_mistake
     # A run that gives up records the reason. Without that record, exit code 2 means that the launcher rejected its
     # input.
-    return any((pod.termination or {}).get("exitCode") == UserError.exit_code for pod in snapshot.workers)
+    return snapshot.has_refused_pod
 
 
 def _describe_pod(pod: Pod) -> dict[str, str | None]:
@@ -161,6 +178,6 @@ def _describe_pod(pod: Pod) -> dict[str, str | None]:
     return {
         "name": pod.name,
         "role": pod.labels.get(labels.ROLE),
-        "state": "Terminating" if pod.is_deleted else detail or pod.phase,
+        "state": "Lost" if pod.is_lost else "Terminating" if pod.is_deleted else detail or pod.phase,
         "node": pod.node,
     }

@@ -1,70 +1,94 @@
-"""Gathering what the page shows, and filling its template."""
+"""Filling the page's template. Its script draws the charts from the data that the page holds."""
 
-import collections
-import dataclasses
+import base64
+import hashlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from importlib import resources
 from typing import Any
 
 import jinja2
 
-from genk8s.report import curves
-from genk8s.report.previews import Preview, previews_of
-from genk8s.terminal.run_summary import describe_output
+from genk8s.report.comparison import Compared, Comparison
+from genk8s.report.previews import MOST_STEPS, previews_of
+from genk8s.terminal.run_summary import describe_output, describe_scores, describe_scoring
+from genk8s_trainers.errors import UserError
 from genk8s_trainers.runs import Run
-from genk8s_trainers.runs.summary import summarize
-from genk8s_trainers.secrets import mask_values
 from genk8s_trainers.utils.formatting import duration
+from genk8s_trainers.utils.progress import Progress
 
-_NOT_CURVES = {"step", "time", "attempt"}
-_LAST_CURVES = ("grad_norm", "lr", "step_seconds")
-
-
-@dataclasses.dataclass
-class _Shown:
-    name: str
-    summary: dict[str, Any]
-    series: dict[str, curves.Series]
-    settings: dict[str, str]
-    previews: dict[str, list[Preview]]
+MOST_RUNS = 1000
+_MOST_RUNS_OVER_TIME = 4
+"""More runs than this show only their latest previews."""
+_PREVIEW_BYTES = 48 * 2**20
+_SCRIPTS = ("scales.js", "charts.js", "page.js")
 
 
-def render(runs: Sequence[Run]) -> str:
-    names = [run.name for run in runs]
-    shown = [_gather(run, run.name if names.count(run.name) == 1 else run.url) for run in runs]
-    keys = dict.fromkeys(key for run in shown for key in run.settings)
+def render(
+    runs: Sequence[Run],
+    metric: str | None = None,
+    maximize: bool | None = None,
+    progress: Progress | None = None,
+    sweep: Mapping[str, Any] | None = None,
+) -> str:
+    if len(runs) > MOST_RUNS:
+        raise UserError(f"A report takes up to {MOST_RUNS:,} runs, not {len(runs):,}. Give a narrower prefix.")
+    comparison = Comparison(runs, metric, maximize, progress, sweep)
+    is_over_time = len(runs) <= _MOST_RUNS_OVER_TIME
+    left_out = _add_previews(comparison.runs, MOST_STEPS if is_over_time else 1)
+    script = "".join(resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("genk8s.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.filters |= {"duration": duration, "moment": _moment, "value": _value, "output": describe_output}
+    environment.filters |= {"scores": describe_scores, "scoring": describe_scoring}
     return environment.get_template("page.html").render(
-        runs=shown,
-        charts=_charts(shown),
-        frame=curves,
-        differing=[key for key in keys if len({run.settings.get(key) for run in shown}) > 1],
+        comparison=comparison,
+        runs=comparison.runs,
+        data=_data(comparison),
+        preview_names=dict.fromkeys(name for run in comparison.runs for name in run.previews),
+        is_over_time=is_over_time,
+        without_previews=left_out,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         now=time.time(),
     )
 
 
-def _gather(run: Run, name: str) -> _Shown:
-    summary = mask_values(summarize(run))
-    settings = {key: _value(value) for key, value in summary["settings"].items()}
-    series: dict[str, curves.Series] = collections.defaultdict(curves.Series)
-    for row in run.stream_history():
-        for scalar in row.keys() - _NOT_CURVES:
-            series[scalar].add(row["step"], row[scalar])
-    return _Shown(name, summary, series, settings, previews_of(run))
+def _add_previews(runs: Sequence[Compared], most_steps: int) -> int:
+    """Give the runs their previews, the best first, until the page is full. Returns how many go without."""
+    size = 0
+    for number, run in enumerate(runs):
+        if size > _PREVIEW_BYTES:
+            return len(runs) - number
+        run.previews = {} if run.fault else previews_of(run.run, most_steps)
+        size += sum(len(preview.content) for previews in run.previews.values() for preview in previews)
+    return 0
 
 
-def _charts(runs: Sequence[_Shown]) -> list[curves.Chart]:
-    names = {name for run in runs for name in run.series}
-    ordered = sorted(names, key=lambda name: (name != "loss", name in _LAST_CURVES, name))
-    return [curves.chart(name, [run.series[name] for run in runs]) for name in ordered]
+def _data(comparison: Comparison) -> dict[str, Any]:
+    """A run is known by its place in the ranking. No text of the user's becomes a key."""
+    runs, metric = comparison.runs, comparison.metric
+    settings = [run.settings for run in runs]
+    return {
+        "names": [run.name for run in runs],
+        "metric": metric,
+        "values": [run.latest(metric) for run in runs],
+        "curves": [
+            {"title": name, "lines": [run.series[name].to_json() if name in run.series else None for run in runs]}
+            for name in comparison.curves
+        ],
+        "settings": [
+            {"title": key, "values": [_value(own[key]) if key in own else None for own in settings]}
+            for key in comparison.differing
+        ],
+    }
 
 
 def _value(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _moment(seconds: float) -> str:

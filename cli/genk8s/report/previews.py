@@ -32,10 +32,11 @@ class Preview:
     """The text, or a data URL."""
 
 
-def previews_of(run: Run) -> dict[str, list[Preview]]:
-    """Return the previews by file name, at a few evenly spaced steps that include the first and the last."""
+def previews_of(run: Run, most_steps: int = MOST_STEPS) -> dict[str, list[Preview]]:
+    """Return the previews by file name, at a few evenly spaced steps that end with the last."""
     steps = run.preview_steps()
-    chosen = sorted({steps[(len(steps) - 1) * n // (MOST_STEPS - 1)] for n in range(MOST_STEPS)}) if steps else []
+    gaps = most_steps - 1
+    chosen = sorted({steps[(len(steps) - 1) * n // gaps] for n in range(most_steps)}) if steps and gaps else steps[-1:]
     found: dict[str, list[Preview]] = {}
     for step, keys in run.previews(chosen).items():
         shown = [key for key in keys if PurePosixPath(key).suffix.lower() in (*_MEDIA_TYPES, *_TEXTS)]

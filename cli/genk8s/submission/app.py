@@ -9,6 +9,7 @@ from genk8s.cluster import labels
 from genk8s.submission.job_spec import JobSpec
 from genk8s_trainers.family import MAIN_PRESET
 from genk8s_trainers.family.run_spec import split_args
+from genk8s_trainers.sweeps.request import Search
 
 _SPEC_KEY = "genk8s.io/work"
 _UNSET = -1
@@ -18,7 +19,8 @@ _SECONDS_TO_LEAVE = 5
 
 def to_app(spec: JobSpec) -> AppDef:
     """Build an app with a role for the workers and, when several nodes train, one for the rendezvous server."""
-    workers = _role(spec, labels.WORKER, _launcher_arguments(spec) if spec.trains else _batch_arguments(spec))
+    arguments_of = {"train": _launcher_arguments, "sweep": _sweep_arguments}.get(spec.task, _batch_arguments)
+    workers = _role(spec, labels.WORKER, arguments_of(spec))
     workers.num_replicas, workers.min_replicas = spec.max_nodes, spec.min_nodes
     # TorchX counts whole cores and megabytes; the capabilities keep Kubernetes' own amounts.
     workers.resource = Resource(_UNSET, spec.gpus, _UNSET, {"cpu": spec.cpu, "memory": spec.memory})
@@ -66,12 +68,21 @@ def _launcher_arguments(spec: JobSpec) -> list[str]:
     # A fork or an import has its own settings. The pod looks for those, as the client may have no access to the run.
     preset = ["--preset", _literal(spec.preset)] if spec.preset else ["--default-preset", MAIN_PRESET]
     arguments = ["-m", "genk8s_trainers.launcher", _family(spec), *map(_literal, spec.overrides), *preset]
-    arguments += ["--name", macros.app_id, "--job-id", spec.job_id, "--nodes", spec.nodes, "--procs", str(spec.procs)]
-    arguments += ["--grace", str(max(spec.grace - _SECONDS_TO_LEAVE, 1))]
-    arguments += ["--gpus", str(spec.gpus)] if spec.gpus else []
+    arguments += ["--name", macros.app_id, "--job-id", spec.job_id, "--nodes", spec.nodes, *_of_one_node(spec)]
     if spec.max_nodes > 1:
         arguments += ["--rendezvous", f"{labels.rendezvous_name(macros.app_id)}:{labels.RENDEZVOUS_PORT}"]
     return arguments
+
+
+def _sweep_arguments(spec: JobSpec) -> list[str]:
+    words = [*spec.overrides, *Search(**spec.search).as_arguments(), *["--preset", spec.preset] * bool(spec.preset)]
+    arguments = ["-m", "genk8s_trainers.sweeps", _family(spec), *map(_literal, words)]
+    return [*arguments, "--name", macros.app_id, "--job-id", spec.job_id, *_of_one_node(spec)]
+
+
+def _of_one_node(spec: JobSpec) -> list[str]:
+    gpus = ["--gpus", str(spec.gpus)] if spec.gpus else []
+    return ["--procs", str(spec.procs), "--grace", str(max(spec.grace - _SECONDS_TO_LEAVE, 1)), *gpus]
 
 
 def _batch_arguments(spec: JobSpec) -> list[str]:

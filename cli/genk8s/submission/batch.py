@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from genk8s.submission import flag_parsing, settings
+from genk8s.submission.earlier_jobs import Promise, promised
 from genk8s.submission.flags import Flags
 from genk8s.submission.job_spec import JobSpec
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.config.values import NULLS
 from genk8s_trainers.errors import UserError
@@ -14,11 +16,13 @@ from genk8s_trainers.inference.sample_input import check_takes_input
 from genk8s_trainers.inputs import sources_and_overrides
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import StoreError, is_remote
+from genk8s_trainers.sweeps.request import Search
 
-USAGES = {"prepare": "FAMILY SOURCE", "sample": "RUN", "eval": "RUN"}
+USAGES = {"prepare": "FAMILY SOURCE", "sample": "RUN", "eval": "RUN", "sweep": "FAMILY"}
 _OWN_FLAGS = {
     "train": ("preset", "config", "out"),
     "prepare": ("preset", "config", "out"),
+    "sweep": ("preset", "config", "out", *(field.name for field in dataclasses.fields(Search))),
     "sample": ("out", "count", "input", "step", "family", "with"),
     "eval": ("step", "family"),
 }
@@ -30,20 +34,28 @@ class ModelFlags:
 
     count: int | None
     input: str | None
-    step: int | None
+    step: WantedStep
     family: str | None
     companions: list[str] | None = None
 
 
-def refuse_other_flags(task: str, flags: Flags, model: ModelFlags) -> None:
+def refuse_other_flags(task: str, flags: Flags, model: ModelFlags, search: Search) -> None:
     given = {"preset": flags.preset, "config": flags.config, "out": flags.out} | dataclasses.asdict(model)
     given["with"] = given.pop("companions")
+    given |= {name: value or None for name, value in dataclasses.asdict(search).items()} | {"maximize": search.maximize}
     for name, value in given.items():
         if value is not None and name not in _OWN_FLAGS[task]:
             raise UserError(f"--{name} means nothing to a job that is to {task}. Leave it out.")
 
 
-def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags, find: Callable[[str], str]) -> JobSpec:
+def batch_spec(
+    task: str,
+    words: Sequence[str],
+    flags: Flags,
+    model: ModelFlags,
+    find: Callable[[str], str],
+    promises: Sequence[Promise] = (),
+) -> JobSpec:
     """`words` are the arguments after the task's name, and `find` gives the run that a job's name stands for."""
     count = len(USAGES[task].split())
     if len(words) < count:
@@ -62,7 +74,7 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     run = flag_parsing.location(find(words[0])).rstrip("/")
     overrides = [*words[1:], *([f"sample.input={model.input}"] if model.input else ())]
     given = parse_overrides(overrides)
-    spec = flags.to_spec(model.family or _family_of(run), overrides, task)
+    spec = flags.to_spec(model.family or _family_of(run, promises), overrides, task)
     family = find_family(spec.local_family)
     if given.get("sample.input") not in NULLS:
         check_takes_input(family)
@@ -73,8 +85,12 @@ def batch_spec(task: str, words: Sequence[str], flags: Flags, model: ModelFlags,
     return dataclasses.replace(spec, source=run, companions=others, step=model.step, count=model.count, out=out)
 
 
-def _family_of(run: str) -> str:
+def _family_of(run: str, promises: Sequence[Promise]) -> str:
     """Read the run's family from its store, because the family decides which image the pods use."""
+    if promise := promised(promises, run):
+        if promise.task == "sweep" and run == promise.location:
+            raise UserError(f"{run} is a sweep. Give one of its trials, as in {run}/trials/000.")
+        return find_stored_family(promise.family).reference
     if not is_remote(run):
         raise UserError(f"The pods cannot see this machine's {run}. Give an s3:// URL; for a --volume, add --family.")
     try:

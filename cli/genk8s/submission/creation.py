@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from genk8s.cluster import labels
-from genk8s.cluster.client import Cluster, KubeObject, RefusedError, resource_of
+from genk8s.cluster.client import TRAINING_RUNTIME, Cluster, KubeObject, RefusedError, resource_of
 from genk8s_trainers.errors import Genk8sError
 
 
@@ -20,10 +20,11 @@ def create(cluster: Cluster, objects: list[KubeObject]) -> None:
             except RefusedError:
                 tried.pop()
                 raise
-        # The workload owns the other objects, so that `kubectl delete` on it leaves nothing behind either.
+        # The workload owns the other objects, so that `kubectl delete` on it leaves nothing behind either. A
+        # runtime is the exception: a foreground deletion would take it first, and its TrainJob could then never go.
         owner = {key: made[key] for key in ("apiVersion", "kind")}
         owner |= {key: made["metadata"][key] for key in ("name", "uid")}
-        for part in parts:
+        for part in (part for part in parts if resource_of(part) != TRAINING_RUNTIME):
             cluster.patch(resource_of(part), part["metadata"]["name"], {"metadata": {"ownerReferences": [owner]}})
 
 

@@ -28,6 +28,7 @@ _OF_OTHER_TASKS = (
     "lock_key",
     "source",
     "more_sources",
+    "search",
     "companions",
     "step",
     "count",

@@ -7,8 +7,10 @@ from typing import Any
 
 from genk8s.cluster.lookup import default_run
 from genk8s.submission.defaults import INSTALL_HINT, Defaults
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.family import DRILL
 from genk8s_trainers.inputs import usual_data_path
 from genk8s_trainers.runs.run import is_script
 from genk8s_trainers.store import is_remote
@@ -42,8 +44,10 @@ class JobSpec:
     more_sources: list[str] = dataclasses.field(default_factory=list)
     companions: list[str] = dataclasses.field(default_factory=list)
     """Other runs to sample with."""
-    step: int | None = None
+    step: WantedStep = None
     count: int | None = None
+    search: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The fields of a sweep's `Search`."""
     data_name: str = ""
     """The name of the data set to prepare, which gives its default location."""
     preset: str
@@ -72,7 +76,7 @@ class JobSpec:
         if self.gpus and self.procs > self.gpus:
             raise UserError(f"--procs {self.procs} is more than the {self.gpus} GPUs of a node. Leave --procs out.")
         text = "".join([*self.overrides, *self.args, *self.env.values(), self.out, self.source, *self.companions])
-        text += "".join(self.more_sources)
+        text += "".join([*self.more_sources, *self.search.get("vary", ()), self.search.get("metric", "")])
         if re.search("[\0\ud800-\udfff]", text):
             raise UserError("An argument is not UTF-8 text, which Kubernetes cannot carry. Retype it.")
         if len(text.encode()) > _MOST_TEXT_BYTES:
@@ -89,13 +93,22 @@ class JobSpec:
         return self.task == "train"
 
     @property
+    def is_sweep(self) -> bool:
+        return self.task == "sweep"
+
+    @property
+    def has_launcher(self) -> bool:
+        """Whether its pods train, one run together or each a trial."""
+        return self.trains or self.is_sweep
+
+    @property
     def is_script(self) -> bool:
         return is_script(self.family)
 
     @property
     def image_kind(self) -> str:
         """Which of the platform's images it runs in by default."""
-        return _BASE_IMAGE if self.family_file else self.family
+        return _BASE_IMAGE if self.family_file or self.family == DRILL else self.family
 
     @property
     def code_url(self) -> str:
@@ -112,13 +125,13 @@ class JobSpec:
     @property
     def code_home(self) -> str:
         """Code is kept with the run, or with the data that it prepared."""
-        return (self.out if self.task in ("train", "prepare") else self.source).rstrip("/")
+        return (self.source if self.task in ("sample", "eval") else self.out).rstrip("/")
 
     @property
     def metrics_port(self) -> int:
         """The metrics port that the pod declares, or 0 for none."""
         port = parse_overrides(self.overrides).get("metrics.port", str(METRICS_PORT))
-        return int(port) if port.isdecimal() and self.trains else 0
+        return int(port) if port.isdecimal() and self.has_launcher else 0
 
     def completed(self, defaults: Defaults, namespace: str | None) -> "JobSpec":
         if not self.image and not defaults.image_registry:

@@ -9,11 +9,12 @@ from torchx.specs import AppDef, Role
 from genk8s.cluster import client, labels
 from genk8s.cluster.client import KubeObject, Resource
 from genk8s.submission.pods import JobPlan, rendezvous_pod, worker_pod
+from genk8s.submission.supervision import has_supervisor, is_gated, supervisor_pod
 from genk8s_trainers.errors import UserError
 
 # The launcher decides when a run gives up, so these high limits only stop a job whose pods can never start.
 _TRAINING_FAILURES = 100
-_RENDEZVOUS_FAILURES = 1000
+_HELPER_FAILURES = 1000
 _BATCH_FAILURES_A_POD = 3
 _TERMINATED = 143
 
@@ -27,13 +28,17 @@ def render(job: JobPlan, app: AppDef) -> list[KubeObject]:
     objects = build(job, workers)
     for server in others:
         objects += _rendezvous(job, server)
+    if has_supervisor(job):
+        supervisor = {"backoffLimit": _HELPER_FAILURES, "template": supervisor_pod(job, workers.image)}
+        objects.append(_object(job, client.JOB, supervisor, labels.SUPERVISOR))
     if job.defaults.network_policy and job.spec:
         objects.append(_network_policy(job, workers))
     return objects
 
 
 def _object(job: JobPlan, resource: Resource, spec: KubeObject, role: str = labels.WORKER) -> KubeObject:
-    metadata: KubeObject = {"name": job.name if role == labels.WORKER else labels.rendezvous_name(job.name)}
+    names = {labels.RENDEZVOUS: labels.rendezvous_name(job.name), labels.SUPERVISOR: labels.supervisor_name(job.name)}
+    metadata: KubeObject = {"name": names.get(role, job.name)}
     if job.namespace:
         metadata["namespace"] = job.namespace
     metadata |= {"labels": job.labels(role), "annotations": {labels.JOB_ID: job.job_id}}
@@ -46,13 +51,26 @@ def _workload(job: JobPlan, role: Role, spec: KubeObject) -> KubeObject:
     annotations[labels.NODES] = f"{_least(role)}:{role.num_replicas}"
     if job.spec:
         annotations |= {labels.TASK: job.spec.task, labels.FAMILY: job.spec.family}
-        if job.spec.trains:
+        if job.spec.has_launcher:
             annotations[labels.RUN] = job.spec.out
-    if job.placement.queue:
-        workload["metadata"]["labels"][labels.QUEUE] = job.placement.queue
+        elif job.spec.out != job.spec.source:
+            annotations[labels.OUT] = job.spec.out
+    if is_gated(job):
+        annotations[labels.AFTER] = ",".join(job.placement.after)
+    if queue := job.placement.queue:
+        workload["metadata"]["labels"][labels.QUEUE] = labels.NO_QUEUE if is_gated(job) else queue
+        if is_gated(job):
+            annotations[labels.LATER_QUEUE] = queue
+        if job.spec and job.placement.kind == "job" and _least(role) < role.num_replicas:
+            # Kueue then admits as many pods as its quota allows, and expects only those to run.
+            annotations |= {labels.QUEUE_LEAST: str(_least(role)), labels.QUEUE_RESIZES: "true"}
         if job.placement.priority:
             workload["metadata"]["labels"][labels.QUEUE_PRIORITY] = job.placement.priority
     return workload
+
+
+def _starts_suspended(job: JobPlan) -> bool:
+    return bool(job.placement.queue) or is_gated(job)
 
 
 def _least(role: Role) -> int:
@@ -73,15 +91,16 @@ def _pytorch_job(job: JobPlan, role: Role) -> list[KubeObject]:
         )
     # There is no Master replica, because any pod may die. The ExitCode policy replaces a pod that exits with 128 or
     # more, and fails the job on a lower code.
-    workers = models.KubeflowOrgV1ReplicaSpec(
-        replicas=role.num_replicas, restart_policy="ExitCode", template=worker_pod(job, role)
-    )
+    pod = worker_pod(job, role)
+    # The operator sets this itself, and raises a Warning event for each pod whose template has it.
+    pod["spec"].pop("restartPolicy", None)
+    workers = models.KubeflowOrgV1ReplicaSpec(replicas=role.num_replicas, restart_policy="ExitCode", template=pod)
     spec = models.KubeflowOrgV1PyTorchJobSpec(
         nproc_per_node=str(_procs(job, role)),
         elastic_policy=elastic,
         run_policy=models.KubeflowOrgV1RunPolicy(
             clean_pod_policy="Running",
-            suspend=bool(job.placement.queue),
+            suspend=_starts_suspended(job),
             scheduling_policy=models.KubeflowOrgV1SchedulingPolicy(min_available=_least(role)),
         ),
         pytorch_replica_specs={"Worker": workers},
@@ -94,7 +113,7 @@ def _procs(job: JobPlan, role: Role) -> int:
 
 
 def _indexed_job(job: JobPlan, role: Role) -> list[KubeObject]:
-    size = {"completions": role.num_replicas, "parallelism": role.num_replicas, "suspend": bool(job.placement.queue)}
+    size = {"completions": role.num_replicas, "parallelism": role.num_replicas, "suspend": _starts_suspended(job)}
     objects = [_workload(job, role, size | _job_spec(job, role))]
     if not job.spec:
         # A headless Service gives the first pod a DNS name, by which the others find it.
@@ -106,7 +125,7 @@ def _indexed_job(job: JobPlan, role: Role) -> list[KubeObject]:
 def _failures_allowed(job: JobPlan, role: Role) -> int:
     if not job.spec:
         return int(role.max_retries)
-    return _TRAINING_FAILURES if job.spec.trains else _BATCH_FAILURES_A_POD * job.spec.max_nodes
+    return _TRAINING_FAILURES if job.spec.has_launcher else _BATCH_FAILURES_A_POD * job.spec.max_nodes
 
 
 def _job_spec(job: JobPlan, role: Role) -> KubeObject:
@@ -119,9 +138,14 @@ def _job_spec(job: JobPlan, role: Role) -> KubeObject:
     spec = {
         "completionMode": "Indexed",
         "backoffLimit": _failures_allowed(job, role),
+        # With this, the pause before a replacement grows only with the losses of its own index, not with all the job's.
+        "backoffLimitPerIndex": _failures_allowed(job, role),
         "podFailurePolicy": {"rules": rules},
     }
-    if job.spec and _least(role) < role.num_replicas:
+    if job.spec and job.spec.is_sweep:
+        # The other pods leave early, as soon as the sweep can do without them.
+        spec["successPolicy"] = {"rules": [{"succeededIndexes": "0"}]}
+    elif job.spec and _least(role) < role.num_replicas:
         # One success ends an elastic job: a pod succeeds only when all the work is done, and others may still be
         # pending.
         spec["successPolicy"] = {"rules": [{"succeededCount": 1}]}
@@ -138,14 +162,14 @@ def _train_job(job: JobPlan, role: Role) -> list[KubeObject]:
     }
     spec = {
         "runtimeRef": {"name": job.name, "kind": client.TRAINING_RUNTIME.kind},
-        "suspend": bool(job.placement.queue),
+        "suspend": _starts_suspended(job),
         "trainer": {"numNodes": role.num_replicas, "numProcPerNode": _procs(job, role)},
     }
     return [_workload(job, role, spec), _object(job, client.TRAINING_RUNTIME, runtime)]
 
 
 def _rendezvous(job: JobPlan, role: Role) -> list[KubeObject]:
-    server = {"backoffLimit": _RENDEZVOUS_FAILURES, "template": rendezvous_pod(job, role)}
+    server = {"backoffLimit": _HELPER_FAILURES, "suspend": is_gated(job), "template": rendezvous_pod(job, role)}
     service = {
         "clusterIP": "None",
         "selector": job.labels(labels.RENDEZVOUS),
@@ -175,6 +199,13 @@ def worker_template(objects: list[KubeObject]) -> KubeObject:
     return template
 
 
+def as_plain_job(name: str, pod: KubeObject) -> KubeObject:
+    """A Job with this pod template, for a dry run."""
+    template = pod | {"spec": {"restartPolicy": "Never"} | pod["spec"]}
+    job = {"apiVersion": client.JOB.api_version, "kind": client.JOB.kind, "metadata": {"generateName": f"{name}-"}}
+    return job | {"spec": {"template": template}}
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -189,4 +220,6 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def to_yaml(objects: list[KubeObject]) -> str:
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+    """In an order that `kubectl apply` can follow: Trainer's webhook refuses a TrainJob before its runtime."""
+    ordered = sorted(objects, key=lambda manifest: manifest["kind"] != client.TRAINING_RUNTIME.kind)
+    return yaml.dump_all(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)

@@ -1,7 +1,9 @@
 """A TorchX role as a pod template. `charts/genk8s-job/templates/_pods.tpl` makes the same."""
 
 import dataclasses
+import math
 import posixpath
+import re
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -9,13 +11,15 @@ from torchx.specs import Role, VolumeMount, macros
 
 from genk8s.cluster import labels
 from genk8s.cluster.client import KubeObject
-from genk8s.submission.defaults import Defaults
+from genk8s.submission.defaults import ENDPOINT_VARIABLES, Defaults
 from genk8s.submission.job_spec import GRACE_SECONDS, OWN_MOUNTS, JobSpec
 from genk8s.submission.patch import OWN_CONTAINER, apply_patch
 from genk8s.submission.placement import Placement
+from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.secrets import FROM_SECRET
 from genk8s_trainers.store import is_remote
+from genk8s_trainers.utils.cache_dir import CACHE_VARIABLE, DISK_VARIABLE, GIB_BESIDE_SHARDS
 
 SPOT_NODES = {
     "cloud.google.com/gke-spot": "true",
@@ -25,7 +29,12 @@ SPOT_NODES = {
 }
 """How each cloud labels its spot nodes. Where they are tainted, it is under the same key."""
 
+DISK = "ephemeral-storage"
+
 _USER = 1000
+# Istio's sidecar would keep a pod running after our container has ended, and stand between the ranks.
+_NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
+_GPU_RESOURCE = re.compile(r"^nvidia\.com/|gpu")
 _LOST_NODE_SECONDS = 30
 _STAND_IN_FOR_INDEX = "\0"
 
@@ -45,13 +54,20 @@ class JobPlan:
     def labels(self, role: str) -> dict[str, str]:
         return {labels.JOB: self.name, labels.ROLE: role}
 
+    def could_use_rdma(self, nodes: int) -> bool:
+        """Whether its pods train together, and so would sum gradients over RDMA if they had GPUs."""
+        return nodes > 1 and (self.spec is None or self.spec.trains) and not self.placement.no_rdma
+
 
 def worker_pod(job: JobPlan, role: Role) -> KubeObject:
     placement, defaults = job.placement, job.defaults
     pod = _pod(job, role, labels.WORKER, OWN_CONTAINER)
     spec, container = pod["spec"], pod["spec"]["containers"][0]
 
-    devices = {name: str(count) for name, count in role.resource.devices.items()} | placement.resources
+    rdma = defaults.rdma_resources if role.resource.gpu > 0 and job.could_use_rdma(role.num_replicas) else {}
+    devices = rdma | {name: str(count) for name, count in role.resource.devices.items()} | placement.resources
+    if disk := devices.get(DISK) or (defaults.request_disk and _disk(job, role)):
+        container["resources"]["requests"][DISK] = disk
     tolerations = [*defaults.tolerations, *placement.tolerations]
     if role.resource.gpu > 0:
         devices[labels.GPU] = str(role.resource.gpu)
@@ -60,7 +76,7 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
         tolerations += [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in SPOT_NODES]
     if devices:
         container["resources"]["limits"] = container["resources"].get("limits", {}) | devices
-    if placement.ipc_lock:
+    if placement.ipc_lock or (rdma and defaults.rdma_ipc_lock):
         container["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]
     if placement.priority and not placement.queue:
         spec["priorityClassName"] = placement.priority
@@ -77,6 +93,7 @@ def worker_pod(job: JobPlan, role: Role) -> KubeObject:
     # name.
     pod["metadata"]["labels"] = (pod["metadata"].get("labels") or {}) | job.labels(labels.WORKER)
     pod["spec"]["containers"][0]["name"] = labels.WORKER_CONTAINER[placement.kind]
+    _complete_environment(pod, defaults)
     if job.spec and not is_remote(out := job.spec.out):
         mount = mount_of(pod, out)
         if mount is None or mount.get("readOnly"):
@@ -103,6 +120,9 @@ def rendezvous_pod(job: JobPlan, role: Role) -> KubeObject:
     preference = {"weight": 100, "preference": {"matchExpressions": not_spot}}
     pod["spec"]["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}}
     pod["spec"]["restartPolicy"] = "OnFailure"
+    if job.defaults.request_disk:
+        pod["spec"]["containers"][0]["resources"]["requests"][DISK] = "256Mi"
+    _complete_environment(pod, job.defaults)
     _place(pod["spec"], job.defaults.rendezvous_node_selector, job.defaults.rendezvous_tolerations)
     return pod
 
@@ -128,6 +148,8 @@ def _pod(job: JobPlan, role: Role, role_label: str, container_name: str) -> Kube
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     pull_secrets = _distinct([*job.defaults.pull_secrets, *job.placement.pull_secrets])
+    # OpenShift chooses the ids from the namespace's range, and refuses any others.
+    ids = {} if job.defaults.openshift else dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _USER)
     spec = {
         "containers": [_without_empty(container)],
         "volumes": volumes,
@@ -139,15 +161,13 @@ def _pod(job: JobPlan, role: Role, role_label: str, container_name: str) -> Kube
         "imagePullSecrets": [{"name": name} for name in pull_secrets],
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
+            **ids,
             # Otherwise each start would walk a whole volume of data.
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
     }
-    return {"metadata": {"labels": job.labels(role_label)}, "spec": _without_empty(spec)}
+    return {"metadata": {"labels": _NO_SIDECAR | job.labels(role_label)}, "spec": _without_empty(spec)}
 
 
 def _environment(job: JobPlan, role: Role) -> list[KubeObject]:
@@ -159,9 +179,31 @@ def _environment(job: JobPlan, role: Role) -> list[KubeObject]:
         variables["MASTER_ADDR"] = first_pod.format(job.name)
     variables |= role.env
     from_pod = [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in fields.items()]
-    from_pod.append({"name": "GENK8S_CORES", "valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}})
+    for name, resource in (("GENK8S_CORES", "cpu"), (DISK_VARIABLE, DISK)):
+        from_pod.append({"name": name, "valueFrom": {"resourceFieldRef": {"resource": f"requests.{resource}"}}})
     given = [{"name": name, "value": _escape(variables[name])} for name in sorted(variables)]
     return [*(entry for entry in from_pod if entry["name"] not in variables), *given]
+
+
+def _complete_environment(pod: KubeObject, defaults: Defaults) -> None:
+    """Add the variables that depend on what a flag or the patch has set."""
+    container = pod["spec"]["containers"][0]
+    env, limits = container.get("env") or [], (container.get("resources") or {}).get("limits") or {}
+    given = {entry.get("name") for entry in env}
+    if defaults.endpoint and given.isdisjoint(ENDPOINT_VARIABLES):
+        env = [*env, {"name": ENDPOINT_VARIABLES[0], "value": _escape(defaults.endpoint)}]
+    # CUDA's images ask for all of the node's GPUs, and get them where NVIDIA's runtime is the default one.
+    if "NVIDIA_VISIBLE_DEVICES" not in given and not any(map(_GPU_RESOURCE.search, limits)):
+        env = [*env, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    container["env"] = env
+
+
+def _disk(job: JobPlan, role: Role) -> str:
+    """Room for the cache. A node that is short of disk first evicts the pods that use more than they requested."""
+    wanted = parse_overrides(job.spec.overrides).get("data.cache_gib", "") if job.spec else ""
+    if re.fullmatch(r"\d{1,6}(\.\d*)?", wanted) and CACHE_VARIABLE not in role.env:
+        return f"{math.ceil(float(wanted)) + GIB_BESIDE_SHARDS}Gi"
+    return "30Gi" if role.resource.gpu > 0 else "3Gi"
 
 
 def _resources(role: Role) -> KubeObject:

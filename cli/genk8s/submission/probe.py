@@ -3,7 +3,7 @@
 import secrets
 import sys
 
-from genk8s_trainers.errors import Genk8sError, UserError
+from genk8s_trainers.errors import Genk8sError
 from genk8s_trainers.store import Store, open_store
 
 _START_UP_SECONDS = 60.0
@@ -12,13 +12,12 @@ _START_UP_SECONDS = 60.0
 def probe(store: Store) -> None:
     """Try each kind of request that a run needs, and leave nothing behind."""
     key = f".probe-{secrets.token_hex(8)}"
-    store.create(key, b"first")
+    store.write(key, b"")
+    store.delete([key])
+    store.children(f"{key}/")
     try:
-        if store.create(key, b"second"):
-            raise UserError(
-                f"The server of {store.url} ignores conditional writes, which keep two jobs off one run. Upgrade it."
-            )
-        store.children(f"{key}/")
+        # The store checks that the server honours the condition.
+        store.create(key, b"")
     finally:
         store.delete([key])
 

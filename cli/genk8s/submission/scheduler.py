@@ -16,10 +16,10 @@ from torchx.specs import AppDef, AppDryRunInfo, runopts
 from genk8s.cluster import labels
 from genk8s.cluster.client import Cluster, KubeObject, NoClusterError, RefusedError, check_namespace
 from genk8s.operate.control import cancel
-from genk8s.submission import creation, helm, manifests, torchx_status
+from genk8s.submission import creation, earlier_jobs, helm, manifests, torchx_status
 from genk8s.submission.app import completed, spec_of
 from genk8s.submission.checks.finding import Finding, Level
-from genk8s.submission.defaults import Defaults
+from genk8s.submission.defaults import Defaults, fitted_to_queue
 from genk8s.submission.job_spec import new_name
 from genk8s.submission.placement import OPTIONS, Placement
 from genk8s.submission.pods import JobPlan
@@ -68,16 +68,19 @@ class Genk8sScheduler(Scheduler):  # type: ignore[misc]  # TorchX ships no types
         namespace, defaults, missed = cfg.get("namespace"), Defaults(), None
         if namespace:
             check_namespace(namespace)
-        needs_defaults = spec is not None and not (spec.image and spec.out)
+        needs_defaults = (spec is not None and not (spec.image and spec.out)) or bool(placement.after)
         try:
             cluster = Cluster(namespace, cfg.get("context"), *(() if needs_defaults else (_QUICK_LOOKUP_SECONDS,)))
             namespace = cluster.namespace
             defaults = Defaults.read(cluster) or defaults
+            defaults = fitted_to_queue(cluster, defaults, placement.queue or defaults.queue)
         except (NoClusterError, RefusedError) as error:
             if needs_defaults:
                 raise
             missed = error
         placement = placement.completed(defaults)
+        if placement.after:
+            placement = dataclasses.replace(placement, after=earlier_jobs.pin(cluster, placement.after))
         labels.check_job_name(name, placement.kind)
         if spec:
             spec = spec.completed(defaults, namespace)
@@ -136,9 +139,10 @@ def _check(cluster: Cluster, submission: Submission) -> None:
     from genk8s.submission.checks.cluster import check_is_new
 
     # Two jobs of one name would share their pods' labels, so that check is never skipped.
-    findings: Iterable[Finding] = check_is_new(cluster, submission.job)
+    promises = earlier_jobs.promises_of(cluster, submission.job.placement.after)
+    findings: Iterable[Finding] = check_is_new(cluster, submission.job, promises)
     if not submission.options.get("skip_checks"):
-        findings = itertools.chain(findings, examine_job(cluster, submission.job, submission.objects))
+        findings = itertools.chain(findings, examine_job(cluster, submission.job, submission.objects, promises))
     warnings = []
     for finding in findings:
         if finding.level == Level.FAILED:

@@ -10,8 +10,7 @@ from typing import Any
 from genk8s.submission.flags import Flags
 from genk8s.submission.job_spec import METRICS_PORT, JobSpec
 from genk8s_trainers.config import Config
-from genk8s_trainers.config.files import read_config_file
-from genk8s_trainers.config.merge import as_overrides, parse_overrides
+from genk8s_trainers.config.merge import with_file
 from genk8s_trainers.errors import Genk8sError, UserError
 from genk8s_trainers.family import MAIN_PRESET, find_family
 from genk8s_trainers.family.run_spec import may_choose_micro_batch
@@ -32,10 +31,14 @@ def resolve(spec: JobSpec, own: Mapping[str, Any] | None, config_file: Path | No
         if may_choose_micro_batch(own, config_file, spec.overrides):
             config.train.cut_for(spec.max_nodes * spec.procs)
         config.check_world_size(spec.max_nodes * spec.procs)
+    fit_to_devices(config, spec)
+    return config
+
+
+def fit_to_devices(config: Config, spec: JobSpec) -> None:
     if config.train.device == "cuda" and not spec.gpus:
         raise UserError("train.device=cuda needs GPUs, and the job asks for none. Add --gpus.")
     config.train.use_gpus(spec.gpus)
-    return config
 
 
 def with_checked_settings(spec: JobSpec, config_file: Path | None) -> JobSpec:
@@ -44,13 +47,11 @@ def with_checked_settings(spec: JobSpec, config_file: Path | None) -> JobSpec:
         config = resolve(spec, None, config_file)
     except UserError:
         # Settings that conflict with the preset may be valid for the existing run, so try again with the run's own.
-        if spec.is_script or not (spec.trains and (own := _stored_settings(spec))):
+        if spec.is_script or not (spec.trains and (own := stored_settings(spec))):
             raise
         config = resolve(spec, own, config_file)
 
-    in_file = as_overrides(config, read_config_file(config_file)) if config_file else {}
-    typed = parse_overrides(spec.overrides)
-    given = {key: text for key, text in in_file.items() if key not in typed} | typed
+    given = with_file(config, config_file, spec.overrides)
     if "metrics.port" in given or config.metrics.port != METRICS_PORT:
         # Both the scheduler and the chart take the container's metrics port from this override.
         given["metrics.port"] = json.dumps(config.metrics.port)
@@ -66,7 +67,7 @@ def training_spec(flags: Flags, family: str, overrides: Sequence[str], args: Seq
     return with_checked_settings(spec, flags.config_file)
 
 
-def _stored_settings(spec: JobSpec) -> dict[str, Any] | None:
+def stored_settings(spec: JobSpec) -> dict[str, Any] | None:
     if is_remote(spec.out):
         with contextlib.suppress(Genk8sError):
             return latest_settings(Run(spec.out, retry_seconds=0), spec.family)

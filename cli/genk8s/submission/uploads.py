@@ -23,7 +23,7 @@ class Uploads:
         if self.code:
             upload_code(self.code, spec.code_home)
         if self.lock and spec.requirements_file:
-            upload_lock(self.lock, spec.code_home, is_latest=spec.task in ("train", "prepare"))
+            upload_lock(self.lock, spec.code_home, is_latest=spec.task not in ("sample", "eval"))
 
 
 def gather_uploads(spec: JobSpec, defaults: Defaults, checks_imports: bool) -> Uploads:
@@ -43,5 +43,5 @@ def gather_uploads(spec: JobSpec, defaults: Defaults, checks_imports: bool) -> U
 
 def _can_read(spec: JobSpec, defaults: Defaults) -> bool:
     """A job that uploads nothing may be submitted from a machine that cannot reach its run."""
-    access = StoreAccess((defaults.environment() | spec.env).get("AWS_ENDPOINT_URL"))
+    access = StoreAccess(defaults.endpoint_for(spec.env))
     return is_remote(spec.code_home) and access.ask(lambda: open_store(spec.code_home, 0).children(f"{FOLDER}/"))

@@ -4,7 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 
 from genk8s.operate.status import JobStatus
+from genk8s.terminal.hardware import hardware_facts
 from genk8s.terminal.run_summary import describe_output, printable
+from genk8s.terminal.tables import table
+from genk8s_trainers.sweeps.summary import describe_best, describe_counts
 from genk8s_trainers.utils.formatting import counted, duration
 
 _MOST_PODS_SHOWN = 10
@@ -17,7 +20,7 @@ def describe_status(status: JobStatus) -> str:
     if len(pods) > _MOST_PODS_SHOWN:
         pods = sorted(pods, key=lambda pod: pod["state"] == "Running")[:_MOST_PODS_SHOWN]
     if pods:
-        lines += ["", *_table(["pod", "state", "node"], [[pod["name"], pod["state"], pod["node"]] for pod in pods])]
+        lines += ["", *table(["pod", "state", "node"], [[pod["name"], pod["state"], pod["node"]] for pod in pods])]
     if hidden := len(status.pods) - len(pods):
         lines.append(f"and {hidden} more")
     return printable("\n".join(lines))
@@ -36,22 +39,29 @@ def describe_jobs(statuses: Sequence[JobStatus]) -> str:
         return [status.name, status.kind, task or None, status.state, nodes, status.gpus, step, _age(status)]
 
     heads = ["job", "kind", "family", "state", "nodes", "gpus", "step", "age"]
-    return printable("\n".join(_table(heads, [row(status) for status in statuses])))
+    rows = [row(status) for status in statuses]
+    if any(status.after for status in statuses):
+        heads.append("after")
+        rows = [[*cells, ",".join(status.after) or None] for cells, status in zip(rows, statuses, strict=True)]
+    return printable("\n".join(table(heads, rows)))
 
 
 def _facts(status: JobStatus) -> Iterator[tuple[str, str]]:
     yield "job", f"{status.name} ({status.kind} in namespace {status.namespace}, {_age(status)} old)"
     if status.run:
-        yield "run", f"{status.run} ({status.family})"
+        yield "sweep" if status.task == "sweep" else "run", f"{status.run} ({status.family})"
     yield "state", status.state
     if status.reason:
         yield "why", status.reason
-    elastic = f" (may have {status.min_nodes} to {status.max_nodes})" if status.min_nodes < status.max_nodes else ""
+    is_elastic = status.min_nodes < status.max_nodes and status.task != "sweep"
+    elastic = f" (may have {status.min_nodes} to {status.max_nodes})" if is_elastic else ""
     gpus = f", with {counted(status.gpus, 'GPU')}" if status.gpus else ""
     yield "nodes", f"{status.running_nodes} of {status.nodes} run{gpus}{elastic}"
+    yield from hardware_facts(status.network, status.bad_nodes, is_live=not status.has_ended)
     yield from _progress(status)
     if status.store_error:
-        yield "note", f"Progress comes from the pods' logs. {status.store_error}"
+        source = "Its trials cannot be shown." if status.task == "sweep" else "Progress comes from the pods' logs."
+        yield "note", f"{source} {status.store_error}"
 
 
 def _progress(status: JobStatus) -> Iterator[tuple[str, str]]:
@@ -63,6 +73,10 @@ def _progress(status: JobStatus) -> Iterator[tuple[str, str]]:
         yield "time left", duration(status.seconds_left)
     if status.durable_step is not None:
         yield "saved step", str(status.durable_step)
+    if status.sweep:
+        yield "trials", describe_counts(status.sweep)
+        if status.sweep["best"]:
+            yield "best" if status.sweep["state"] == "finished" else "best so far", describe_best(status.sweep)
     if status.output:
         yield "output", describe_output(status.output)
     if status.restarts is not None and (status.restarts or status.step is not None):
@@ -71,9 +85,3 @@ def _progress(status: JobStatus) -> Iterator[tuple[str, str]]:
 
 def _age(status: JobStatus) -> str:
     return duration(max(0.0, time.time() - status.created))
-
-
-def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [list(heads), *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

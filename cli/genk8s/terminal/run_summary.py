@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from genk8s.terminal.hardware import hardware_facts
+from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.runs.goodput import describe_goodput
 from genk8s_trainers.runs.settings import Change
 from genk8s_trainers.secrets import mask
@@ -55,6 +57,7 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "script" if "output" in summary else "family", summary["family"]
     left = f", {duration(summary['seconds_left'])} left" if summary["seconds_left"] is not None else ""
     yield "state", summary["state"] + left + (f": {summary['reason']}" if summary["reason"] else "")
+    yield from hardware_facts(summary["network"], summary["nodes"])
     if "output" in summary:
         yield from _facts_of_script(summary)
         return
@@ -66,6 +69,9 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for kind in ("checkpoints", "snapshots"):
         if steps := [str(stored["step"]) for stored in summary[kind]]:
             yield kind, "..., " * (len(steps) > _MOST_CHECKPOINTS_SHOWN) + ", ".join(steps[-_MOST_CHECKPOINTS_SHOWN:])
+    for best in filter(None, (summary["best"], *summary["earlier_best"])):
+        score = f"the {'highest' if best['maximize'] else 'lowest'} {best['name']}, {_number(best['value'])}"
+        yield "best" if best is summary["best"] else "was best", f"step {best['step']}, with {score}"
     if held := summary["held_checkpoints"]:
         listed = ", ".join(str(stored["step"]) for stored in held)
         yield "held", f"{listed}: kept for a command, job or run that uses them"
@@ -83,7 +89,12 @@ def _facts(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for change in summary["changes"]:
         yield "changed", f"at step {change['step']}: {Change(change['key'], change['old'], change['new'])}"
     if metrics := summary["metrics"]:
-        yield "latest", ", ".join(f"{name} {_number(value)}" for name, value in metrics.items())
+        yield "latest", describe_scores(metrics)
+    for report in summary["evaluations"][-_MOST_CHECKPOINTS_SHOWN:]:
+        yield (
+            "scored",
+            f"step {report['step']}{describe_scoring(report, settings)}: {describe_scores(report['scores'])}",
+        )
     yield "goodput", describe_goodput(summary["goodput"])
 
 
@@ -92,6 +103,18 @@ def _facts_of_script(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "output", describe_output(summary["output"])
     if summary["checkpoint_error"]:
         yield "FAILED", f"Storing the output: {summary['checkpoint_error']}"
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {_number(value)}" for name, value in scores.items())
+
+
+def describe_scoring(report: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    """How a report of `genk8s eval` differs from the run's own settings and code, if it does."""
+    used = flatten(report.get("settings", {}))
+    changes = [f"{key}={value}" for key, value in used.items() if settings.get(key, value) != value]
+    changes += ["changed code"] * bool(report.get("changed_code"))
+    return f" with {', '.join(changes)}" if changes else ""
 
 
 def describe_output(output: Mapping[str, Any] | None) -> str:

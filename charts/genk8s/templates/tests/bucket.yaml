@@ -4,6 +4,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   {{- include "genk8s.metadata" (list . "genk8s-test") | nindent 2 }}
+    sidecar.istio.io/inject: "false"
   annotations:
     helm.sh/hook: test
 spec:
@@ -12,10 +13,10 @@ spec:
   {{- include "genk8s.podSettings" . | nindent 2 }}
   containers:
     - name: test
-      image: {{ printf "%s/genk8s-%s:%s" (trimSuffix "/" .Values.image.registry) .Values.test.family (include "genk8s.tag" .) | quote }}
+      image: {{ include "genk8s.image" (list . .Values.test.family) | quote }}
       command: [python, -m, genk8s.submission.probe, {{ include "genk8s.bucket" . | replace "$" "$$" | quote }}]
       env:
-        {{- range $name, $value := dict "AWS_ENDPOINT_URL" (include "genk8s.endpoint" .) "AWS_DEFAULT_REGION" .Values.region }}
+        {{- range $name, $value := dict "NVIDIA_VISIBLE_DEVICES" "void" "AWS_ENDPOINT_URL_S3" (include "genk8s.endpoint" .) "AWS_DEFAULT_REGION" .Values.region }}
         {{- with $value }}
         - {name: {{ $name }}, value: {{ quote . }}}
         {{- end }}

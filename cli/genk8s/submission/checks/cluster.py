@@ -1,20 +1,25 @@
 """Whether the namespace will take a job's objects, and has what its pods refer to."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from genk8s.cluster import client, labels
 from genk8s.cluster.client import Cluster, KubeObject, RefusedError, Resource
 from genk8s.cluster.lookup import workloads
+from genk8s.cluster.queues import LOCAL_QUEUES
+from genk8s.operate.diagnosis import OPENSHIFT_FIX
 from genk8s.operate.job import Job
 from genk8s.submission.checks.finding import Finding, Level
+from genk8s.submission.earlier_jobs import Promise
+from genk8s.submission.manifests import as_plain_job
 from genk8s.submission.pods import JobPlan
 from genk8s_trainers.secrets import FROM_SECRET
 from genk8s_trainers.utils.formatting import some_of
 
 _NAMESPACE = Resource("v1", "Namespace", "namespaces", namespaced=False)
 _PRIORITY_CLASS = Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False)
-_QUEUES = [Resource(f"kueue.x-k8s.io/{version}", "LocalQueue", "localqueues") for version in ("v1beta2", "v1beta1")]
 _OPERATORS = {"pytorchjob": "the Kubeflow training operator (v1)", "trainjob": "Kubeflow Trainer (v2)"}
+_OPENSHIFT_USERS = "openshift.io/sa.scc.uid-range"
 _KEYS = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
 
 
@@ -37,13 +42,14 @@ def check_permissions(cluster: Cluster, needs: Iterable[tuple[str, Resource]]) -
         yield Finding("permissions", Level.OK, "You may submit, watch and cancel jobs.")
 
 
-def check_is_new(cluster: Cluster, job: JobPlan) -> Iterator[Finding]:
+def check_is_new(cluster: Cluster, job: JobPlan, promises: Sequence[Promise] = ()) -> Iterator[Finding]:
+    earlier = {promise.job for promise in promises}
     for other in map(Job, workloads(cluster)):
         remove = f"`genk8s cancel {other.name}`"
         if other.name == job.name:
             text = f"There is already a job {job.name}. Choose another --name, or {remove}, which keeps its run."
             yield Finding("name", Level.FAILED, text)
-        elif job.spec and other.run == job.spec.out and not other.has_ended:
+        elif job.spec and other.run == job.spec.out and not other.has_ended and other.name not in earlier:
             text = f"The job {other.name} is training {other.run}. Choose another --out, or {remove} first."
             yield Finding("run", Level.FAILED, text)
 
@@ -71,7 +77,7 @@ def check_references(cluster: Cluster, pod: KubeObject) -> Iterator[Finding]:
 def check_queue(cluster: Cluster, queue: str) -> Iterator[Finding]:
     if not queue:
         return
-    if resource := next(filter(cluster.serves, _QUEUES), None):
+    if resource := next(filter(cluster.serves, LOCAL_QUEUES), None):
         yield _check_exists(cluster, resource, queue, "--queue")
     else:
         text = f"Kueue is not installed, so nothing would admit a job to queue {queue}. Install it, or name no queue."
@@ -98,9 +104,8 @@ def check_pod(cluster: Cluster, name: str, pod: KubeObject) -> Iterator[Finding]
 
     Kubeflow's CRDs check little of a pod template, and Pod Security would reject the pods only after submission.
     """
-    trial = {"apiVersion": client.JOB.api_version, "kind": client.JOB.kind, "metadata": {"generateName": f"{name}-"}}
     try:
-        warnings = cluster.try_out(trial | {"spec": {"template": pod}})
+        warnings = cluster.try_out(as_plain_job(name, pod))
     except RefusedError as error:
         # Any other status is about the dry-run Job itself, such as a missing permission, and says nothing about the
         # pod.
@@ -110,6 +115,9 @@ def check_pod(cluster: Cluster, name: str, pod: KubeObject) -> Iterator[Finding]
     for warning in warnings:
         if f'PodSecurity "{_enforced_level(cluster)}:' in warning:
             fix = "Leave that out, or use a namespace that allows it."
+            if "IPC_LOCK" in warning:
+                command = f"kubectl label --overwrite namespace {cluster.namespace} {labels.POD_SECURITY}=privileged"
+                fix = f"Leave out --ipc-lock or add --no-rdma, or have the administrator run `{command}`."
             yield Finding("pod", Level.FAILED, f"Namespace {cluster.namespace} refuses a pod that {warning}. {fix}")
         else:
             yield Finding("pod", Level.WARNING, f"The cluster warns of the pods: {warning}.")
@@ -117,9 +125,24 @@ def check_pod(cluster: Cluster, name: str, pod: KubeObject) -> Iterator[Finding]
         yield Finding("pod", Level.OK, "The namespace's policies accept the pods.")
 
 
+def check_user(cluster: Cluster, pod: KubeObject) -> Iterator[Finding]:
+    """OpenShift judges only pods, so the dry run of a Job says nothing of this. An account may have an exemption."""
+    user = (pod["spec"].get("securityContext") or {}).get("runAsUser")
+    ids = re.fullmatch(r"(\d+)/(\d+)", _metadata(cluster).get("annotations", {}).get(_OPENSHIFT_USERS, ""))
+    if ids and user is not None and user not in range(int(ids[1]), int(ids[1]) + int(ids[2])):
+        text = f"OpenShift refuses user {user} in this namespace, unless the pods' account is exempt. {OPENSHIFT_FIX}"
+        yield Finding("user", Level.WARNING, text)
+
+
 def _enforced_level(cluster: Cluster) -> str | None:
+    level: str | None = _metadata(cluster).get("labels", {}).get(labels.POD_SECURITY)
+    return level
+
+
+def _metadata(cluster: Cluster) -> KubeObject:
+    """The namespace's, or nothing if it may not be read."""
     try:
         namespace = cluster.get(_NAMESPACE, cluster.namespace)
     except RefusedError:
-        return None
-    return namespace["metadata"].get("labels", {}).get(labels.POD_SECURITY) if namespace else None
+        return {}
+    return namespace["metadata"] if namespace else {}

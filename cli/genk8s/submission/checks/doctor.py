@@ -3,17 +3,19 @@
 import shutil
 from collections.abc import Iterator
 
-from torchx.specs import Resource, Role
+from torchx.specs import AppDef, Resource, Role
 
 from genk8s.cluster import client
 from genk8s.cluster.client import Cluster, RefusedError
 from genk8s.submission.checks import cluster as namespace
 from genk8s.submission.checks.before_submit import examine_pod
 from genk8s.submission.checks.finding import Finding, Level
+from genk8s.submission.checks.queue import check_kueue
 from genk8s.submission.checks.store import check_bucket
-from genk8s.submission.defaults import INSTALL_HINT, Defaults
+from genk8s.submission.defaults import INSTALL_HINT, Defaults, fitted_to_queue
+from genk8s.submission.manifests import render, worker_template
 from genk8s.submission.placement import Placement
-from genk8s.submission.pods import JobPlan, worker_pod
+from genk8s.submission.pods import JobPlan
 from genk8s_trainers import __version__
 from genk8s_trainers.errors import Genk8sError
 
@@ -46,9 +48,16 @@ def _examine_namespace(cluster: Cluster, placement: Placement, gpus: int) -> Ite
     needs = [(verb, part) for verb in ("create", "list", "patch", "delete") for part in dict.fromkeys(parts)]
     yield from namespace.check_permissions(cluster, [*needs, ("list", client.POD), ("list", client.EVENT)])
 
+    defaults = fitted_to_queue(cluster, defaults, placement.queue)
     job = JobPlan("doctor", "", cluster.namespace, None, placement, defaults)
-    pod = worker_pod(job, Role("worker", "image", entrypoint="python", resource=Resource(-1, gpus, -1)))
-    yield from examine_pod(cluster, job, pod, 1)
+    # A job of two nodes gets the platform's RDMA devices.
+    role = Role("worker", "image", entrypoint="python", num_replicas=2, resource=Resource(-1, gpus, -1))
+    objects = render(job, AppDef(job.name, [role]))
+    yield from examine_pod(cluster, job, worker_template(objects), 1, most=2)
+    yield from check_kueue(cluster, job, objects)
+    if published and not defaults.supervisor_account:
+        text = "Jobs get no supervisor, so --after is refused and a job below MIN keeps its GPUs."
+        yield Finding("supervisor", Level.WARNING, f"{text} Run `helm upgrade` with supervisor.enabled=true.")
     if defaults.bucket:
         yield from check_bucket(defaults)
     if not shutil.which("helm"):

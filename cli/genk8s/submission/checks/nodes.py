@@ -1,5 +1,6 @@
 """Whether some node could hold a pod if it were empty. What is free right now is the scheduler's business."""
 
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 
@@ -8,19 +9,49 @@ from kubernetes.utils import parse_quantity
 from genk8s.cluster import labels
 from genk8s.cluster.client import NODE, Cluster, KubeObject, RefusedError
 from genk8s.submission.checks.finding import Finding, Level
+from genk8s.submission.pods import DISK
 from genk8s_trainers.utils.formatting import counted
 
-_FLAGS = {"cpu": "--cpu", "memory": "--memory", labels.GPU: "--gpus"}
+_FLAGS = {"cpu": "--cpu", "memory": "--memory", labels.GPU: "--gpus", DISK: f"it with --resource {DISK}=SIZE"}
+_RDMA = re.compile(r"rdma|infiniband|mellanox|mlnx|[/_.-]roce|/(efa|hostdev|ib)(?![a-z])")
+"""The names that the device plugins of AWS, Google and NVIDIA, and their usual configurations, give to such devices."""
 _PASSING_TAINTS = "node.kubernetes.io/"
 
 
-def check_nodes(cluster: Cluster, pod: KubeObject, count: int, may_change: bool) -> Iterator[Finding]:
+def check_nodes(
+    cluster: Cluster, pod: KubeObject, count: int, may_change: bool, could_use_rdma: bool
+) -> Iterator[Finding]:
     try:
         nodes = cluster.find(NODE)
     except RefusedError:
         yield Finding("nodes", Level.WARNING, "You may not list nodes, so it was not checked that a pod fits one.")
     else:
         yield judge_fit(nodes, pod["spec"], count, may_change)
+        if could_use_rdma:
+            yield from judge_rdma(nodes, pod["spec"])
+
+
+def judge_rdma(nodes: list[KubeObject], spec: KubeObject) -> Iterator[Finding]:
+    """Say so if the pod asks for no RDMA device, although a GPU node that would take it has one."""
+    limits = spec["containers"][0].get("resources", {}).get("limits", {})
+    if asked := sorted(filter(_RDMA.search, limits)):
+        yield Finding("network", Level.OK, f"The pods ask for RDMA, as {', '.join(asked)}.")
+        return
+    for node in nodes if labels.GPU in limits else ():
+        is_selected = spec.get("nodeSelector", {}).items() <= node["metadata"].get("labels", {}).items()
+        if not (is_selected and _has(node, labels.GPU)) or _untolerated(node, spec.get("tolerations", [])):
+            continue
+        for name in sorted(filter(_RDMA.search, node["status"]["allocatable"])):
+            if _has(node, name):
+                # Each EFA device is a card of its own. Elsewhere the count is usually that of the pods that may share.
+                share = _has(node, name) * parse_quantity(limits[labels.GPU]) // _has(node, labels.GPU)
+                amount = max(1, share) if name.endswith("/efa") else 1
+                text = (
+                    f"The nodes offer RDMA and the pods ask for none, so gradients would cross the slower TCP network. "
+                    f"Add --resource {name}={amount} --ipc-lock, or have the administrator set jobs.rdma.resources."
+                )
+                yield Finding("network", Level.WARNING, text)
+                return
 
 
 def judge_fit(nodes: list[KubeObject], spec: KubeObject, count: int, may_change: bool) -> Finding:
@@ -49,7 +80,8 @@ def judge_fit(nodes: list[KubeObject], spec: KubeObject, count: int, may_change:
         most = max(nodes, key=lambda node: _has(node, name))
         nodes = [node for node in nodes if _has(node, name) >= parse_quantity(wanted[name])]
         if not nodes:
-            amount = f"{_has(most, name) / 2**30:.1f}Gi" if name == "memory" else f"{_has(most, name).normalize():f}"
+            has = _has(most, name)
+            amount = f"{has / 2**30:.1f}Gi" if name in ("memory", DISK) else f"{has.normalize():f}"
             return unfit(
                 f"A pod asks for {wanted[name]} of {name}, and no suitable node has more than {amount}. "
                 f"Lower {_FLAGS.get(name, '--resource')}, and use more --nodes if you need the total."

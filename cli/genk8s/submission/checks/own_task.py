@@ -1,6 +1,7 @@
 """Try a user's `Task` on the client, so that a data set or optimisers that cannot be used never hold a GPU."""
 
 import contextlib
+import importlib.util
 import multiprocessing
 import os
 import resource
@@ -12,25 +13,27 @@ from typing import Any
 from genk8s_trainers.config import Config
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import Family
+from genk8s_trainers.runs.scores import OF_EVERY_RUN
 
 _SECONDS = 20
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate", "os.link", "os.symlink"}
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"}
 
 
-def try_own_task(family: Family, config: Config) -> None:
-    """Raise `UserError` only for a mistake that is sure to recur in the pods.
+def try_own_task(family: Family, config: Config, metric: str | None = None) -> None:
+    """Raise `UserError` only for a mistake that is sure to recur in the pods, such as a `metric` that it never reports.
 
     The client may lack the data, the weights or the memory. So any other error, or a trial that takes long, leaves the
     checks to the pods.
     """
-    if not family.origin:
+    metric = None if metric in OF_EVERY_RUN else metric
+    if not (family.origin or (metric and importlib.util.find_spec("torch"))):
         return
     # Finding the family has imported torch and the user's file, and a fork need not do that again.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as scratch, receiver:
-        trial = context.Process(target=_try, args=(family, config, scratch, sender))
+        trial = context.Process(target=_try, args=(family, config, metric, scratch, sender))
         trial.start()
         sender.close()
         try:
@@ -42,11 +45,12 @@ def try_own_task(family: Family, config: Config) -> None:
             trial.join()
 
 
-def _try(family: Family, config: Config, scratch: str, verdict: Connection) -> None:
+def _try(family: Family, config: Config, metric: str | None, scratch: str, verdict: Connection) -> None:
     import torch
 
     from genk8s_trainers.engine.datasets import UnusableDataError
     from genk8s_trainers.engine.preflight import check_new_task
+    from genk8s_trainers.engine.score_names import UnknownScoreError, find_score
     from genk8s_trainers.engine.task_optimizers import UnusableOptimizerError
 
     try:
@@ -54,7 +58,10 @@ def _try(family: Family, config: Config, scratch: str, verdict: Connection) -> N
         torch.set_num_threads(1)
         _confine(scratch)
         check_new_task(family.load_task(), config)
-    except (UnusableDataError, UnusableOptimizerError) as error:
+        if metric:
+            config.train.device = "cpu"
+            find_score(family.load_task(), config, metric)
+    except (UnusableDataError, UnusableOptimizerError, UnknownScoreError) as error:
         verdict.send_bytes(str(error).encode())
     finally:
         os._exit(0)

@@ -7,11 +7,14 @@ from genk8s.cluster.client import KubeObject
 from genk8s.submission import settings
 from genk8s.submission.checks.finding import Finding, Level
 from genk8s.submission.checks.own_task import try_own_task
-from genk8s.submission.defaults import Defaults
+from genk8s.submission.defaults import ENDPOINT_VARIABLES, Defaults
+from genk8s.submission.earlier_jobs import Promise, promised
 from genk8s.submission.job_spec import JobSpec
 from genk8s.submission.pods import mount_of
 from genk8s.submission.probe import probe
+from genk8s.submission.sweeping import request_of
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 from genk8s_trainers.inputs import (
@@ -26,9 +29,12 @@ from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.claiming import check_is_idle
 from genk8s_trainers.runs.forking import checkpoint_at
 from genk8s_trainers.runs.resuming import check_resumable
+from genk8s_trainers.runs.scores import DURING_TRAINING
 from genk8s_trainers.runs.settings import latest_settings
 from genk8s_trainers.store import StoreAccessError, StoreError, is_remote, open_store
 from genk8s_trainers.store.base import NoAccessError
+from genk8s_trainers.sweeps.beginning import plan, with_distinct_inputs
+from genk8s_trainers.sweeps.record import Sweep
 
 _RETRY_SECONDS = 1.0
 
@@ -42,11 +48,13 @@ class StoreAccess:
     The pods have their own credentials and network, so no access is only a warning.
     """
 
-    def __init__(self, pods_endpoint: str | None) -> None:
+    def __init__(self, pods_endpoint: str | None, promises: Sequence[Promise] = ()) -> None:
+        self.promises = promises
+        """What the jobs of --after have yet to write, which therefore need not be there."""
         self.obstacle: str | None = None
-        self._is_cut_off = bool(pods_endpoint) and not any(map(os.getenv, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")))
+        self._is_cut_off = bool(pods_endpoint) and not any(map(os.getenv, ENDPOINT_VARIABLES))
         if self._is_cut_off:
-            self.obstacle = f"The pods use {pods_endpoint}; set AWS_ENDPOINT_URL to that server's address from here."
+            self.obstacle = f"The pods use {pods_endpoint}; set AWS_ENDPOINT_URL_S3 to its address from here."
 
     def ask(self, action: Callable[[], object]) -> bool:
         """Run `action`, and return whether the store could be reached and allowed it."""
@@ -75,11 +83,14 @@ def check_bucket(defaults: Defaults) -> Iterator[Finding]:
         yield Finding("bucket", Level.OK, f"{defaults.bucket} is writable.") if is_writable else access.warning("it")
 
 
-def check_run_and_data(spec: JobSpec, defaults: Defaults, pod: KubeObject) -> Iterator[Finding]:
+def check_run_and_data(
+    spec: JobSpec, defaults: Defaults, pod: KubeObject, promises: Sequence[Promise] = ()
+) -> Iterator[Finding]:
     """Raises `UserError` at the first mistake."""
     environment = defaults.environment() | spec.env
-    access, unchecked = StoreAccess(environment.get("AWS_ENDPOINT_URL")), []
-    check = {"train": _training_inputs, "prepare": _preparing_inputs}.get(spec.task, _model_inputs)
+    access, unchecked = StoreAccess(defaults.endpoint_for(spec.env), promises), []
+    checks = {"train": _training_inputs, "prepare": _preparing_inputs, "sweep": _sweep_inputs}
+    check = checks.get(spec.task, _model_inputs)
     config, inputs = check(spec, access, environment.get("GENK8S_BUCKET"))
     if is_remote(spec.out) and not access.ask(lambda: probe(open_store(spec.out, _RETRY_SECONDS))):
         unchecked.append(spec.out)
@@ -94,6 +105,8 @@ def check_run_and_data(spec: JobSpec, defaults: Defaults, pod: KubeObject) -> It
                     f"The pods do not have {location}. Put it in the bucket or on a --volume, and correct {key}; "
                     "if it is in the image, add --skip-checks."
                 )
+        elif promised(promises, location):
+            continue
         elif not access.ask(lambda: _check_exists(key, location, advice)):  # noqa: B023  (It is called at once.)
             unchecked.append(location)
     if unchecked:
@@ -103,17 +116,34 @@ def check_run_and_data(spec: JobSpec, defaults: Defaults, pod: KubeObject) -> It
 def _training_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
     run = Run(spec.out, _RETRY_SECONDS)
     is_visible = is_remote(spec.out) and access.ask(run.exists)
-    config = settings.resolve(spec, latest_settings(run, spec.family) if is_visible else None)
+    own = latest_settings(run, spec.family) if is_visible else None
+    if (earlier := promised(access.promises, spec.out)) and earlier.is_run and not spec.is_script:
+        own = earlier.settings(find_family(spec.local_family), own, bucket)
+    config = settings.resolve(spec, own)
     default_data_path(config, bucket)
     if is_visible:
-        check_is_idle(run)
+        if not earlier:
+            check_is_idle(run)
         check_resumable(run, spec.family, config, spec.is_named)
     if not spec.is_script:
-        try_own_task(find_family(spec.local_family), config)
+        kept_by = config.checkpoint.best_score
+        try_own_task(find_family(spec.local_family), config, DURING_TRAINING + kept_by if kept_by else None)
     inputs = training_inputs(config, run if is_visible else None)
-    if (first := inputs.get("init.path")) and is_remote(first):
+    if (first := inputs.get("init.path")) and is_remote(first) and not promised(access.promises, first):
         access.ask(lambda: check_first_weights(first, config.init.step))
     return config, inputs
+
+
+def _sweep_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
+    sweep, request = Sweep(spec.out, _RETRY_SECONDS), request_of(spec, bucket)
+    if is_remote(spec.out) and access.ask(sweep.store.children):
+        _, configs, is_new = plan(sweep, request)
+    else:
+        (_, configs), is_new = request.define(None, spec.out), True
+    try_own_task(request.family, configs[0], request.search.metric if is_new else None)
+    first, *others = map(training_inputs, with_distinct_inputs(configs))
+    varied = {f"{key}={place}": place for each in others for key, place in each.items() if place != first.get(key)}
+    return configs[0], first | varied
 
 
 def _preparing_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
@@ -126,9 +156,13 @@ def _preparing_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) ->
 
 
 def _model_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
-    def stored(location: str, flag: str, step: int | None = None, overrides: Sequence[str] = ()) -> Config | None:
+    def stored(location: str, flag: str, step: WantedStep = None, overrides: Sequence[str] = ()) -> Config | None:
         run = Run(location, _RETRY_SECONDS)
-        if not (is_remote(location) and access.ask(run.exists)):
+        is_visible = is_remote(location) and access.ask(run.exists)
+        if (earlier := promised(access.promises, location)) and earlier.task not in ("prepare", "sample"):
+            own = latest_settings(run) if is_visible and earlier.is_run else None
+            return earlier.restore(find_family(spec.local_family), own, bucket, step, overrides)
+        if not is_visible:
             return None
         if run.family != spec.family:
             raise UserError(f"{run.url} is a run of {run.family}, not of {spec.family}. Correct {flag}.")
