@@ -9,9 +9,10 @@ PAGE, README = ROOT / "docs/benchmarks.md", ROOT / "README.md"
 START, END = "<!-- Figures: written by `make bench` -->\n", "<!-- End of figures -->\n"
 
 TOPICS = {
-    "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled", "sharding"],
+    "The training step": ["step", "ddpm_step", "busy", "monitoring", "compiled", "sharding", "plan_memory"],
     "Checkpoints and recovery": ["checkpoint", "recovery", "joining", "goodput", "rendezvous"],
     "Data": ["loader", "streaming", "prepare"],
+    "Sweeps": ["halving"],
     "The model families": [
         *("randar_step", "randar_speed", "photographs", "ebm_step", "ebm_evaluations", "flowsr_step"),
         *("jump_savings", "jump_distances", "mira_renderer", "mira_base"),

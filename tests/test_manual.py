@@ -84,4 +84,4 @@ def test_getting_started_and_then_the_report(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     subprocess.run(["bash", "-exc", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
     assert (tmp_path / "samples/first/grid.png").exists()
-    assert "Settings that differ" in (tmp_path / "report.html").read_text()
+    assert "Each setting against loss" in (tmp_path / "report.html").read_text()

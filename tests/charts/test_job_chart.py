@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from genk8s.submission import helm, manifests
 from genk8s.submission.defaults import Defaults
 from tests.charts.rendering import ANYWHERE, by_name, helm_template, render
-from tests.cli.submission.plans import PLATFORM, as_the_kubelet_passes, plan
+from tests.cli.submission.plans import PLATFORM, SUPERVISED, as_the_kubelet_passes, plan
 
 BUSY_PLATFORM = dataclasses.replace(
     PLATFORM,
+    supervisor_account="genk8s-supervisor",
     kind="job",
     queue="shared",
     pull_secrets=["registry"],
@@ -20,6 +21,8 @@ BUSY_PLATFORM = dataclasses.replace(
     tolerations=[{"key": "team", "operator": "Exists"}],
     rendezvous_node_selector={"pool": "system"},
     rendezvous_tolerations=[{"key": "system", "operator": "Exists", "tolerationSeconds": 20000000}],
+    rdma_resources={"rdma/ib": "2", "hugepages-2Mi": "1Gi"},
+    openshift=True,
     network_policy=False,
     scrape_annotations=True,
 )
@@ -37,9 +40,15 @@ spec:
   - {name: worker, env: [{name: B, value: b}, {name: A, value: ""}], terminationMessagePolicy: null}
 """
 CHOICES = {
-    "overrides": [["train.steps=20000000", "optim.lr=1e-4"], ["metrics.port=null"], ["metrics.port=9500"]],
+    "overrides": [
+        ["train.steps=20000000", "optim.lr=1e-4"],
+        ["metrics.port=null"],
+        ["metrics.port=9500"],
+        ["data.cache_gib=99.5"],
+    ],
     "defaults": [
         BUSY_PLATFORM,
+        dataclasses.replace(BUSY_PLATFORM, rdma_ipc_lock=False, request_disk=False),
         dataclasses.replace(PLATFORM, endpoint="", secret="", service_account="", image_tag=""),
     ],
     "kind": ["pytorchjob", "job", "trainjob"],
@@ -64,7 +73,8 @@ CHOICES = {
     "queue": ["research", "1"],
     "priority": ["high"],
     "resources": [["vpc.amazonaws.com/efa=4", "hugepages-2Mi=5Gi"], ["rdma/ib=1", "ephemeral-storage=20000000"]],
-    "ipc_lock": [True],
+    "ipc_lock": [True, False],
+    "no_rdma": [True, False, False],
     "pod_patch": [PATCH],
 }
 
@@ -83,6 +93,23 @@ def test_the_chart_and_torchx_make_the_same_objects(seed, tmp_path):
         (tmp_path / "patch.yaml").write_text(chosen["pod_patch"])
         chosen["pod_patch"] = str(tmp_path / "patch.yaml")
     assert_routes_agree(plan(*chosen.pop("overrides", ()), **chosen))
+
+
+@pytest.mark.parametrize("kind", [None, "pytorchjob", "trainjob"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"after": ["a/1", "b/2"], "env": ["A=1"], "volumes": ["data:/data"], "secrets": ["wandb"]},
+        {"after": ["a/1"], "queue": "research", "priority": "high"},
+        {"queue": "research"},
+        {"gpus": 8},
+        {"gpus": 8, "patience": 0},
+        {"patience": 20000000},
+    ],
+    ids=range(6),
+)
+def test_they_agree_on_the_supervisor(kind, given):
+    assert_routes_agree(plan(defaults=SUPERVISED, nodes="2:3", kind=kind, **given))
 
 
 @settings(max_examples=30)
@@ -126,6 +153,7 @@ def test_awkward_values_reach_the_container_unchanged(flags, values):
     arguments = [as_the_kubelet_passes(argument) for argument in worker["args"][3:6]]
     assert arguments == ["train.steps=20000000", "optim.lr=1e-4", "track.wandb_project=a,b $(HOME) {{ x }}"]
     env = {entry["name"]: as_the_kubelet_passes(entry["value"]) for entry in worker["env"] if "value" in entry}
+    assert env.pop("NVIDIA_VISIBLE_DEVICES") == "void"
     assert env == {"BIG": "20000000", "SMALL": "1e-4", "TEXT": "a,b $(HOME) {{ x }}", "GENK8S_BUCKET": "s3://b"}
 
 
@@ -153,6 +181,8 @@ def test_all_objects_of_an_installation_share_one_new_id():
         ("overrides: [train.stpes=3]", '"train.stpes"'),
         ("overrides: [--out=elsewhere]", "/overrides/0"),
         ('nodes: "4:2"', "MIN:MAX"),
+        ("after: [a]", "supervisor account"),
+        ("{after: [r], platform: {supervisorAccount: s}}", "cannot wait for itself"),
         ("nodes: 0", "/nodes"),
         ("memory: 64", "/memory"),
         ("env: {LR: 1e-4}", "/env/LR"),

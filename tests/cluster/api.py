@@ -14,9 +14,10 @@ GROUPS = {
     "trainjobs": "apis/trainer.kubeflow.org/v1alpha1",
     "trainingruntimes": "apis/trainer.kubeflow.org/v1alpha1",
     "networkpolicies": "apis/networking.k8s.io/v1",
-    "rolebindings": "apis/rbac.authorization.k8s.io/v1",
+    **dict.fromkeys(("rolebindings", "clusterroles", "clusterrolebindings"), "apis/rbac.authorization.k8s.io/v1"),
     "customresourcedefinitions": "apis/apiextensions.k8s.io/v1",
-    "workloads": "apis/kueue.x-k8s.io/v1beta2",
+    "mutatingwebhookconfigurations": "apis/admissionregistration.k8s.io/v1",
+    **dict.fromkeys(("workloads", "localqueues", "clusterqueues", "resourceflavors"), "apis/kueue.x-k8s.io/v1beta2"),
 }
 
 

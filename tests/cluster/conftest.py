@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.cluster import kueue
 from tests.cluster.api import Api
 from tests.cluster.researcher import NODE_IP, Researcher
 from tests.support.minio import start_minio
@@ -17,19 +18,6 @@ CRDS = {
     "job": [],
 }
 CRD_FOLDER = TEST_FILES / "crds"
-# No Kueue runs here, so its Workload needs no schema.
-WORKLOAD_CRD = """
-metadata: {name: workloads.kueue.x-k8s.io}
-spec:
-  group: kueue.x-k8s.io
-  scope: Namespaced
-  names: {kind: Workload, plural: workloads}
-  versions:
-    - name: v1beta2
-      served: true
-      storage: true
-      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-"""
 
 
 def pytest_collection_modifyitems(items):
@@ -54,8 +42,8 @@ def api():
         skip_unless_required("needs the local cluster of `make test-cluster`")
     api = Api(os.environ["GENK8S_TEST_KUBECONFIG"])
     files = [CRD_FOLDER / name for names in CRDS.values() for name in names]
-    for text in (WORKLOAD_CRD, *(file.read_text() for file in files if file.exists())):
-        api.define(yaml.load(text, yaml.CSafeLoader))
+    for crd in (*kueue.CRDS, *(yaml.load(file.read_text(), yaml.CSafeLoader) for file in files if file.exists())):
+        api.define(crd)
     return api
 
 
@@ -106,7 +94,7 @@ def brake(pod_store):
     released = threading.Event()
 
     def hold(exchange):
-        if "/previews/" in exchange.path:
+        if "/previews/0" in exchange.path:
             released.wait(1.5)
 
     with start_proxy(pod_store.endpoint, NODE_IP) as proxy:

@@ -117,6 +117,9 @@ class PyTorchJob:
         metadata = {"name": f"{self.name}-worker-{index}", "ownerReferences": [owner], "labels": labels}
 
         spec = template["spec"]
+        if "restartPolicy" in spec:
+            message = "Restart policy in pod template will be overwritten by restart policy in replica spec"
+            self.report("Warning", "SettedPodTemplateRestartPolicy", message, f"policy-{index}")
         spec["restartPolicy"] = "Never" if self.restart_policy == "ExitCode" else self.restart_policy
         for container in spec["containers"]:
             container.setdefault("env", []).extend({"name": k, "value": str(v)} for k, v in self.variables().items())
@@ -154,11 +157,7 @@ class PyTorchJob:
         return variables | {name: elastic[field] for field, name in optional.items() if field in elastic}
 
     def report(self, kind, reason, message, key):
-        owner = owner_of(self.manifest)
-        about = {field: owner[field] for field in ("apiVersion", "kind", "name", "uid")} | {"namespace": self.namespace}
-        event = {"metadata": {"name": f"{self.name}.{key}"}, "involvedObject": about, "type": kind}
-        event |= {"reason": reason, "message": message, "lastTimestamp": now()}
-        self.api.create("events", self.namespace, event, allow=[403, 409])
+        report(self.api, self.manifest, kind, reason, message, key)
 
     def holds(self, kind):
         return any(c["type"] == kind and c["status"] == "True" for c in self.status["conditions"])
@@ -169,6 +168,14 @@ class PyTorchJob:
             new = {"type": kind, "status": status, "reason": f"PyTorchJob{kind}", "message": message}
             kept = [c for c in conditions if c["type"] not in (kind, *clears)]
             self.status["conditions"] = [*kept, new | {"lastTransitionTime": now()}]
+
+
+def report(api, manifest, kind, reason, message, key):
+    owner, namespace = owner_of(manifest), manifest["metadata"]["namespace"]
+    about = {field: owner[field] for field in ("apiVersion", "kind", "name", "uid")} | {"namespace": namespace}
+    event = {"metadata": {"name": f"{owner['name']}.{key}"}, "involvedObject": about, "type": kind}
+    event |= {"reason": reason, "message": message, "lastTimestamp": now()}
+    api.create("events", namespace, event, allow=[403, 409])
 
 
 def now():

@@ -46,9 +46,12 @@ class Researcher:
         role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "genk8s-researcher"}
         subject = {"kind": "ServiceAccount", "name": "researcher", "namespace": self.namespace}
         self.create("rolebindings", "researcher", roleRef=role, subjects=[subject])
+        self.kubeconfig.write_text(self.kubeconfig_of("researcher"))
+
+    def kubeconfig_of(self, account):
         request = {"spec": {"expirationSeconds": 7200}}
         token = self.api.request(
-            "POST", self.api.url("serviceaccounts", self.namespace, "researcher/token"), json=request
+            "POST", self.api.url("serviceaccounts", self.namespace, f"{account}/token"), json=request
         )
         cluster = {"server": self.api.server, "certificate-authority": self.api.authority}
         config = {
@@ -57,7 +60,7 @@ class Researcher:
             "clusters": [{"name": "local", "cluster": cluster}],
             "users": [{"name": "me", "user": {"token": token["status"]["token"]}}],
         }
-        self.kubeconfig.write_text(yaml.safe_dump(config))
+        return yaml.safe_dump(config)
 
     def remove(self):
         for plural in JOB_OBJECTS:

@@ -1,4 +1,4 @@
-"""A user's own family and images, from the bucket to a scored model, with nothing computed at the researcher."""
+"""A user's own family and images, from the bucket to a scored model, as one chain of jobs that nobody attends."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from genk8s_trainers.runs import Run
 from genk8s_trainers.store import open_store
 from tests.cluster.researcher import SMALL
 from tests.support import painter
-from tests.support.programs import invoke
+from tests.support.programs import invoke, wait_for
 
 pytestmark = pytest.mark.cluster
 
@@ -48,20 +48,28 @@ def test_prepare_train_sample_and_score_a_family_given_by_code(bare_researcher, 
         return researcher.wait(name, lambda status: status.state == "finished")
 
     submit("pack", "prepare", family, f"{researcher.bucket}/raw", "--out", data, "--nodes", 2)
+    best = "eval.every_steps=60", "eval.count=0", "checkpoint.keep_best=loss"
+    submit("paint", family, f"data.path={data}", *best, "--after", "pack")
+    submit("draw", "sample", "paint", "sample.batch=2", "--count", 5, "--family", family, "--after", "paint")
+    submit("score", "eval", "paint", "--step", "best", "--after", "paint")
+    (waiter,) = wait_for(lambda: researcher.pods("score", "supervisor"), "the supervisor", pause=0.5)
+    researcher.api.delete("pods", researcher.namespace, waiter["metadata"]["name"])
+
+    # From here on the client only watches.
+    finish("draw"), finish("score")
     assert (finish("pack").task, len(researcher.pods("pack"))) == ("prepare", 2)
+    assert [len(researcher.pods(name)) for name in ("paint", "draw", "score")] == [1, 1, 1]
     prepared = PreparedData(data)
     assert (len(prepared.train) + len(prepared.held_out), prepared.info["classes"]) == (1100, ["blue", "red"])
 
-    submit("paint", family, f"data.path={data}")
     assert finish("paint").durable_step == 60
     history = Run(run).history()
     assert history[-1]["loss"] < 0.1 * history[0]["loss"]
 
-    submit("draw", "sample", "paint", "sample.batch=2", "--count", 5, "--family", family)
-    submit("score", "eval", "paint", "eval.count=0", "--family", family)
-    finish("draw"), finish("score")
     assert len(bucket.read_json("runs/paint/samples/draw/.genk8s-samples.json")["files"]) == 5
     assert len([key for key in bucket.sizes("runs/paint/samples/draw/") if "/part-" in key]) == 5
     (report,) = bucket.sizes("runs/paint/evaluations/")
     assert json.loads(bucket.read(report))["scores"]["loss"] == pytest.approx((8 / 255) ** 2, rel=0.3)
     assert "held-out loss" in researcher.genk8s("logs", "score").stdout
+    invoke("delete", "paint", "--yes")
+    assert bucket.sizes("runs/paint/") == {}

@@ -91,6 +91,8 @@ def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
     assert {attempt["cause"] for attempt in summary["attempts"]} == {"preempted", "resized", "finished"}
     assert all(before["end_step"] == after["start_step"] for before, after in itertools.pairwise(attempts))
     assert attempts[-1]["start_step"] == suspended["step"]
+    assert (suspended["network"]["transport"], suspended["bad_nodes"]) == ("Gloo over TCP", [])
+    assert [node["passed"] for node in summary["nodes"]][:3] == [True] * 3
 
     followed = [int(step) for step in re.findall(r"^\[rank 0\] \S+ step (\d+)/100", logs.output(), re.MULTILINE)]
     assert sorted(followed) == list(range(1, 101))

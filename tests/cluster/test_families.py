@@ -12,7 +12,7 @@ from tests.cluster.researcher import SMALL
 pytestmark = pytest.mark.cluster
 
 # `make test-images` builds them all. Any image has all that a `tiny` preset needs.
-BUILT = os.environ.get("GENK8S_TEST_IMAGES", "randar").split()
+BUILT = [name for name in os.environ.get("GENK8S_TEST_IMAGES", "randar").split() if name != "s3"]
 
 
 @pytest.mark.parametrize("family", [name for name in family_names() if [name] != BUILT])

@@ -3,7 +3,6 @@
 import pytest
 
 from genk8s_trainers.runs import Run
-from tests.cluster.api import owner_of
 from tests.support.programs import assert_refused
 
 pytestmark = pytest.mark.cluster
@@ -57,7 +56,7 @@ def test_the_bare_command_waits_for_its_gpus(researcher, needs_kind):
     name = submit_the_main_job(researcher)
     assert "4 of 4 pods found no node with 8 free" in researcher.why(name, "Waiting for 32 GPUs")
     asked = researcher.pods(name)[0]["spec"]["containers"][0]["resources"]
-    assert asked["requests"] == {"cpu": "16", "memory": "64Gi", "nvidia.com/gpu": "8"}
+    assert asked["requests"] == {"cpu": "16", "memory": "64Gi", "ephemeral-storage": "30Gi", "nvidia.com/gpu": "8"}
     assert asked["limits"] == {"nvidia.com/gpu": "8"}
 
 
@@ -135,24 +134,3 @@ def test_a_mistake_that_only_the_pod_can_see(researcher, needs_kind):
     assert "refused the credentials" in result.stderr.splitlines()[-1]
     researcher.genk8s("cancel", "locked")
     assert researcher.leftovers("locked") == []
-
-
-def test_a_queue(bare_researcher):
-    """No Kueue runs here. The test makes the Workload that it would."""
-    researcher = bare_researcher
-    researcher.submit("patient", "--nodes", "1:2", "--kind", "job", "--queue", "shared", "--skip-checks")
-    assert "state:       queued" in researcher.why("patient", "Waiting in queue shared")
-    assert researcher.pods("patient") == []
-    assert_refused(researcher.genk8s("scale", "patient", "1", check=False), "Queue shared holds quota")
-
-    owner = owner_of(researcher.api.get("jobs", researcher.namespace, "patient"))
-    workload = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload", "spec": {"active": True}}
-    workload["metadata"] = {"name": "job-patient-1a2b3", "ownerReferences": [owner]}
-    workload["status"] = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": "2 more needed"}]}
-    researcher.api.create("workloads", researcher.namespace, workload)
-    researcher.why("patient", "Waiting in queue shared: 2 more needed.")
-
-    for command, is_active, state in (("suspend", False, "suspended"), ("resume", True, "queued")):
-        researcher.genk8s(command, "patient")
-        assert researcher.api.get("workloads", researcher.namespace, "job-patient-1a2b3")["spec"]["active"] is is_active
-        assert researcher.json("status", "patient")["state"] == state

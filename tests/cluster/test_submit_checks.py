@@ -35,7 +35,7 @@ def test_the_bare_command_creates_a_pytorchjob_that_owns_its_parts(bare_research
     name = job["metadata"]["name"]
     assert job["metadata"]["annotations"]["genk8s.io/run"] == f"{researcher.bucket}/runs/{name}"
     assert f"genk8s status {name}" in result.stdout
-    assert len(researcher.leftovers(name)) >= 4
+    assert len(researcher.leftovers(name)) >= 5
     researcher.api.delete("pytorchjobs", researcher.namespace, name)
     wait_for(lambda: not researcher.leftovers(name), "the garbage collector", pause=0.5)
 
@@ -61,7 +61,7 @@ def test_mistakes_are_refused_and_nothing_is_created(bare_researcher):
     researcher = bare_researcher
     (researcher.folder / "typo.yaml").write_text("spec: {containers: [{name: worker, imagePullPolcy: Always}]}")
     for flags, words in [
-        (["--ipc-lock"], ["restricted", "IPC_LOCK"]),
+        (["--ipc-lock"], ["restricted", "IPC_LOCK", "kubectl label"]),
         (["--pod-patch", "typo.yaml"], ["imagePullPolcy"]),
         (["--volume", "data:/data"], ["no PersistentVolumeClaim data"]),
         (["--service-account", "nobody"], ["no ServiceAccount nobody"]),

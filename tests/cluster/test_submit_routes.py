@@ -23,11 +23,13 @@ def test_helm_test_passes_only_if_pods_can_write_to_the_bucket(bare_researcher):
 
 
 def test_the_charts_own_s3_server_takes_writes_from_pods(bare_researcher, tmp_path):
-    """MinIO's image cannot be pulled here, so its real program is put on the volume of a pod of ours."""
+    """`make test-images` builds the server's image. Otherwise its program is put on the volume of a family's image."""
+    is_built = "s3" in os.environ.get("GENK8S_TEST_IMAGES", "").split()
     researcher, name = bare_researcher, f"s3-{uuid.uuid4().hex[:8]}"
     (volume := tmp_path / "volume").mkdir(mode=0o777)
     volume.chmod(0o777)
-    shutil.copy(program("minio"), volume / "minio")
+    if not is_built:
+        shutil.copy(program("minio"), volume / "minio")
     claim = {"namespace": researcher.namespace, "name": "genk8s-s3"}
     spec = {"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "claimRef": claim}
     researcher.api.create(
@@ -40,7 +42,7 @@ def test_the_charts_own_s3_server_takes_writes_from_pods(bare_researcher, tmp_pa
             "genk8s",
             ROOT / "charts/genk8s",
             "--set",
-            f"image.registry=localhost,s3.enabled=true,s3.image={IMAGE}",
+            f"image.registry=localhost,s3.enabled=true,s3.image={'' if is_built else IMAGE}",
         ]
         researcher.helm(*upgrade)
         keys = researcher.api.get("secrets", researcher.namespace, "genk8s-credentials")["data"]
@@ -48,9 +50,9 @@ def test_the_charts_own_s3_server_takes_writes_from_pods(bare_researcher, tmp_pa
         assert researcher.api.get("secrets", researcher.namespace, "genk8s-credentials")["data"] == keys
         path = {"name": "PATH", "value": "/data:/usr/bin:/bin"}
         change = [{"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": path}]
-        researcher.api.request(
-            "PATCH", deployment, json=change, headers={"Content-Type": "application/json-patch+json"}
-        )
+        if not is_built:
+            headers = {"Content-Type": "application/json-patch+json"}
+            researcher.api.request("PATCH", deployment, json=change, headers=headers)
         wait_for(
             lambda: researcher.api.request("GET", deployment)["status"].get("readyReplicas"), "MinIO", 240, pause=1
         )

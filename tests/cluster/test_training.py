@@ -37,6 +37,11 @@ def test_the_demo_trains_in_two_pods_and_cancel_saves_it(researcher, needs_kind,
         wait_for(lambda pod=pod: scrape(pod)["genk8s_step"] >= 60, "step 60 in the metrics", 6 * HEARTBEAT_SECONDS)
         assert pod["status"]["containerStatuses"][0]["image"].startswith("localhost/genk8s-randar:")
 
+    if kind == "job":
+        profile = researcher.json("profile", "digits", "--rank", "1")
+        assert (profile["rank"], profile["world_size"], profile["steps"]) == (1, 2, 3)
+        assert (researcher.folder / profile["file"]).stat().st_size > 1000
+
     cancelled = researcher.genk8s("cancel", "digits").stdout
     assert researcher.leftovers("digits") == []
     run = researcher.json("inspect", "digits")
@@ -68,6 +73,9 @@ def test_a_trainjob_is_suspended_resumed_and_cancelled(researcher, needs_kind, b
     suspended = researcher.json("status", "modern")
     assert suspended["state"] == "suspended"
     assert suspended["step"] == suspended["durable_step"] > 0
+    (listed,) = researcher.json("runs")
+    assert (listed["run"], listed["step"]) == (suspended["run"], suspended["step"])
+    assert_refused(researcher.genk8s("delete", listed["run"], "--yes", check=False), "genk8s cancel modern")
 
     researcher.genk8s("resume", "modern")
     researcher.wait("modern", lambda status: status.state == "running" and status.step > suspended["step"])

@@ -1,11 +1,11 @@
 """A stand-in for Kubeflow Trainer v2.3 and JobSet: a TrainJob and its TrainingRuntime become one Indexed Job.
 
-It keeps their rules for names, injected variables, suspension and outcome. It makes no JobSet and no Service, and
-has no webhook or runtime patches.
+It keeps their rules for names, injected variables, suspension and outcome, and for the tolerations of runtime patches.
+It makes no JobSet and no Service. Its webhook is in `webhooks.py`.
 """
 
-from tests.cluster.api import owner_of
-from tests.cluster.pytorch_operator import now
+from tests.cluster.api import RefusedError, owner_of
+from tests.cluster.pytorch_operator import now, report
 
 
 class TrainJob:
@@ -15,8 +15,15 @@ class TrainJob:
         self.job_name = f"{self.name}-node-0"
 
     def reconcile(self):
-        job = self.api.get("jobs", self.namespace, self.job_name) or self.create()
+        try:
+            job = self.api.get("jobs", self.namespace, self.job_name) or self.create()
+        except RefusedError as refusal:
+            message = f"TrainJob resources reconciliation failed: {refusal}"
+            report(self.api, self.manifest, "Warning", "TrainJobResourcesCreationFailed", message, "refused")
+            return
         if job["spec"]["suspend"] != self.spec["suspend"]:
+            if job["spec"]["suspend"] and (patched := self.patched()):
+                self.api.patch("jobs", self.namespace, self.job_name, {"spec": {"template": {"spec": patched}}})
             self.api.patch("jobs", self.namespace, self.job_name, {"spec": {"suspend": self.spec["suspend"]}})
         held = [condition for condition in job["status"].get("conditions", []) if condition["status"] == "True"]
         conditions = [
@@ -31,10 +38,19 @@ class TrainJob:
         if status != self.manifest.get("status"):
             self.api.patch("trainjobs", self.namespace, f"{self.name}/status", {"status": status})
 
+    def patched(self):
+        """What the runtime patches set in the pods' spec. Lists are atomic, so the last patch's replaces all others."""
+        fields = {}
+        for patch in self.spec.get("runtimePatches", ()):
+            for replicated in patch["trainingRuntimeSpec"]["template"]["spec"].get("replicatedJobs", ()):
+                fields |= replicated["template"]["spec"]["template"]["spec"]
+        return fields
+
     def create(self):
         runtime = self.api.get("trainingruntimes", self.namespace, self.spec["runtimeRef"]["name"])
         (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
         spec, trainer = replicated["template"]["spec"], self.spec["trainer"]
+        spec["template"]["spec"] |= self.patched()
         variables = {
             "PET_NNODES": trainer["numNodes"],
             "PET_NPROC_PER_NODE": trainer["numProcPerNode"],

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from genk8s_trainers.checkpoints.transfer import broadcast_groups
-from genk8s_trainers.config.schema import TrainConfig
+from genk8s_trainers.config.schema import Config, TrainConfig
 from genk8s_trainers.distributed.world import World
 from genk8s_trainers.engine import reducers
 from genk8s_trainers.engine.gradients import Gradients, Share
@@ -51,8 +51,8 @@ class Branches(nn.Module):
         return self.last(hidden + is_rare * self.rare(hidden) if is_rare.any() else hidden).square().mean()
 
 
-def gradients_on(size, model, inputs, is_exact):
-    train = TrainConfig(global_batch=len(inputs), micro_batch=2, exact=is_exact)
+def gradients_on(size, model, inputs, is_exact, reduce_dtype="fp32"):
+    train = TrainConfig(global_batch=len(inputs), micro_batch=2, exact=is_exact, reduce_dtype=reduce_dtype)
 
     def work(world):
         own, share = copy.deepcopy(model), Share(world, Clock(), micro_batches_of(train, world.rank, size))
@@ -75,6 +75,22 @@ def test_every_rank_gets_the_whole_batchs_gradient_and_all_flags(is_exact):
         torch.testing.assert_close(gradients, expected)
         if is_exact:
             torch.testing.assert_close(gradients, found[0], rtol=0, atol=0)
+
+
+def test_a_sum_in_bf16_sends_half_the_bytes_and_leaves_close_gradients_in_float32(monkeypatch):
+    torch.manual_seed(0)
+    model, inputs, sent, start_sum = Branches(), torch.randn(9, 4), set(), World.start_sum
+    expected = torch.autograd.grad(model(inputs), list(model.parameters()), allow_unused=True)
+    monkeypatch.setattr(World, "start_sum", lambda world, t: sent.add((len(t) > 1, t.dtype)) or start_sum(world, t))
+    first, *others = gradients_on(3, model, inputs, is_exact=False, reduce_dtype="bf16")
+    assert [dtype for is_bucket, dtype in sent if is_bucket] == [torch.bfloat16]
+    torch.testing.assert_close(first, expected, rtol=0.02, atol=0.002)
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+
+
+def test_a_sum_in_bf16_is_refused_in_exact_mode():
+    with pytest.raises(UserError, match=r"Set train\.reduce_dtype=fp32, or"):
+        Config(train=TrainConfig(exact=True, reduce_dtype="bf16")).check()
 
 
 @pytest.mark.parametrize("is_exact", [False, True])

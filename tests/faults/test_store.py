@@ -89,7 +89,8 @@ def test_a_changed_byte_is_reported_and_each_file_is_read_by_one_rank(new_job, o
     run.store.write(key, bytes(content))
 
     proxy.seen.clear()
-    job = new_job(out)
+    # With fewer, the damaged checkpoint could be pruned before it is looked for.
+    job = new_job(out, "checkpoint.keep_last=100")
     job.add_node(procs=3)
     job.wait_until_training(3)
     reads = [path.rpartition("/")[2] for method, path in proxy.seen if method == "GET" and before.folder in path]

@@ -150,3 +150,13 @@ def test_the_state_of_a_node_that_was_left_behind_does_not_count():
     rounds.hear(node_state(2, round=second), 100)
     rounds.hear(node_state(0, round=first, keeps_state=True), 100)
     assert not rounds.decide(200).round.is_in_place
+
+
+def test_a_leaving_node_need_not_save_while_one_that_holds_the_state_stays():
+    rounds = RoundPlanner()
+    group = after_a_round(rounds, 3, keeps_state=True)
+    rounds.hear(node_state(1, round=group, keeps_state=True, is_leaving=True), 100)
+    view = rounds.decide(100)
+    assert (view.goes_on, view.relieved) == (False, ("node-1",))
+    rounds.hear(node_state(2, round=group, keeps_state=True, is_leaving=True), 100)
+    assert not rounds.decide(100).relieved

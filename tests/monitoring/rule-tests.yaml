@@ -146,3 +146,24 @@ tests:
             exp_annotations:
               summary: Run bad waits for data in 50% of its step time.
               runbook_url: docs/monitoring.md#genk8sstarvedofdata
+
+  - name: bad hardware; an old corruption is not enough
+    interval: 1m
+    input_series:
+      - {series: 'genk8s_evicted_nodes{run="evicted", defect="slow"}', values: 0x9 1x20}
+      - {series: 'genk8s_restarts_total{run="mended", cause="corrupt"}', values: 0x9 1x20}
+      - {series: 'genk8s_evicted_nodes{run="good", defect="slow"}', values: 0x30}
+      - {series: 'genk8s_restarts_total{run="good", cause="corrupt"}', values: 2x30}
+    alert_rule_test:
+      - {alertname: Genk8sBadHardware, eval_time: 8m}
+      - alertname: Genk8sBadHardware
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {run: evicted, severity: warning}
+            exp_annotations:
+              summary: Run evicted has put a node aside, or found a rank's state corrupt.
+              runbook_url: docs/monitoring.md#genk8sbadhardware
+          - exp_labels: {run: mended, severity: warning}
+            exp_annotations:
+              summary: Run mended has put a node aside, or found a rank's state corrupt.
+              runbook_url: docs/monitoring.md#genk8sbadhardware

@@ -32,7 +32,7 @@ def test_each_alert_fires_and_stays_quiet_and_has_advice_in_the_manual():
     promtool("check", "rules", "--lint-fatal", RULES)
     promtool("test", "rules", cases)
     tests = [test for group in yaml.safe_load(cases.read_text())["tests"] for test in group["alert_rule_test"]]
-    assert len(ALERTS) == 8
+    assert len(ALERTS) == 9
     for alert in ALERTS:
         assert {"exp_alerts" in test for test in tests if test["alertname"] == alert["alert"]} == {True, False}
         assert alert["annotations"]["runbook_url"] == f"docs/monitoring.md#{alert['alert'].lower()}"
@@ -80,3 +80,9 @@ def test_the_shipped_prometheus_config_is_valid_and_the_compose_file_finds_its_p
     services = yaml.safe_load((folder / "compose.yaml").read_text())["services"].values()
     sources = [volume.split(":")[0] for service in services for volume in service["volumes"] if volume.startswith(".")]
     assert [(folder / source).exists() for source in sources] == [True] * 5
+
+
+def test_no_metric_has_a_label_that_prometheus_gives_to_targets():
+    """One of the two would be lost or renamed, depending on `honorLabels`."""
+    of_targets = {"job", "instance", "namespace", "pod", "node", "container", "endpoint", "service", "cluster"}
+    assert of_targets.isdisjoint(metric.label for metric in (*PER_RANK, *RUN_WIDE))

@@ -56,7 +56,8 @@ def test_every_panel_has_data_and_the_kill_shows_as_recovery(new_job, tmp_path):
 
         for dashboard, run in (("runs.json", ""), ("run.json", HURT), ("run.json", WHOLE)):
             empty = {title for title, query in queries(dashboard, run) if not prometheus.query(query)}
-            assert empty == ({"MFU", "GPU use", "GPU memory", "GPU power"} if run else set())
+            alone = {"All-reduce bandwidth"} if run == WHOLE else set()
+            assert empty == ({"MFU", "GPU use", "GPU memory", "GPU power", *alone} if run else set())
         for run in jobs:
             selectors = {
                 found

@@ -6,6 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from genk8s_trainers.monitoring import trackers
 from genk8s_trainers.runs import Run
+from genk8s_trainers.runs.deletion import plan_deletion
 from tests.support.programs import genk8s
 from tests.support.training import train, undisturbed_weights, weights_of
 from tests.support.wandb_service import start_wandb_service
@@ -47,6 +48,7 @@ def test_a_resumed_run_is_recorded_offline_with_no_step_dropped_and_is_synced_on
     assert [row["global_step"] for row in rows] == expected
     assert [row["loss"] for row in rows[-20:]] == [row["loss"] for row in Run(str(out)).history()[10:]]
     assert len({row["run"] for row in rows}) == 1
+    assert plan_deletion(Run(str(out))).others == []
 
 
 def test_online_attempts_share_one_wandb_run(tmp_path, service, monkeypatch):

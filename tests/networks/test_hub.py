@@ -23,6 +23,7 @@ DROP = "drop the connection"
 class Handler(http.server.BaseHTTPRequestHandler):
     def answer(self):
         name = self.path.rpartition("/")[2]
+        self.server.requests.append(self.path)
         content = self.server.files.get(name)
         status = self.server.fault(name) or (404 if content is None else 200)
         if status == DROP:
@@ -58,7 +59,7 @@ def hub(model, tmp_path, monkeypatch):
     (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(settings))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
-        server.downloads, server.fault = [], lambda name: None
+        server.requests, server.downloads, server.fault = [], [], lambda name: None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         # The client reads its environment once, when it is imported.
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -125,6 +126,17 @@ def test_a_node_downloads_once_and_its_copy_outlasts_an_outage(hub, model):
     hub.fault = lambda name: 503
     assert_loads(model)
     assert sorted(hub.downloads) == sorted(hub.files)
+
+
+def test_only_the_first_rank_of_a_node_asks_the_hub_and_never_its_api(hub, model, monkeypatch):
+    assert_loads(model)
+    assert all("/resolve/" in path for path in hub.requests)
+    hub.requests.clear()
+    assert_loads(model)
+    assert hub.requests == []
+    monkeypatch.setattr(hub_module, "_KNOWN_SECONDS", 0)
+    assert_loads(model)
+    assert hub.requests == ["/team/vit/resolve/main/config.json"]
 
 
 def test_only_a_model_without_a_preprocessor_has_no_normalisation(hub, tmp_path):

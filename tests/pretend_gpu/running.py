@@ -10,6 +10,9 @@ import transformers
 from PIL import Image
 
 from benchmarks.gpu.measuring import Row, measure
+from genk8s_trainers.hardware.check import EFFORTS, check_node
+from genk8s_trainers.hardware.checksums import digests_of, quick_checksum
+from genk8s_trainers.hardware.driver import Driver, Version
 from genk8s_trainers.runs import Run
 from tests.pretend_gpu.cases import CASES, MISTAKES, Case
 from tests.pretend_gpu.device import pretending
@@ -66,6 +69,30 @@ def basics():
     return {"types": types, "is_idle": torch.cuda.current_stream(product.device).record_event().query()}
 
 
+def node_checks():
+    class Pretended(Driver):
+        defect = None
+
+        def version(self):
+            return Version("580.1", 13)
+
+        def defect_of(self, device):
+            return self.defect
+
+    EFFORTS["cuda"], driver = EFFORTS["cuda"]._replace(memory_bytes=64, matrix_rows=16, products=2), Pretended()
+    found = [check_node(1, 1, driver), check_node(2, 1, driver)]
+    driver.defect = "has bad memory"
+    return [dataclasses.asdict(check) for check in (*found, check_node(1, 1, driver))]
+
+
+def checksums():
+    """Whether the device's are the CPU's."""
+    tensors = {"large": torch.randn(40, 40), "half": torch.randn(3).half(), "count": torch.tensor(3)}
+    moved = {name: tensor.cuda() for name, tensor in tensors.items()}
+    quick = [quick_checksum(each.values(), each["large"].device).tolist() for each in (tensors, moved)]
+    return [quick[0] == quick[1], digests_of(tensors) == digests_of(moved)]
+
+
 def measured_row():
     settings = ["train.device=cuda", "train.precision=bf16"]
     return dataclasses.asdict(measure(Row("randar", "tiny", compile=False, channels_last=False), settings, seconds=0))
@@ -84,4 +111,5 @@ def main():
     with pretending():
         outcomes = {name: outcome(live, name, case) for name, case in (CASES | planted).items()}
         outcomes |= {"basics": outcome(basics), "row": outcome(measured_row)}
+        outcomes |= {"checks": outcome(node_checks), "checksums": outcome(checksums)}
     Path("outcomes.json").write_text(json.dumps(outcomes))

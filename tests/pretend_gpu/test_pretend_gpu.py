@@ -90,3 +90,11 @@ def test_make_test_gpu_reads_mfu_and_peak_memory_from_the_device(outcomes):
     assert "error" not in row, row["error"]
     assert row["peak_bytes"] == 2**30
     assert row["mfu"] == pytest.approx(row["flops_per_step"] / row["step_seconds"] / 312e12, abs=0, rel=1e-6)
+
+
+def test_a_node_is_checked_and_checksums_are_taken_on_the_device(outcomes):
+    sound, short, bad = outcomes["checks"]
+    assert (sound["devices"], sound["driver"], sound["failure"]) == (["Pretend A100"], "580.1", None)
+    assert ("should have 2 GPUs" in short["failure"], short["is_defective"]) == (True, False)
+    assert ("its GPU 0 has bad memory" in bad["failure"], bad["is_defective"]) == (True, True)
+    assert outcomes["checksums"] == [True, True]

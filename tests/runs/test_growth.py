@@ -71,7 +71,8 @@ def test_a_report_needs_no_more_memory_for_a_longer_history(tmp_path):
             (out / f"attempts/000001/history/{part:06d}.jsonl").write_text("\n".join(rows))
         tracemalloc.start()
         try:
-            assert "1e+06" in render([Run(str(out))])
+            # The spike is the highest value of its point.
+            assert ",1000000.0]" in render([Run(str(out))])
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -73,6 +73,15 @@ def test_a_run_with_frozen_random_weights_keeps_them_under_another_seed(tmp_path
     assert load_trained(run).model.frozen.weight.equal(drawn)
 
 
+def test_the_best_checkpoint_and_the_scores_of_a_stored_run_stand_when_it_trains_on(tmp_path):
+    run = Run(str(shutil.copytree(FOLDER / "best-run-v2", tmp_path / "run")))
+    before = summarize(run)
+    train(run.url, "train.stop_at=8")
+    after = summarize(Run(run.url))
+    assert (after["best"], after["earlier_best"], load_trained(run, "best").step) == (before["best"], [], 2)
+    assert [(report["step"], list(report["scores"])) for report in after["evaluations"]] == [(2, ["loss", "error"])]
+
+
 def test_a_run_with_phases_and_its_own_optimisers_resumes(tmp_path):
     family = f"{FOLDER.parent}/engine/own_families.py:Phased"
     resumed = train(shutil.copytree(FOLDER / "phases-run-v2", tmp_path / "run"), family=family).training

@@ -97,8 +97,8 @@ class Job:
     def switch(self, name):
         return self._folder / name
 
-    def start(self, *command):
-        environment = os.environ | {SWITCHES_VARIABLE: str(self._folder)}
+    def start(self, *command, **variables):
+        environment = os.environ | {SWITCHES_VARIABLE: str(self._folder)} | variables
         self._processes.append(Process(command, self._folder / f"{len(self._processes)}.log", environment))
         return self._processes[-1]
 
@@ -107,10 +107,11 @@ class Job:
         self.rendezvous = self.start(sys.executable, "-m", "genk8s_trainers.rendezvous", *options)
         return self.rendezvous
 
-    def add_node(self, *options, procs=1):
+    def add_node(self, *options, procs=1, machine=None):
         command = [sys.executable, "-m", "genk8s_trainers.launcher", self._family, "--out", self.out]
         command += ["--job-id", self.id, "--nodes", self._range, "--procs", str(procs), "--address", "127.0.0.1"]
-        self.nodes.append(self.start(*command, "--rendezvous", f"127.0.0.1:{self.port}", *self._overrides, *options))
+        command += ["--rendezvous", f"127.0.0.1:{self.port}", *self._overrides, *options]
+        self.nodes.append(self.start(*command, **({"GENK8S_NODE": machine} if machine else {})))
         return self.nodes[-1]
 
     def add_nodes(self, count):

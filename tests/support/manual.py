@@ -66,7 +66,10 @@ class Reader:
             count = len(USAGES[family].split())
             assert len(overrides) >= count or not command.is_whole, f"It needs {USAGES[family]}."
             first, overrides = next(iter(overrides), None), overrides[count:]
-            family, run = (first, None) if family == "prepare" else (None, first)
+            family, run = (first, None) if family in ("prepare", "sweep") else (None, first)
+        for key, _, values in (text.partition("=") for text in given.get("vary") or ()):
+            if not _PLACEHOLDER.fullmatch(key):
+                overrides.append(f"{key}={re.sub('^(log|uniform):.*:', '', values).rpartition(',')[2]}")
         if "prepare" in (name, given.get("family")):
             overrides = sources_and_overrides(overrides)[1]
         if name != "prepare" and given.get("source"):

@@ -49,10 +49,11 @@ def scrape_pods(kubeconfig, namespace):
 
 
 @contextlib.contextmanager
-def start_prometheus(folder, scrape_config):
+def start_prometheus(folder, *scrape_configs):
     """Scrape every second. The first targets appear about five seconds after the start."""
     address = f"127.0.0.1:{free_port()}"
-    config = {"rule_files": [str(RULES)], "scrape_configs": [scrape_config | {"scrape_interval": "1s"}]}
+    often = [each | {"scrape_interval": "1s"} for each in scrape_configs]
+    config = {"rule_files": [str(RULES)], "scrape_configs": often}
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
     command = [
         program("prometheus"),

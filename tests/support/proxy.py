@@ -16,8 +16,12 @@ class Exchange:
     method: str
     path: str
     headers: dict
+    body: bytes
     forward: Callable
-    """Send the request to the store now, once; without this call it is sent after the rule has returned None."""
+    """Send the request to the store now, once; without this call it is sent after the rule has returned None.
+
+    A rule may change the headers and the body before that.
+    """
 
     @property
     def writes_checkpoint(self):
@@ -58,15 +62,16 @@ class _Handler(BaseHTTPRequestHandler):
 
         def forward():
             if not answers:
-                headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+                headers = {name: value for name, value in exchange.headers.items() if name != "Expect"}
                 with contextlib.closing(http.client.HTTPConnection(self.server.upstream, timeout=60)) as upstream:
-                    upstream.request(self.command, self.path, body, headers)
+                    upstream.request(self.command, self.path, exchange.body, headers)
                     answer = upstream.getresponse()
                     answers.append((answer.status, answer.getheaders(), answer.read()))
             return answers[0]
 
         self.server.seen.append((self.command, self.path))
-        fault = self.server.rule(Exchange(self.command, self.path, dict(self.headers), forward))
+        exchange = Exchange(self.command, self.path, dict(self.headers), body, forward)
+        fault = self.server.rule(exchange)
         self.server.faults += fault is not None
         if fault == RESET:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from genk8s_trainers.family.run_spec import resolve_run_spec
 from genk8s_trainers.runs import Run
+from genk8s_trainers.store import open_store
+from genk8s_trainers.store.records import read_all
 
 TOY = f"{Path(__file__).with_name('toy_family.py')}:FAMILY"
 
@@ -33,6 +35,13 @@ def forget_default_group():
 
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def copy_run(source, target):
+    """Copy a run, or a folder of them, to a folder or to S3, and return the store of the copy."""
+    origin, copy = open_store(str(source)), open_store(str(target))
+    read_all(lambda key: copy.write(key, origin.read(key)), origin.sizes())
+    return copy
 
 
 def weights_of(out):

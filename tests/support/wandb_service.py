@@ -32,6 +32,7 @@ class _Handler(BaseHTTPRequestHandler):
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         if "upsertBucket" in request["query"]:
             name = request["variables"].get("name")
+            self.server.groups |= {request["variables"].get("groupName")} - {None}
             project = {"id": "1", "name": "genk8s", "entity": {"id": "1", "name": "team"}}
             return {"upsertBucket": {"bucket": {"id": name, "name": name, "project": project}, "inserted": True}}
         return {"viewer": {"id": "1", "entity": "team", "username": "user", "teams": {"edges": []}}, "model": None}
@@ -48,7 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def start_wandb_service():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.rows, server.refuses = [], False
+        server.rows, server.groups, server.refuses = [], set(), False
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()

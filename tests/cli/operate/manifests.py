@@ -15,7 +15,9 @@ def metadata(name, role="worker", **fields):
 
 
 def job(size=2, nodes="2:4", conditions=(), run="s3://bucket/runs/a", suspend=False):
-    annotations = {"genk8s.io/nodes": nodes} | ({"genk8s.io/run": run} if run else {})
+    annotations = {"genk8s.io/nodes": nodes, "genk8s.io/task": "train" if run else "sample"} | (
+        {"genk8s.io/run": run} if run else {}
+    )
     status = {"startTime": ago(7200), "conditions": [{"type": kind, "status": "True"} for kind in conditions]}
     spec = {"parallelism": size, "suspend": suspend}
     return Job({"kind": "Job", "metadata": metadata("a", annotations=annotations), "spec": spec, "status": status})
@@ -29,6 +31,13 @@ def pod(index=0, phase="Running", state=None, role="worker", changed=5, deleted=
     status["containerStatuses"] = [{"name": "pytorch", "image": "image", "state": state or {"running": {}}}]
     spec = {"nodeName": f"gpu-{index}", "containers": [{"name": "mesh-proxy"}, container]}
     return Pod({"metadata": own, "spec": spec, "status": status})
+
+
+def silent(index=1):
+    """A pod that was running when its node stopped answering."""
+    found = pod(index)
+    found.status["conditions"] = [{"type": "Ready", "status": "False"}, {"type": "ContainersReady", "status": "True"}]
+    return found
 
 
 def exited(code, index=1, changed=5, **fields):

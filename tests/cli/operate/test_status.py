@@ -9,7 +9,7 @@ from genk8s.operate.progress import JobProgress, parse_log
 from genk8s.operate.status import assess
 from genk8s.terminal.job_status import describe_jobs, describe_status, status_line
 from genk8s_trainers.runs.run import StartupFailure
-from tests.cli.operate.manifests import ago, exited, job, pod
+from tests.cli.operate.manifests import ago, exited, job, pod, silent
 from tests.support.programs import assert_refused, genk8s
 
 TRAINING = JobProgress(step=120, total_steps=1000, loss=2.5, seconds_left=4000, durable_step=100, is_training=True)
@@ -43,6 +43,13 @@ def status(workload, pods, progress=None):
         (job(), [pod(0), pod(1), exited(137, 2)], TRAINING, "running", None),
         (job(), [pod(0), pod(1, deleted=-100)], None, "waiting", "saving and leaving"),
         (job(), [pod(0), pod(1, deleted=100)], None, "waiting", "whether node gpu-1 is down"),
+        (job(), [pod(0), silent()], TRAINING, "waiting", "kubectl taint node gpu-1 node.kubernetes.io/out-of-service"),
+        (job(3), [pod(0), silent(), pod(2)], TRAINING, "running", "Pod a-1 is stuck"),
+        (job(), [exited(0, 0), silent()], None, "finished", "Pod a-1 is stuck"),
+        (job(run=None), [exited(0, 0), pod(1, deleted=100)], None, "finished", "Pod a-1 is stuck"),
+        (job(), [silent()], JobProgress(is_complete=True), "finished", "Pod a-1 is stuck"),
+        (job(), [exited(2, 0, message="No data."), silent()], None, "failed", "No data. Pod a-1 is stuck"),
+        (job(suspend=True), [silent()], None, "suspended", "Pod a-1 is stuck"),
         (job(suspend=True), [pod(1, deleted=-100)], None, "suspending", "1 pod to save"),
         (job(suspend=True), [exited(143)], None, "suspended", "genk8s resume"),
         (job(), [pod(0), exited(0)], None, "finishing", None),
@@ -82,6 +89,20 @@ def test_a_death_that_only_events_tell_of():
     assert "a-worker-1 was killed (exit code 137), probably for running out of memory" in reason(JobProgress(), killed)
     assert "--grace" in reason(JobProgress(), event("a-worker-1", "Killing", "Stopping container pytorch"), killed)
     assert reason(JobProgress(began=time.time() - 30), killed) == "Waiting for 1 pod to be created."
+
+
+def test_a_long_pause_before_a_replacement_is_explained():
+    lost = exited(143)
+    lost.manifest["metadata"]["annotations"] = {"batch.kubernetes.io/job-index-ignored-failure-count": "4"}
+    assert "waits 2m 40s to replace pod a-1" in status(job(), [pod(0), lost]).reason
+
+
+def test_tolerations_that_a_flavor_has_replaced_are_named():
+    workload, waiting = job(), pod(1, "Pending", CREATING)
+    waiting.status["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "4 had untolerated taint"}]
+    assert "flavor" not in status(workload, [pod(0), waiting]).reason
+    workload.manifest["spec"]["runtimePatches"] = [{"manager": "kueue.x-k8s.io/manager", "spec": {"tolerations": []}}]
+    assert "kubectl edit resourceflavor" in status(workload, [pod(0), waiting]).reason
 
 
 def test_a_report_has_the_progress():

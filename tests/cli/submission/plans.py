@@ -1,9 +1,10 @@
 """Jobs rendered without a cluster."""
 
+import dataclasses
 import re
 from unittest import mock
 
-from genk8s.submission import scheduler
+from genk8s.submission import earlier_jobs, scheduler
 from genk8s.submission.component import train
 from genk8s.submission.defaults import Defaults
 from genk8s.submission.manifests import worker_template
@@ -19,6 +20,7 @@ PLATFORM = Defaults(
     secret="s3",
     service_account="genk8s",
 )
+SUPERVISED = dataclasses.replace(PLATFORM, supervisor_account="genk8s-supervisor")
 
 
 def plan(*overrides, defaults=PLATFORM, **given):
@@ -32,6 +34,8 @@ def plan_app(app, defaults=PLATFORM, **options):
     with (
         mock.patch.object(scheduler, "Cluster", return_value=mock.Mock(namespace="ml")),
         mock.patch.object(Defaults, "read", return_value=defaults),
+        mock.patch("genk8s.submission.defaults.has_quota", return_value=True),
+        mock.patch.object(earlier_jobs, "pin", lambda _, after: after),
     ):
         return scheduler.Genk8sScheduler("test").submit_dryrun(app, options).request
 

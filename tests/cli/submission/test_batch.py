@@ -77,6 +77,7 @@ def test_sample_and_eval_take_the_family_from_the_run(submit, bucket):
     assert "sample B/runs/a sample.seed=1 --family randar --step 2 --count 500" in words
     assert words.endswith("--out B/runs/a/samples/j")
     for line, reason in {
+        "eval B/runs/a --step best": "no best checkpoint",
         "eval B/runs/a --step 1": "no good checkpoint of step 1",
         "eval B/runs/a eval.cont=9": r"Did you mean 'eval\.count'",
         "eval B/runs/a eval.encoder=/models/dino": "pods do not have /models/dino",
@@ -127,3 +128,36 @@ def test_mistakes_fail_at_the_desk_and_upload_nothing(submit, bucket, line, word
     with pytest.raises(UserError, match=words):
         submit(line)
     assert not open_store(bucket).sizes()
+
+
+def test_a_sweep_is_a_plain_job_that_ends_with_its_first_pod(submit, bucket, tmp_path):
+    (tmp_path / "base.yaml").write_text("width: 3\noptim: {lr: 0.5}")
+    search = "--vary optim.lr=0.1,0.2 --vary track.wandb_project=$(HOME),b --metric error --maximize --halving"
+    line = f"sweep mine/model.py:Sent {search} --code mine --config base.yaml --nodes 4 --gpus 2"
+    (job, _policy), _, words = submit(line)
+    assert (job["kind"], job["spec"]["parallelism"]) == ("Job", 4)
+    assert job["spec"]["successPolicy"] == {"rules": [{"succeededIndexes": "0"}]}
+    assert job["metadata"]["annotations"]["genk8s.io/run"] == f"{bucket}/runs/j"
+    assert words.startswith(
+        "-m genk8s_trainers.sweeps ./model.py:Sent width=3 metrics.port=null --vary=optim.lr=0.1,0.2 "
+        "--vary=track.wandb_project=$(HOME),b --metric=error --seed=0 --maximize --halving --name j --job-id "
+    )
+    assert " --procs 2 --grace 115 --gpus 2 --out B/runs/j --code B/runs/j/code/" in words
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("sweep mine/model.py:Sent --code mine --vary width=2,3 --metric eror", "Did you mean 'error'"),
+        ("sweep randar --preset tiny --vary optim.lr=0.1,0.2 --metric eval/fd_dino", "Did you mean 'eval/fd_dinov2'"),
+        ("sweep randar --preset tiny --vary optim.lr=0.1,x --metric loss", "optim.lr must be a number"),
+        ("sweep randar --preset tiny --vary init.path=null,B/none --metric loss", "nothing at .*none"),
+        ("sweep randar --preset tiny --vary train.global_batch=16,2 --metric loss --gpus 4", "without a sample"),
+        ("randar --preset tiny --vary optim.lr=0.1,0.2", "--vary means nothing"),
+        ("sweep", "Write it as"),
+        ("mine/model.py:Sent --code mine eval.every_steps=5 checkpoint.keep_best=eror", "mean 'eval/error'"),
+    ],
+)
+def test_a_mistake_in_a_sweep_or_a_score_is_refused_before_a_pod_starts(submit, line, words):
+    with pytest.raises(UserError, match=words):
+        submit(line)

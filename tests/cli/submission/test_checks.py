@@ -116,9 +116,9 @@ def test_a_fork_keeps_its_own_settings_at_the_desk_and_in_the_pod(platform):
 
 
 def node(gpus=0, taint=None, **labels):
-    allocatable = {"cpu": "15500m", "memory": "65011712Ki"}
+    allocatable = {"cpu": "15500m", "memory": "65011712Ki", "ephemeral-storage": "18Gi"}
     if gpus:
-        allocatable = {"cpu": "63500m", "memory": "480Gi", "nvidia.com/gpu": str(gpus)}
+        allocatable = {"cpu": "63500m", "memory": "480Gi", "ephemeral-storage": "400Gi", "nvidia.com/gpu": str(gpus)}
     taints = [{"key": taint, "value": "ml", "effect": "NoSchedule"}] if taint else []
     return {"metadata": {"labels": labels}, "spec": {"taints": taints}, "status": {"allocatable": allocatable}}
 
@@ -136,6 +136,7 @@ def node(gpus=0, taint=None, **labels):
         ([node(4), node()], {"gpus": 8}, Level.FAILED, "more than 4. Lower --gpus"),
         ([node()], {"cpu": "16"}, Level.FAILED, "more than 15.5. Lower --cpu"),
         ([node()], {"memory": "64Gi"}, Level.FAILED, "more than 62.0Gi. Lower --memory"),
+        ([node()], {"resources": ["ephemeral-storage=20Gi"]}, Level.FAILED, "18.0Gi. Lower it with --resource"),
         ([node(8)], {"gpus": 8, "resources": ["rdma/ib=1"]}, Level.FAILED, "rdma/ib"),
         ([node(pool="a")], {"node_selector": ["pool=b"]}, Level.FAILED, "pool=b"),
         ([node(8, "team")], {"gpus": 8, "tolerations": ["team=x"]}, Level.FAILED, "--toleration team=ml:NoSchedule"),

@@ -138,7 +138,7 @@ def test_a_patch_merges_by_name_and_cannot_hide_the_pods(tmp_path):
     )
     submission = plan(pod_patch=str(file), kind="job", out="/nfs/run")
     pod = submission.objects[0]["spec"]["template"]
-    assert pod["metadata"]["labels"] == {"team": "a", "genk8s.io/job": "r", "genk8s.io/role": "worker"}
+    assert pod["metadata"]["labels"].items() >= {"team": "a", "genk8s.io/job": "r", "genk8s.io/role": "worker"}.items()
     assert [container["name"] for container in pod["spec"]["containers"]] == ["pytorch", "side"]
     assert [mount["mountPath"] for mount in container_of(submission)["volumeMounts"]] == ["/dev/shm", "/tmp", "/nfs"]
     assert "enableServiceLinks" not in pod["spec"]

@@ -189,3 +189,9 @@ def test_a_checkpoint_of_the_original_gets_its_average_and_its_old_schedule(tmp_
         imported(tmp_path / "words", weights=tmp_path / "c.pt", preset="nips_bow")
     with pytest.raises(UserError, match="--timesteps"):
         imported(tmp_path / "typo", path, ["--timestep", "5"])
+
+
+def test_the_preset_for_images_refuses_a_table_whose_samples_it_would_cut_off(tmp_path):
+    (table := tmp_path / "counts.csv").write_text("a,b\n" + "".join(f"{n % 7},{n % 30}\n" for n in range(100)))
+    with pytest.raises(UserError, match=r"off at 1\. Add --preset demo"):
+        train(tmp_path / "run", f"data.path={table}", "train.steps=1", family="jump", preset="main")
