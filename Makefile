@@ -28,7 +28,7 @@ $(PROGRAMS): scripts/install-programs.sh
 $(MODELS): Makefile | $(VENV)
 	$(BIN)/python -c "from huggingface_hub import snapshot_download; \
 		[snapshot_download(name, cache_dir='$(@D)', allow_patterns=['*.json', '*.txt', '*.safetensors'], \
-		ignore_patterns='*/*') for name in ('facebook/dinov2-small', 'distilbert/distilgpt2')]"
+		ignore_patterns='*/*') for name in ('facebook/dinov2-small', 'distilbert/distilgpt2', 'google/flan-t5-small')]"
 	touch $@
 
 demo: $(VENV) ## Train RandAR on handwritten digits and draw samples

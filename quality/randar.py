@@ -6,7 +6,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.svm import SVC
 
 from genk8s_trainers.data.images.builtin import builtin_images
-from quality.bar import Bar
+from quality.bar import Bar, trained
 from tests.support.programs import genk8s
 
 COUNT = 1000
@@ -22,7 +22,8 @@ def recognised(samples):
     return classifier.score(drawn, np.arange(len(drawn)) % 10), classifier.score(unseen, unseen_labels)
 
 
-def judge(run, folder):
+def judge(folder):
+    run = trained("randar", folder / "run")
     genk8s("sample", run, "--count", COUNT, "--out", folder / "samples")
     drawn, real = recognised(folder / "samples")
     yield Bar(f"share recognised of {COUNT} samples (of unseen real digits: {real:.3f})", drawn, at_least=0.9)

@@ -5,4 +5,4 @@ from genk8s_trainers.engine.updater import Updater
 
 def configured_updater(model, decays, config):
     """The updater of a task that leaves the optimiser to the settings."""
-    return Updater(ConfiguredOptimizer(model, decays, config.optim), config, Layout(model))
+    return Updater(ConfiguredOptimizer(dict(model.named_parameters()), decays, config.optim), config, Layout(model))

@@ -27,6 +27,7 @@ from genk8s_trainers.config.settings import flatten
 from genk8s_trainers.family import MAIN_PRESET
 from genk8s_trainers.family.requirements_lock import latest_lock, upload_lock
 from genk8s_trainers.family.run_spec import complete_paths
+from genk8s_trainers.inference.sample_input import flag_overrides
 from genk8s_trainers.runs import Run, forking
 from genk8s_trainers.runs.summary import summarize
 from genk8s_trainers.store import open_store
@@ -60,6 +61,12 @@ def sample(
     ] = None,
     out: Annotated[str | None, typer.Option(help="A folder or s3:// URL; by default samples/RUN-STEP.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="What to start from; sets sample.input.")] = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--prompt", metavar="TEXT", help="What to draw, for a model that takes captions; may be repeated."
+        ),
+    ] = None,
     companions: Annotated[
         list[str] | None, typer.Option("--with", metavar="RUN", help="Another run to compose with; may be repeated.")
     ] = None,
@@ -76,7 +83,7 @@ def sample(
     from genk8s_trainers.inference.load import add_companions, load_trained
     from genk8s_trainers.inference.samples import write_samples
 
-    trained = load_trained(run, step, [*(overrides or ()), *([f"sample.input={source}"] if source else ())])
+    trained = load_trained(run, step, [*(overrides or ()), *flag_overrides(source, prompts)])
     add_companions(trained, run.family, others)
     store = open_store(out or f"samples/{'+'.join(each.name for each in (run, *others))}-{trained.step}")
     with showing_progress("Sampling", as_json):

@@ -64,6 +64,9 @@ def submit(
     requirements: Annotated[str | None, typer.Option(metavar="FILE", help="Packages that pods install.")] = None,
     count: Annotated[int | None, typer.Option(min=1, max=MAX_SAMPLES, help="For sample: samples to draw.")] = None,
     source: Annotated[str | None, typer.Option("--input", help="For sample: what to start from.")] = None,
+    prompts: Annotated[
+        list[str] | None, typer.Option("--prompt", metavar="TEXT", help="For sample: what to draw; may be repeated.")
+    ] = None,
     companions: Annotated[
         list[str] | None, typer.Option("--with", metavar="RUN", help="For sample: another run to compose with.")
     ] = None,
@@ -123,7 +126,7 @@ def submit(
         preset, config, nodes, gpus, procs, name, image, out, cpu, memory, env, volume, grace, code, requirements
     )
     task = family if family in batch.USAGES else "train"
-    model = batch.ModelFlags(count, source, step, run_family, companions)
+    model = batch.ModelFlags(count, source, step, run_family, companions, prompts or None)
     search = Search(vary or [], metric or "", maximize, trials, seed, halving, rungs)
     batch.refuse_other_flags(task, flags, model, search)
     if task == "train":

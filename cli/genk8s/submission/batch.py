@@ -12,7 +12,7 @@ from genk8s_trainers.config.merge import parse_overrides
 from genk8s_trainers.config.values import NULLS
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family, find_stored_family
-from genk8s_trainers.inference.sample_input import check_takes_input
+from genk8s_trainers.inference.sample_input import FLAGS, check_takes, flag_overrides
 from genk8s_trainers.inputs import sources_and_overrides
 from genk8s_trainers.runs import Run
 from genk8s_trainers.store import StoreError, is_remote
@@ -23,7 +23,7 @@ _OWN_FLAGS = {
     "train": ("preset", "config", "out"),
     "prepare": ("preset", "config", "out"),
     "sweep": ("preset", "config", "out", *(field.name for field in dataclasses.fields(Search))),
-    "sample": ("out", "count", "input", "step", "family", "with"),
+    "sample": ("out", "count", "input", "prompt", "step", "family", "with"),
     "eval": ("step", "family"),
 }
 
@@ -37,6 +37,7 @@ class ModelFlags:
     step: WantedStep
     family: str | None
     companions: list[str] | None = None
+    prompt: list[str] | None = None
 
 
 def refuse_other_flags(task: str, flags: Flags, model: ModelFlags, search: Search) -> None:
@@ -72,12 +73,13 @@ def batch_spec(
         return dataclasses.replace(spec, data_name=name or "")
 
     run = flag_parsing.location(find(words[0])).rstrip("/")
-    overrides = [*words[1:], *([f"sample.input={model.input}"] if model.input else ())]
+    overrides = [*words[1:], *flag_overrides(model.input, model.prompt)]
     given = parse_overrides(overrides)
     spec = flags.to_spec(model.family or _family_of(run, promises), overrides, task)
     family = find_family(spec.local_family)
-    if given.get("sample.input") not in NULLS:
-        check_takes_input(family)
+    for name in FLAGS:
+        if given.get(f"sample.{name}") not in NULLS:
+            check_takes(family, name)
     if task == "sample" and not family.can_sample:
         raise family.load_task().no_sampler()
     out = spec.out or (f"{run}/samples/{spec.name}" if task == "sample" else run)

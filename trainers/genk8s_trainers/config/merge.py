@@ -50,7 +50,7 @@ def as_overrides(config: Config, layer: Mapping[str, Any]) -> dict[str, str]:
         found = [resolved[key]] if key == owner else _entries_at(resolved[owner], key.removeprefix(f"{owner}."))
         for value in found:
             is_text = isinstance(value, str) and not settings[owner].is_composite
-            texts[key] = value if is_text else _as_yaml(value)
+            texts[key] = value if is_text else as_yaml(value)
     return texts
 
 
@@ -167,7 +167,7 @@ def _entries_at(value: Any, path: str) -> list[Any]:
     return [entries[path]] if path in entries else _entries_at(entries.get(first), rest) if dot else []
 
 
-def _as_yaml(value: Any) -> str:
+def as_yaml(value: Any) -> str:
     """JSON, with the characters escaped that YAML would refuse or take for a line break."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)

@@ -104,6 +104,7 @@ class ScheduleConfig:
     decay_after: int | None = setting(
         None, "The update from which `inverse_sqrt` falls; null is the end of the warm-up.", minimum=1
     )
+    drop_at: list[int] = setting([], "From each of these updates on, the rate is a tenth of what it was.", minimum=0)
 
 
 @dataclass
@@ -180,6 +181,7 @@ class SampleConfig:
     batch: int = setting(64, "Samples drawn at once.", minimum=1, maximum=2**24)
     ema: bool = setting(True, "Use the averaged weights if the run has them.")
     input: str | None = setting(None, "What `sample` starts from, in a family that reads it: a path or an s3:// URL.")
+    prompts: list[str] = setting([], "What `sample` draws, in turn, in a family that takes captions.")
 
 
 @dataclass

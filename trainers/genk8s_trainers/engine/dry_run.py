@@ -50,6 +50,4 @@ def _forward_and_backward(gradients: Gradients, batch: Any, device: torch.device
     except TypeError as error:
         if phase is None or "unexpected keyword argument 'phase'" not in str(error):
             raise
-        raise UserError(
-            "build_optimizer names phases, so the model gets phase=NAME too. Add `phase` to its forward."
-        ) from None
+        raise UserError("The task has phases, so the model gets phase=NAME too. Add `phase` to its forward.") from None

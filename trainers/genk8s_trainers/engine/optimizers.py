@@ -19,10 +19,13 @@ class ConfiguredOptimizer:
     needs_closure = False
 
     def __init__(
-        self, model: nn.Module, decays: Callable[[str, nn.Parameter], bool], optim: OptimConfig, may_fuse: bool = True
+        self,
+        parameters: dict[str, nn.Parameter],
+        decays: Callable[[str, nn.Parameter], bool],
+        optim: OptimConfig,
+        may_fuse: bool = True,
     ) -> None:
-        self._optim = optim
-        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self._optim, self.parameters = optim, parameters
         groups: dict[bool, list[nn.Parameter]] = {}
         for name, parameter in self.parameters.items():
             groups.setdefault(bool(decays(name, parameter)), []).append(parameter)

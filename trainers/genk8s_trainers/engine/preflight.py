@@ -41,7 +41,7 @@ def preflight(family: Family, config: Config, run: Run, code: dict[str, str] | N
             if updaters.are_the_tasks_own:
                 restore_optimizers(updaters, Layout(model), run, manifest, world)
             else:
-                check_fit({"optimizer": next(iter(updaters)).optimizer.tensors()}, run, manifest)
+                check_fit({"optimizer": updaters.tensors()}, run, manifest)
 
     if is_changed or config.data.path:
         from_newest(run, world, check)
@@ -58,5 +58,5 @@ def check_new_task(task_type: type[Task[Any]], config: Config) -> None:
     task = task_type(config, {})
     if task_type.preparer(config) is None:
         load_dataset(task)
-        if task_type.build_optimizer is not Task.build_optimizer:
+        if (task_type.build_optimizer, task_type.phase_parameters) != (Task.build_optimizer, Task.phase_parameters):
             Updaters(task, Layout(build_model(task, torch.device("cpu"), config.train.seed)))

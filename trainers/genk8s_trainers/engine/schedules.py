@@ -9,6 +9,10 @@ _POLYNOMIAL_END = 1e-7
 
 def lr_factor(schedule: ScheduleConfig, step: float, total_steps: int, peak_lr: float) -> float:
     """The share of the peak rate that update number `step`, counted from 0, uses."""
+    return _shape(schedule, step, total_steps, peak_lr) * math.prod(0.1 for drop in schedule.drop_at if step >= drop)
+
+
+def _shape(schedule: ScheduleConfig, step: float, total_steps: int, peak_lr: float) -> float:
     if schedule.name == "constant":
         return 1.0
     rise = (step + schedule.first_update) / schedule.warmup_steps if step < schedule.warmup_steps else 1.0

@@ -6,7 +6,7 @@ and Python. So a task simply uses them, and gets the same numbers however the ru
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -113,6 +113,17 @@ class Task(ABC, Generic[C]):
         """
         return None
 
+    def phase_parameters(self, model: nn.Module) -> Mapping[str, Iterable[nn.Parameter]] | None:
+        """Phases without `build_optimizer`: each gets an optimiser of its own, as `optim` describes it."""
+        return None
+
+    def only_trains(self, name: str) -> bool:
+        """Whether the tensor of this name serves training alone, as a discriminator's do.
+
+        `import` and `init.path` then take it where it fits, and otherwise leave it as `build_model` gave it.
+        """
+        return False
+
     def units(self, model: nn.Module) -> Sequence[nn.Module]:
         """The parts that `train.shard` gathers one by one, and that `train.checkpoint_activations` computes again."""
         return repeated_blocks(model)
@@ -132,7 +143,10 @@ class Task(ABC, Generic[C]):
         return self._averaged_parts.twin_of(part, shared=self)
 
     def begin_step(self, model: nn.Module, step: int) -> None:
-        """Called before update `step`, counted from 0. For a loss that depends on it, fill a non-persistent buffer."""
+        """Called before update `step`, counted from 0. For a loss that depends on it, fill a non-persistent buffer.
+
+        It may also overwrite weights. A step that breaks off calls it again, which must give the same ones.
+        """
 
     def decays(self, name: str, parameter: nn.Parameter) -> bool:
         """Whether `optim.weight_decay` applies to this parameter."""
@@ -177,7 +191,7 @@ class Task(ABC, Generic[C]):
     def measure(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
         """Scalar means over a held-out batch; evaluation averages them over the set."""
         # A copy is asked for the phases, because the task may hold on to the optimisers that it has built.
-        built = copy.copy(self).build_optimizer(model)
+        built = copy.copy(self).build_optimizer(model) or self.phase_parameters(model)
         phases = list(built) if isinstance(built, Mapping) else [None]
         return over_phases({phase: scalars_in(run_model(model, batch, phase)) for phase in phases})
 

@@ -123,6 +123,8 @@ def optimizers_of(task: Task[Any], model: nn.Module) -> dict[str | None, TaskOpt
     phases = {phase: TaskOptimizers(optimizers, model, phase) for phase, optimizers in built.items()}
     if not phases:
         return phases
+    if task.phase_parameters(model):
+        raise UnusableOptimizerError("The task has both build_optimizer and phase_parameters. Keep one of them.")
     trained = {name for optimizers in phases.values() for name in optimizers.parameters}
     if missed := [name for name, p in model.named_parameters() if p.requires_grad and name not in trained]:
         raise UnusableOptimizerError(
@@ -131,6 +133,21 @@ def optimizers_of(task: Task[Any], model: nn.Module) -> dict[str | None, TaskOpt
         )
     _check_settings_are_read(task, model)
     return phases
+
+
+def parameters_by_phase(task: Task[Any], model: nn.Module) -> dict[str | None, dict[str, nn.Parameter]]:
+    """What each of the optimisers that `optim` describes trains. Without phases there is one, under None."""
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    given = {phase: set(parameters) for phase, parameters in (task.phase_parameters(model) or {}).items()}
+    if not given:
+        return {None: trainable}
+    if odd := [name for name, parameter in trainable.items() if sum(parameter in own for own in given.values()) != 1]:
+        raise UnusableOptimizerError(
+            f"phase_parameters gives {some_of(odd)} to no phase or to several. Give each trainable parameter to one."
+        )
+    if idle := [phase for phase, own in given.items() if own.isdisjoint(trainable.values())]:
+        raise UnusableOptimizerError(f"The phase {idle[0]} has no trainable parameter. Correct phase_parameters.")
+    return {phase: {name: p for name, p in trainable.items() if p in own} for phase, own in given.items()}
 
 
 def _by_phase(built: Any) -> dict[str | None, list[torch.optim.Optimizer]]:

@@ -13,7 +13,7 @@ from genk8s_trainers.engine.layout import Layout
 from genk8s_trainers.engine.optimizers import ConfiguredOptimizer
 from genk8s_trainers.engine.seeding import seed_all
 from genk8s_trainers.engine.task import Task
-from genk8s_trainers.engine.task_optimizers import TaskOptimizers, optimizers_of
+from genk8s_trainers.engine.task_optimizers import TaskOptimizers, optimizers_of, parameters_by_phase
 
 SKIP_REASONS = ("nonfinite", "spike")
 _FIRST_LOSS_SCALE = 2.0**16
@@ -101,10 +101,11 @@ class Updaters:
         config, model, self._own = task.config, layout.model, optimizers_of(task, layout.model)
         # A fused kernel rounds a tensor's last numbers otherwise than the rest, so its result depends on the cut.
         may_fuse = not (config.train.shard and config.train.exact)
-        self._all = [Updater(optimizers, config, layout, phase) for phase, optimizers in self._own.items()]
-        self._all = self._all or [
-            Updater(ConfiguredOptimizer(model, task.decays, config.optim, may_fuse), config, layout)
-        ]
+        optimizers: Mapping[str | None, ConfiguredOptimizer | TaskOptimizers] = self._own or {
+            phase: ConfiguredOptimizer(parameters, task.decays, config.optim, may_fuse)
+            for phase, parameters in parameters_by_phase(task, model).items()
+        }
+        self._all = [Updater(optimizer, config, layout, phase) for phase, optimizer in optimizers.items()]
         self.phases = {updater.phase: list(updater.optimizer.parameters.values()) for updater in self._all}
 
     def __iter__(self) -> Iterator[Updater]:
@@ -121,6 +122,10 @@ class Updaters:
         starts = {updater: step for updater in self if (step := updater.health.trouble_from) is not None}
         lasting = [step for updater, step in starts.items() if not updater.health.is_calm]
         return min(lasting, default=max(starts.values(), default=None))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state of all their optimisers."""
+        return {name: tensor for updater in self for name, tensor in updater.optimizer.tensors().items()}
 
     def restore(self, tensors: Mapping[str, Tensor], source: str) -> None:
         for optimizers in self._own.values():

@@ -33,7 +33,7 @@ def read_init(config: Config) -> Weights | None:
 def start_from(weights: Weights, task: Task[Any], model: nn.Module) -> None:
     """Overwrite a new model's tensors, and say where the new run differs from the one that trained them."""
     config, is_run = task.config, weights.step is not None
-    copy_weights(weights.content if is_run else imported_tensors(weights, task, model), model, weights)
+    copy_weights(weights.content if is_run else imported_tensors(weights, task, model), model, weights, task)
     log.info("Beginning from %s%s.", weights.source, f" at step {weights.step}" if is_run else "")
     for note in weights.notes:
         log.info("%s", note)
@@ -55,7 +55,9 @@ def imported_tensors(weights: Weights, task: Task[Any], model: nn.Module) -> Map
     return task.import_weights(dataclasses.replace(weights, expected=list(model.state_dict())))
 
 
-def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weights) -> None:
+def copy_weights(
+    tensors: Mapping[str, Tensor], model: nn.Module, origin: Weights, task: Task[Any] | None = None
+) -> None:
     """Copy all the tensors into the model, or raise if they do not fit exactly or are not finite.
 
     The model may freeze other parts than the one that they were trained in.
@@ -69,6 +71,11 @@ def copy_weights(tensors: Mapping[str, Tensor], model: nn.Module, origin: Weight
         if name in tensors or name not in origin.frozen or origin.frozen[name] != digest_of(tensor)
     }
     wanted |= {name: tensor for name, tensor in frozen_tensors(model).items() if name in tensors}
+    ours, theirs = ({n: t.shape for n, t in each.items() if task and task.only_trains(n)} for each in (wanted, tensors))
+    # A part is taken whole or not at all, since half of a trained network is of no use.
+    if anew := {name.partition(".")[0] for name, _ in ours.items() ^ theirs.items()}:
+        left = {name for name in ours | theirs if name.partition(".")[0] in anew}
+        wanted, tensors = ({n: t for n, t in each.items() if n not in left} for each in (wanted, tensors))
     check_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, wanted, origin.source)
     # Only the first name of tied weights has an average, so that one is copied last.
     for name, tensor in reversed(wanted.items()):

@@ -51,8 +51,6 @@ class Family:
     """Presets that have no file."""
     origin: str | None = None
     """`/path/to/file.py:Name`, filled in for a family that was found there."""
-    refused_presets: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
-    """For each preset of the original that is left out, the message that says why."""
 
     @property
     def reference(self) -> str:
@@ -75,8 +73,6 @@ class Family:
             return self.preset_values[name]
         if self.preset_folder and name in self.presets:
             return read_config_file(self.preset_folder / f"{name}.yaml")
-        if name in self.refused_presets:
-            raise UserError(self.refused_presets[name])
         raise unknown(f"{self.name} preset", name, self.presets)
 
     def resolve(

@@ -40,7 +40,7 @@ def import_run(run: Run, family: Family, original: Original, preset: str | None,
     seed_all(config.train.seed, "derive")
     task = task_type(config, task_type.derive_imported(config, weights))
     model = build_model(task, torch.device("cpu"), config.train.seed)
-    copy_weights(imported_tensors(weights, task, model), model, weights)
+    copy_weights(imported_tensors(weights, task, model), model, weights, task)
     original.notes += weights.notes
     check_frozen(model, weights.frozen, weights.source)
     frozen = classify_frozen(task, model, config.train.seed)

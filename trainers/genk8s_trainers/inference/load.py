@@ -19,7 +19,7 @@ from genk8s_trainers.engine.frozen import Frozen, saved_weights
 from genk8s_trainers.engine.task import Companion, Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import Family, find_stored_family
-from genk8s_trainers.inference.sample_input import check_takes_input
+from genk8s_trainers.inference.sample_input import FLAGS, check_takes
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
 from genk8s_trainers.runs.causes import Cause
@@ -70,8 +70,9 @@ def load_trained(
         config = family.restore(manifest.config, [*ON_THIS_MACHINE, *overrides])
         if manifest.kind == SNAPSHOTS and config.ema.decay and not config.sample.ema:
             raise UserError(f"Step {manifest.step} is a snapshot, with only averaged weights. Set sample.ema=true.")
-        if config.sample.input not in (None, manifest.config["sample"].get("input")):
-            check_takes_input(family)
+        for name in FLAGS:
+            if (given := getattr(config.sample, name)) and given != manifest.config["sample"].get(name):
+                check_takes(family, name)
         if world is None:
             configure_torch(config.train)
         place = world or World.alone(pick_device(config.train.device))

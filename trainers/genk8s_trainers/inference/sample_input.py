@@ -1,25 +1,36 @@
-"""Whether a family takes `--input`. This imports no torch, so that `submit` can ask."""
+"""Whether a family takes `--input` and `--prompt`. This imports no torch, so that `submit` can ask."""
 
 import ast
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from genk8s_trainers.config import Config
+from genk8s_trainers.config.merge import as_yaml
 from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import Family
 
-_KEY, _OURS = "sample.input", "genk8s_trainers"
+FLAGS = {"input": "--input", "prompts": "--prompt"}
+"""The settings under `sample` that every config has and only some families read."""
+_OURS = "genk8s_trainers"
 
 
-def check_takes_input(family: Family) -> None:
-    """Refuse an input that would be ignored: the family neither declares the setting anew, nor names it in its code."""
-    if settings_of(family.schema)[_KEY] != settings_of(Config)[_KEY]:
+def flag_overrides(source: str | None, prompts: Sequence[str] | None) -> list[str]:
+    given = {"input": source, "prompts": prompts and as_yaml(list(prompts))}
+    return [f"sample.{name}={value}" for name, value in given.items() if value]
+
+
+def check_takes(family: Family, name: str) -> None:
+    """Refuse what would be ignored: the family neither declares this setting anew, nor names it in its code."""
+    key = f"sample.{name}"
+    if settings_of(family.schema)[key] != settings_of(Config)[key]:
         return
-    if not any(map(_names_input, _sources_of(family))):
-        raise UserError(f"{family.name} takes no input, as its code never reads config.{_KEY}. Leave out --input.")
+    if not any(_names(source, name) for source in _sources_of(family)):
+        raise UserError(
+            f"{family.name} takes no {name}, as its code never reads config.{key}. Leave out {FLAGS[name]}."
+        )
 
 
 def _sources_of(family: Family) -> Iterator[str | bytes]:
@@ -31,11 +42,11 @@ def _sources_of(family: Family) -> Iterator[str | bytes]:
                 yield inspect.getsource(sys.modules[parent.__module__])
 
 
-def _names_input(source: str | bytes) -> bool:
+def _names(source: str | bytes, name: str) -> bool:
     with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Attribute) and node.attr == "input":
+            if isinstance(node, ast.Attribute) and node.attr == name:
                 return True
-            if isinstance(node, ast.Constant) and node.value in ("input", _KEY):
+            if isinstance(node, ast.Constant) and node.value in (name, f"sample.{name}"):
                 return True
     return False

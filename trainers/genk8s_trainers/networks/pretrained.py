@@ -39,13 +39,14 @@ class Pretrained:
     def wrong_kind(self) -> UserError:
         return UserError(f"{self._location} is a {self.config.model_type} model. {self._advice}")
 
-    def network(self, unused: tuple[str, ...] = (), only_safetensors: bool = True) -> Any:
+    def network(self, unused: tuple[str, ...] = (), only_safetensors: bool = True, kind: str = "AutoModel") -> Any:
         """Load the network, frozen and in float32. Only tensors whose names begin with `unused` may be missing."""
+        loader = getattr(self._transformers, kind)
         if not needs_weights():
-            return self._transformers.AutoModel.from_config(self.config).float().eval().requires_grad_(False)
+            return loader.from_config(self.config).float().eval().requires_grad_(False)
         with self._explained():
             self._fetch_weights(only_safetensors)
-            network, loading = self._transformers.AutoModel.from_pretrained(
+            network, loading = loader.from_pretrained(
                 self._place,
                 config=self.config,
                 use_safetensors=only_safetensors or None,
@@ -58,6 +59,21 @@ class Pretrained:
                 f"The encoder {self._location} lacks {len(missing)} tensors, such as {missing[0]}. Copy it again."
             )
         return network.to(torch.float32).eval().requires_grad_(False)
+
+    def text_encoder(self) -> Any:
+        """The network of a model such as T5 or BERT, without any decoder."""
+        if type(self.config) not in self._transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+            raise self.wrong_kind()
+        return self.network(unused=("pooler.",), kind="AutoModelForTextEncoding")
+
+    def tokenizer(self) -> Any:
+        """A tokenizer of the library `tokenizers`."""
+        from tokenizers import Tokenizer
+
+        with self._explained():
+            if (file := self._first_of("tokenizer.json")) is None:
+                raise ValueError("it has no tokenizer.json.")
+            return Tokenizer.from_buffer(file.read_bytes())
 
     def normalisation(self) -> tuple[list[float], list[float]] | None:
         """The mean and deviation of each channel, if the model comes with a preprocessor's settings that have them."""

@@ -5,6 +5,7 @@ import logging
 import math
 import mmap
 import tempfile
+import textwrap
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -23,7 +24,7 @@ GRID_IMAGES = 100
 
 _SMALLEST_TILE = 56
 _GAP = 2
-_CAPTION_HEIGHT = 18
+_LINE_HEIGHT, _LETTER_WIDTH, _MOST_LINES = 16, 6, 4
 
 
 def readable_files(
@@ -87,16 +88,16 @@ def grid(images: Sequence[Pixels] | Pixels, labels: Sequence[str] = (), columns:
     zoom = math.ceil(_SMALLEST_TILE / min(images[0].shape[:2]))
     height, width = (side * zoom for side in images[0].shape[:2])
     rows = math.ceil(len(images) / columns)
-    sheet = Image.new(
-        "RGB", (columns * (width + _GAP) + _GAP, rows * (height + _GAP + _CAPTION_HEIGHT) + _GAP), "white"
-    )
+    wrapped = {label: _wrapped(label, width) for label in labels}
+    caption_height = _GAP + _LINE_HEIGHT * max(map(len, wrapped.values()), default=1)
+    sheet = Image.new("RGB", (columns * (width + _GAP) + _GAP, rows * (height + _GAP + caption_height) + _GAP), "white")
     top = _GAP
     for first in range(0, len(images), columns):
         captions = labels[first : first + columns]
         if captions and (first == 0 or captions != labels[first - columns : first][: len(captions)]):
             for column, caption in enumerate(captions):
-                sheet.paste(_caption(caption, width), (_GAP + column * (width + _GAP), top))
-            top += _CAPTION_HEIGHT
+                sheet.paste(_caption(wrapped[caption], width, caption_height), (_GAP + column * (width + _GAP), top))
+            top += caption_height
         for column, image in enumerate(images[first : first + columns]):
             tile = Image.fromarray(image.repeat(zoom, 0).repeat(zoom, 1))
             sheet.paste(tile, (_GAP + column * (width + _GAP), top))
@@ -104,9 +105,15 @@ def grid(images: Sequence[Pixels] | Pixels, labels: Sequence[str] = (), columns:
     return np.asarray(sheet)[:top]
 
 
-def _caption(text: str, width: int) -> Image.Image:
-    font = ImageFont.load_default(12)
-    text = " ".join(text.split())[:width]
-    strip = Image.new("RGB", (width, _CAPTION_HEIGHT), "white")
-    ImageDraw.Draw(strip).text((max(0, (width - font.getlength(text)) // 2), 1), text, fill="black", font=font)
+def _wrapped(text: str, width: int) -> list[str]:
+    letters = width // _LETTER_WIDTH
+    lines = textwrap.wrap(text[: 10 * width], letters, break_long_words=False, max_lines=_MOST_LINES, placeholder="...")
+    return [line[:width] for line in lines] or [""]
+
+
+def _caption(lines: list[str], width: int, height: int) -> Image.Image:
+    font, strip = ImageFont.load_default(12), Image.new("RGB", (width, height), "white")
+    for number, line in enumerate(lines):
+        place = (max(0, (width - font.getlength(line)) // 2), 1 + number * _LINE_HEIGHT)
+        ImageDraw.Draw(strip).text(place, line, fill="black", font=font)
     return strip

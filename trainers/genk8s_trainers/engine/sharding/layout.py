@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor.experimental import implicit_replication
 
 from genk8s_trainers.checkpoints.shards import Groups, Shard, StagingBuffer
 from genk8s_trainers.distributed.node import Node
@@ -29,10 +30,13 @@ class ShardedLayout(Layout):
 
     @contextlib.contextmanager
     def beginning_step(self, is_trial: bool) -> Iterator[None]:
-        """The task gets DTensors, with which an operation either sees all rows or fails."""
+        """The task gets DTensors, with which an operation either sees all rows or fails.
+
+        Its other tensors, such as buffers, are whole and equal on all ranks, so they may be mixed with those.
+        """
         self.node.agree_to_go_on()
         before = {part: part.detach().clone() for part in self.fsdp.lengths if is_trial and part.requires_grad}
-        with self.fsdp.active():
+        with self.fsdp.active(), implicit_replication():
             yield
         if not is_trial:
             self.fsdp.adopt_freezing()

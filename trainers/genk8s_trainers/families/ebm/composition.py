@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from genk8s_trainers.families.ebm.model import Condition, Denoiser
+from genk8s_trainers.families.ebm.model import Condition, Denoiser, with_small
 from genk8s_trainers.families.ebm.sample_config import EbmSampleConfig
 from genk8s_trainers.families.ebm.schedule import Level
 
@@ -34,7 +34,8 @@ class Composition:
     def __init__(self, terms: Sequence[Term], settings: EbmSampleConfig) -> None:
         """Work out each branch's weight. A branch is one model under one condition.
 
-        A product or a negation is one weighted sum of the branches' energies. A mixture combines several such sums.
+        A product or a negation is one weighted sum of the branches' energies. The notebook's mixture combines several
+        such sums.
         """
         self.models = list(dict.fromkeys(term.model for term in terms))
         self.has_energy = all(model.has_energy for model in self.models)
@@ -67,13 +68,16 @@ class Composition:
                 weights = torch.from_numpy(sums[:, used]).to(model.tables.device)
                 self._parts.append((model, [rows[number].condition for number in used], weights))
 
-    def __call__(self, x: Tensor, level: Level) -> Point:
-        """Evaluate `x`, with one forward pass for each model and one backward pass for all the energies."""
+    def __call__(self, x: Tensor, level: Level, small: Tensor | None = None) -> Point:
+        """Evaluate `x`, with one forward pass for each model and one backward pass for all the energies.
+
+        Upsamplers also get the `small` images.
+        """
         x = x.detach().requires_grad_()
         eps, variance, energies = torch.zeros_like(x), None, []
         for model, conditions, weights in self._parts:
             with torch.set_grad_enabled(model.has_energy):
-                outputs = model.branches(x, level.t, conditions)
+                outputs = model.branches(x if small is None else with_small(x, small), level.t, conditions)
                 if model.has_energy:
                     # Sum in float64: energies are in the thousands, and Metropolis needs differences below 1.
                     energies.append(weights @ model.energy_terms(x, outputs).flatten(2).sum(2, dtype=torch.float64))
@@ -85,13 +89,12 @@ class Composition:
         if not energies:
             return Point(x.detach(), eps, None, variance)
         with torch.enable_grad():
-            energy = self._mixed(torch.stack(energies).sum(0), level)
+            energy = self._mixed(torch.stack(energies).sum(0))
             eps += torch.autograd.grad(energy.sum(), x)[0]
         return Point(x.detach(), eps, energy.detach() if self.has_energy else None, variance)
 
-    def _mixed(self, energies: Tensor, level: Level) -> Tensor:
+    def _mixed(self, energies: Tensor) -> Tensor:
         if not self._is_mixture:
             return energies[0]
-        if self._sharpness:
-            return -(-self._sharpness * energies).logsumexp(0)
-        return -level.sigma * (-energies / level.sigma).logsumexp(0)
+        assert self._sharpness, "a mixture by shares draws each sample from one term"
+        return -(-self._sharpness * energies).logsumexp(0)

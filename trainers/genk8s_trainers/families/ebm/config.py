@@ -40,6 +40,9 @@ class ModelConfig(GuidedUNetConfig):
     )
     energy_scale: float = setting(0.5, "The factor before that squared norm.", minimum=1e-6, fixed=True)
     learn_sigma: bool = setting(False, "Also learn the reverse step's variance; `epsilon` images only.", fixed=True)
+    upscale_factor: int | None = setting(
+        None, "Train an upsampler: the network also sees the image shrunk by this.", minimum=2, maximum=64, fixed=True
+    )
     label_encoder: str = setting(
         "class",
         "A label is one class, real numbers, 3 attributes, or two objects of 5 attributes and their relation.",
@@ -61,6 +64,10 @@ class ModelConfig(GuidedUNetConfig):
     def check(self, image_size: int) -> None:
         if self.learn_sigma and (self.form != "epsilon" or self.network == "mlp"):
             raise UserError("model.learn_sigma needs model.form=epsilon and a UNet. Change those, or turn it off.")
+        if self.upscale_factor and (self.form != "epsilon" or self.network == "mlp"):
+            raise UserError("model.upscale_factor needs model.form=epsilon and a UNet. Change those, or leave it out.")
+        if self.upscale_factor and image_size % self.upscale_factor:
+            raise UserError(f"data.image_size={image_size} must be a multiple of model.upscale_factor.")
         if self.network == "mlp":
             return
         self.check_unet(image_size)
@@ -116,8 +123,8 @@ class EbmConfig(Config):
 
     def check(self) -> None:
         super().check()
-        if self.sample.input is not None:
-            raise UserError("ebm takes no input, as it draws from noise alone. Leave out --input and sample.input.")
+        if self.sample.input is not None and not self.model.upscale_factor:
+            raise UserError("This run takes no input, as it is no upsampler. Leave out --input and sample.input.")
         model, diffusion = self.model, self.diffusion
         if diffusion.noise_schedule == "linear" and diffusion.steps <= 20:
             raise UserError(
@@ -136,7 +143,7 @@ class EbmConfig(Config):
 
     def check_companion(self, other: Config, name: str) -> None:
         assert isinstance(other, EbmConfig)
-        shape = ["model.network", *([] if self.is_plane else ["data.image_size"])]
+        shape = ["model.network", "model.upscale_factor", *([] if self.is_plane else ["data.image_size"])]
         for key in (*shape, "diffusion.noise_schedule", "diffusion.steps"):
             if (theirs := attrgetter(key)(other)) != (ours := attrgetter(key)(self)):
                 raise UserError(
@@ -151,8 +158,8 @@ class EbmConfig(Config):
         lacks = f"needs an energy, and {name} has model.form=epsilon"
         if self.sample.sampler in ("mala", "hmc"):
             raise UserError(f"sample.sampler={self.sample.sampler} {lacks}. Use ula or uhmc, or train an energy form.")
-        if self.sample.operation == "mixture":
-            raise UserError(f"A mixture {lacks}. Draw a product or a negation, or train an energy form.")
+        if self.sample.operation == "mixture" and self.sample.mixture_sharpness:
+            raise UserError(f"sample.mixture_sharpness {lacks}. Set it to null, or train an energy form.")
 
     def inputs(self) -> dict[str, str | None]:
         return super().inputs() if self.data.builtin else {"data.path": self.data.path}

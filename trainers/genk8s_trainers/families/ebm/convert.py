@@ -31,16 +31,14 @@ _DEFAULTS = {
 _SAMPLERS = {"rev_diff": "reverse", **{name: name for name in ("ula", "mala", "uhmc", "hmc")}}
 _UNUSED = (
     *("--resume-ckpt", "--uncond-p", "--adam-weight-decay", "--use-fp16", "--cudnn-benchmark", "--device"),
-    *("--data-name", "--use-captions", "--test-prompt", "--buffer", "--buffer-size", "--upscale-factor"),
-    "--image-to-upsample",
+    *("--data-name", "--use-captions", "--test-prompt", "--buffer", "--buffer-size", "--image-to-upsample"),
+    *("-resume", "-p", "-adam-wd", "-fp16", "-cudnn", "-dev", "-txt", "-prompt", "-lowres"),
 )
 _FIRST_CONVOLUTION = "input_blocks.0.0.weight"
-_NO_UPSAMPLER = "The original's upsampler never ran, and ebm has none. To upscale images, use the flowsr family."
+_USUAL_FACTOR = 4
 
 
 def original_settings(original: Original) -> dict[str, Any]:
-    if original.take("--train-upsample") or original.take("-upsample"):
-        raise UserError(_NO_UPSAMPLER)
     weights = original.weights
     is_bare = weights is not None and not weights.settings
     settings = original.rename({flag: key for flags, key in _TRAINING.items() for flag in flags})
@@ -57,6 +55,7 @@ def original_settings(original: Original) -> dict[str, Any]:
         if weights is None:
             settings["model.form"] = "energy_dae"
             original.notes.append("--energy_mode is taken as model.form=energy_dae. Its newest meaning is energy_l2.")
+    settings |= _upsampler_settings(original)
     if "train.global_batch" in settings:
         batch = whole_number(settings["train.global_batch"], "--batch_size")
         settings |= {"train.global_batch": batch * whole_number(ranks or 1, "--world_size"), "train.micro_batch": batch}
@@ -81,6 +80,19 @@ def original_settings(original: Original) -> dict[str, Any]:
     return settings
 
 
+def _upsampler_settings(original: Original) -> dict[str, Any]:
+    is_upsampler = original.rename(dict.fromkeys(("--train-upsample", "-upsample"), "is_on"))
+    weights = original.weights
+    if weights and not weights.settings:
+        is_upsampler["is_on"] = weights.around(_FIRST_CONVOLUTION).shape(_FIRST_CONVOLUTION, 4)[1] == 6 or None
+    flags = ("--upscale-factor", "-upscale")
+    if not is_upsampler.get("is_on"):
+        original.drop("only an upsampler has one", *flags)
+        return {}
+    given = original.rename(dict.fromkeys(flags, "model.upscale_factor"))
+    return {"model.upscale_factor": _USUAL_FACTOR, "model.form": "epsilon"} | given
+
+
 def _labels_of_flag(classes: object) -> dict[str, Any]:
     if not classes:
         return {"model.label_encoder": "none"}
@@ -89,8 +101,6 @@ def _labels_of_flag(classes: object) -> dict[str, Any]:
 
 def _inferred_settings(weights: Weights) -> dict[str, Any]:
     weights = weights.around(_FIRST_CONVOLUTION)
-    if weights.shape(_FIRST_CONVOLUTION, 4)[1] == 6:
-        raise UserError(_NO_UPSAMPLER)
     names = weights.tensors
     sizes = [weights.shape(f"obj_emb.{number}.weight", 2)[0] for number in range(weights.count("obj_emb"))]
     if "rel_emb.weight" in names:

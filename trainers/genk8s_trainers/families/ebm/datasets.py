@@ -47,8 +47,7 @@ class ImageData:
         self._info: Mapping[str, Any]
         splits: Sequence[Records | RecordList]
         if settings.path is None and (name := settings.builtin):
-            pixels, labels, classes = rendered_shapes(side) if name == "shapes" else builtin_images(name)
-
+            pixels, labels, classes, _ = rendered_shapes(side) if name == "shapes" else builtin_images(name)
             records: list[Record] = [{"pixels": p, "label": label} for p, label in zip(pixels, labels, strict=True)]
             cut, self._info = int(len(records) * settings.held_out), {"classes": classes}
             splits = [RecordList(part, f"{name} {len(part)}") for part in (records[cut:], records[:cut])]

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genk8s_trainers.families.ebm.config import EbmConfig
 from genk8s_trainers.families.ebm.metadata import DataMetadata
 from genk8s_trainers.families.ebm.networks import LabelledUNet, Mlp
 from genk8s_trainers.families.ebm.schedule import levels_of
-from genk8s_trainers.networks.pixels import as_images
+from genk8s_trainers.networks.pixels import as_images, as_pixels
 
 Condition = Tensor | int | None
 """What selects a branch of a model: labels as [batch or 1, numbers], a 2D density's number, or no label."""
@@ -19,6 +20,17 @@ Network = Callable[[Tensor, bool], Tensor]
 """Maps a noisy batch to the output f. The flag says whether f will be differentiated twice."""
 
 _BOUND_WEIGHT = 0.001
+
+
+def shrunk(images: Tensor, factor: int) -> Tensor:
+    """What an upsampler is trained on: a bicubic reduction, rounded as a file would hold it."""
+    sides = [side // factor for side in images.shape[2:]]
+    return as_images(as_pixels(F.interpolate(images, sides, mode="bicubic", antialias=True)))
+
+
+def with_small(x: Tensor, small: Tensor) -> Tensor:
+    """An upsampler's input."""
+    return torch.cat([x, F.interpolate(small, x.shape[2:], mode="bilinear")], 1)
 
 
 class Denoiser(nn.Module, ABC):
@@ -92,10 +104,14 @@ class ImageDenoiser(Denoiser):
     def forward(self, pixels: Tensor, label: Tensor) -> dict[str, Tensor]:
         clean = as_images(pixels).contiguous()
         is_kept = torch.rand(len(clean), device=clean.device) >= self.settings.label_dropout
-        return self.losses(clean, torch.randn_like(clean), self._draw_levels(clean), label, is_kept)
+        small = shrunk(clean, factor) if (factor := self.settings.upscale_factor) else None
+        return self.losses(clean, torch.randn_like(clean), self._draw_levels(clean), label, is_kept, small)
 
-    def losses(self, clean: Tensor, noise: Tensor, t: Tensor, label: Tensor, is_kept: Tensor) -> dict[str, Tensor]:
+    def losses(
+        self, clean: Tensor, noise: Tensor, t: Tensor, label: Tensor, is_kept: Tensor, small: Tensor | None = None
+    ) -> dict[str, Tensor]:
         vector, noisy = self.network.embed(label, is_kept), self.noisy(clean, noise, t)
+        noisy = noisy if small is None else with_small(noisy, small)
         output = self.predict(lambda x, twice: self.network.at_any_size(x, t, vector, twice), noisy)
         error = output[:, :3] - noise
         if not self.settings.learn_sigma:

@@ -39,7 +39,9 @@ class LabelledUNet(GuidedUNet):
     def __init__(self, config: ModelConfig, image_size: int, metadata: DataMetadata) -> None:
         layers, outputs = _label_layers(metadata, 4 * config.num_channels), 6 if config.learn_sigma else 3
         # With f = 0, the energy |f|^2 has no gradient anywhere and would never learn.
-        super().__init__(config, image_size, 3, outputs, layers, zero_output=config.form == "epsilon")
+        super().__init__(
+            config, image_size, 6 if config.upscale_factor else 3, outputs, layers, zero_output=config.form == "epsilon"
+        )
         self.encoder = metadata.encoder
 
     def embed(self, label: Tensor, is_kept: Tensor) -> Tensor | None:

@@ -10,6 +10,7 @@ USUAL_LEVELS = 100
 
 @dataclass
 class EbmSampleConfig(SampleConfig):
+    input: str | None = setting(None, "For an upsampler, an image, folder or archive; null shrinks the run's data.")
     labels: list[str] = setting(
         [], "The labels to compose: names, or numbers with spaces between. `2/red` is a label of the second run."
     )
@@ -20,12 +21,13 @@ class EbmSampleConfig(SampleConfig):
     )
     guidance: float = setting(4.0, "Weight of each label against the branch without one; 1 is none.", minimum=0)
     negation_weight: float = setting(0.3, "A negation's energy is (1 + this) E(a) - this E(b).", minimum=0)
+    shares: list[float] = setting([], "In a mixture, each term's share of the samples; empty is equal.", minimum=0)
     mixture_sharpness: float | None = setting(
-        None, "Mix by the original's -logsumexp(-this E); null adds the densities themselves.", minimum=1e-3
+        None, "Mix by the original's -logsumexp(-this E) instead, which cannot set the shares.", minimum=1e-3
     )
     sampler: str = setting(
         "auto",
-        "`auto` is `reverse` for one term; for several it is `hmc`, or `uhmc` if a run has no energy.",
+        "`auto` is `reverse` for one term or a mixture; otherwise it is `hmc`, or `uhmc` if a run has no energy.",
         choices=("auto", "reverse", "ula", "mala", "uhmc", "hmc"),
     )
     respacing: str | None = setting(
@@ -64,7 +66,17 @@ class EbmSampleConfig(SampleConfig):
     def chosen_respacing(self, levels: int) -> str:
         return str(min(levels, USUAL_LEVELS)) if self.respacing is None else self.respacing
 
+    @property
+    def mixes_by_shares(self) -> bool:
+        return self.operation == "mixture" and not self.mixture_sharpness
+
     def check(self) -> None:
+        if self.shares and not self.mixes_by_shares:
+            raise UserError(
+                "sample.shares needs sample.operation=mixture and sample.mixture_sharpness=null. Set those."
+            )
+        if self.shares and not sum(self.shares):
+            raise UserError("sample.shares are all 0. Raise one of them.")
         if self.target_acceptance and self.sampler not in ("auto", "mala", "hmc"):
             raise UserError(
                 f"sample.sampler={self.sampler} rejects no move, so there is no rate to tune. "

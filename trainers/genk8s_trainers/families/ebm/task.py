@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from genk8s_trainers.data import SourceFile
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.task import Batch, Companion, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
@@ -23,15 +24,23 @@ from genk8s_trainers.families.ebm.outputs import ImageSampler
 from genk8s_trainers.families.ebm.plane import FreshPoints, hit_rate
 from genk8s_trainers.families.ebm.prepare import LabelledPreparer
 from genk8s_trainers.families.ebm.terms import Member
+from genk8s_trainers.families.ebm.upsampling import Upsampler
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.pixels import blank_pixels
 from genk8s_trainers.viz.charts import scatter_png
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png
+from genk8s_trainers.viz.upscaled_files import GRID_FILE, input_files
 
 log = logging.getLogger(__name__)
 
 _PREFIX = "network."
-_PLAIN: dict[str, Any] = {"labels": [], "operation": "product", "sampler": "reverse", "target_acceptance": None}
+_PLAIN: dict[str, Any] = {
+    "labels": [],
+    "shares": [],
+    "operation": "product",
+    "sampler": "reverse",
+    "target_acceptance": None,
+}
 """The sample settings of a preview, which composes nothing."""
 
 
@@ -97,11 +106,39 @@ class EbmTask(IndexedTask[EbmConfig]):
         return ImageSampler(self.config, [Member(self.metadata, model), *self._companions], **changes)
 
     def usual_count(self) -> int:
+        if self.config.sample.input is not None:
+            return len(self._input_files)
         return 1000 if self.config.is_plane else super().usual_count()
+
+    @functools.cached_property
+    def _input_files(self) -> list[SourceFile]:
+        assert self.config.sample.input is not None and self.config.model.upscale_factor
+        return input_files(self.config.sample.input, self.config.model.upscale_factor)
+
+    def has_distinct_parts(self) -> bool:
+        return self.config.sample.input is not None
 
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         sampler = self.sampler(model)
+        if self.config.sample.input is not None:
+            return Upsampler(self.config, sampler).of_files(self._input_files, indices)
+        if self.config.model.upscale_factor:
+            return self._restored(Upsampler(self.config, sampler), indices)
         return sampler.point_files(indices) if self.config.is_plane else sampler.image_files(indices)
+
+    def _restored(self, upsampler: Upsampler, indices: range) -> Iterator[File]:
+        for first in range(0, len(indices), self.config.sample.batch):
+            numbers = indices[first : first + self.config.sample.batch]
+            for number, pixels in zip(numbers, upsampler.of_batch(self._shown(numbers), numbers), strict=True):
+                yield f"{number:06}.png", png(pixels.numpy())
+        yield GRID_FILE, upsampler.grid()
+
+    def _shown(self, numbers: Sequence[int]) -> Batch:
+        """Images for an upsampler to restore. They are shuffled, because the data may be sorted by class."""
+        if self.config.data.path is None and self.config.data.builtin is None:
+            raise UserError("This upsampler has no images of its own. Add --input IMAGES, or data.path=IMAGES.")
+        images, rng = self._images.held_out or self._images.train, np.random.default_rng(0)
+        return images.batch(rng.permutation(len(images))[np.array(numbers) % len(images)], rng)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         yield "samples.png", self._preview_points(model, batch) if self.config.is_plane else self._preview(model, batch)
@@ -109,6 +146,10 @@ class EbmTask(IndexedTask[EbmConfig]):
     def _preview(self, model: nn.Module, batch: Batch) -> bytes:
         guidance, labels = self.config.preview.guidance, batch["label"][:GRID_IMAGES]
         sampler = self.sampler(model, **_PLAIN, guidance=self.config.sample.guidance if guidance is None else guidance)
+        if self.config.model.upscale_factor:
+            upsampler = Upsampler(self.config, sampler)
+            upsampler.of_batch({name: values[:GRID_IMAGES] for name, values in batch.items()}, range(len(labels)))
+            return upsampler.grid()
         batches = list(sampler.pixels(range(len(labels)), None if self.metadata.encoder == "none" else labels))
         captions = [caption for _, some in batches for caption in some]
         return png(grid(torch.cat([pixels for pixels, _ in batches]).numpy(), captions))
@@ -130,6 +171,8 @@ class EbmTask(IndexedTask[EbmConfig]):
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
         sampler = self.sampler(model) if guidance is None else self.sampler(model, guidance=guidance)
+        if self.config.model.upscale_factor:
+            return Upsampler(self.config, sampler).of_batch(self._shown(indices.tolist()), indices.tolist())
         labels = None
         if self.metadata.encoder not in ("none", "class") and not self.config.sample.labels:
             # Positions and attributes cannot be cycled through like classes, so take the labels of real images.
@@ -153,7 +196,7 @@ class EbmTask(IndexedTask[EbmConfig]):
 
     def export(self, weights: Weights) -> Weights:
         tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in weights.content.items()}
-        settings = {f"sample.{key}": value for key, value in vars(self.config.sample).items()}
+        settings = {f"sample.{key}": value for key, value in vars(self.config.sample).items() if key != "input"}
         if self.config.is_plane:
             settings |= {"data.builtin": self.config.data.builtin, "data.name": None}
         return Weights(tensors, {**weights.settings, **settings}, derived=self.derived)

@@ -1,10 +1,13 @@
 """From the labels that a user names to the terms of a composition."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.ebm.composition import Term
@@ -56,3 +59,15 @@ def _find(members: Sequence[Member], text: str) -> tuple[int, list[float]]:
     names = [name for metadata in candidates.values() for name in metadata.names]
     has = "; ".join(f"run {number + 1}: {metadata.choices}" for number, metadata in candidates.items())
     raise unknown("label", text, names, f"The labels of {has}.")
+
+
+def mixture_turns(numbers: Sequence[int], shares: Sequence[float]) -> NDArray[np.int64]:
+    """The term from which each of these samples is drawn.
+
+    Trained energies have arbitrary offsets, so adding their densities would give arbitrary shares. Instead the terms
+    take turns in Sainte-Laguë's order, in which every first few samples have the shares as nearly as they can.
+    """
+    weights, count = np.array(shares) / sum(shares), max(numbers) + 1
+    due = [(np.arange(math.ceil(weight * count) + len(weights)) + 0.5) / weight if weight else [] for weight in weights]
+    owners = np.repeat(np.arange(len(due)), [len(times) for times in due])
+    return owners[np.argsort(np.concatenate(due), kind="stable")][list(numbers)]

@@ -1,16 +1,15 @@
 """The family's settings. Where the original has one, it keeps its name, misspelt or not."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from genk8s_trainers.config import Config, DataConfig, SampleConfig, setting
+from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.config.lpips import SMALLEST_SIDE, LpipsConfig
 from genk8s_trainers.config.schema import EmaConfig, InitConfig
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.networks.guided_unet_config import GuidedUNetConfig
 
-NO_DISTILLING = "Training a distilled student is not supported"
-NO_REALSR = "The Real-ESRGAN degradation (realsr) is not supported. Set ir.degradation to sr_interp, sr_avp or noise."
 SMALLEST_SCORED = 11
 """The smallest side that can be scored, which is the size of SSIM's window."""
 
@@ -36,7 +35,7 @@ class ModelConfig(GuidedUNetConfig):
 class RestorationConfig:
     degradation: str = setting(
         "sr_interp",
-        "What is undone: resizing, the mean of blocks, or only noise. `realsr` is refused.",
+        "What is undone: resizing, the mean of blocks, only noise, or Real-ESRGAN's blur, noise and JPEG.",
         choices=("sr_interp", "sr_avp", "noise", "realsr"),
         fixed=True,
     )
@@ -61,7 +60,7 @@ class FlowConfig:
     )
     T: float = setting(1.0, "The time of the clean end.", minimum=0, maximum=1, fixed=True)
     eps: float = setting(0.001, "The time of the degraded end.", minimum=1e-6, maximum=1, fixed=True)
-    distilled: bool = setting(False, "The weights are an imported one-step student, which cannot train.", fixed=True)
+    distilled: bool = setting(False, "The model is a one-step student. `distill.teacher` turns this on.", fixed=True)
 
 
 @dataclass
@@ -73,6 +72,26 @@ class LossConfig:
         choices=("uniform", "snr", "snr_inv", "snr+1", "karras", "truncated-snr", "1mt"),
     )
     reduce_mean: bool = setting(True, "Take the mean over an image, and not half the sum.")
+
+
+@dataclass
+class DistillConfig:
+    teacher: str | None = setting(
+        None, "Train a one-step student of this run or file of weights. It is read only once.", fixed=True
+    )
+    step: WantedStep = setting(
+        None, "That run's checkpoint or snapshot, or `best`; null takes the newest.", minimum=0, fixed=True
+    )
+    t_min: float = setting(
+        0.01, "The student's first time, at which it is tied to the teacher.", minimum=1e-6, maximum=1
+    )
+    t_max: float = setting(0.99, "The student's last time.", minimum=0, maximum=1)
+    t_step: float = setting(0.05, "How far the teacher carries the student's state in a pass.", minimum=1e-6, maximum=1)
+    teacher_solver: str = setting("rk2", "How it does so.", choices=("rk2", "euler"))
+    rk2_r: float = setting(0.5, "Where in that step `rk2` looks ahead.", minimum=0.001, maximum=1)
+    lambda_distil: float = setting(1.0, "Weight of the term that makes the student follow that step.", minimum=0)
+    lambda_align: float = setting(0.01, "Weight of the term that aligns the two models' clean images.", minimum=0)
+    lambda_boundary: float = setting(0.1, "Weight of the tie at `distill.t_min`.", minimum=0)
 
 
 @dataclass
@@ -136,7 +155,12 @@ class FlowSrConfig(Config):
     ir: RestorationConfig = field(default_factory=RestorationConfig)
     fm_model: FlowConfig = field(default_factory=FlowConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     lpips: LpipsConfig = field(default_factory=LpipsConfig)
+
+    def __post_init__(self) -> None:
+        if self.distill.teacher:
+            self.fm_model = replace(self.fm_model, distilled=True)
 
     @property
     def is_unconditional(self) -> bool:
@@ -145,9 +169,10 @@ class FlowSrConfig(Config):
     def check(self) -> None:
         super().check()
         self.model.check_unet(self.model.img_size)
-        if self.ir.degradation == "realsr":
-            raise UserError(NO_REALSR)
-        if self.ir.scale == 1 and not self.ir.sigma_y and not self.is_unconditional:
+        is_real = self.ir.degradation == "realsr"
+        if is_real and self.ir.sigma_y:
+            raise UserError("ir.degradation=realsr adds noise of its own. Set ir.sigma_y=0.")
+        if self.ir.scale == 1 and not (self.ir.sigma_y or is_real or self.is_unconditional):
             raise UserError("Nothing degrades the images. Set ir.sigma_y, or use ir.scale_factor=2 with sr_interp.")
         if self.ir.calc_LPIPS and self.data.val_img_size < SMALLEST_SIDE["alex"]:
             raise UserError(f"ir.calc_LPIPS needs a data.val_img_size of {SMALLEST_SIDE['alex']} or more. Raise it.")
@@ -158,6 +183,7 @@ class FlowSrConfig(Config):
             )
         self._check_times()
         self._check_sampler()
+        self._check_student()
 
     def _check_times(self) -> None:
         flow = self.fm_model
@@ -186,12 +212,24 @@ class FlowSrConfig(Config):
         if sample.label is not None and sample.label >= (classes or 0):
             raise UserError(f"sample.label={sample.label}, but the model has {classes or 'no'} classes. Correct it.")
 
+    def _check_student(self) -> None:
+        distill = self.distill
+        if distill.t_min >= distill.t_max:
+            raise UserError(f"distill.t_min={distill.t_min:g} must be below distill.t_max={distill.t_max:g}.")
+        if distill.step is not None and distill.teacher is None:
+            raise UserError("distill.step needs a run to take the step from. Add distill.teacher=RUN.")
+        if distill.teacher and self.loss.type.startswith("lpips"):
+            raise UserError("A student matches velocities, which LPIPS cannot compare. Set loss.type=l2.")
+
     def check_trainable(self) -> None:
-        if self.fm_model.distilled:
-            raise UserError(f"{NO_DISTILLING}. Its run can sample, score and export; to train, import a teacher.")
+        if self.fm_model.distilled and self.distill.teacher is None:
+            raise UserError(
+                "A distilled student trains only with its teacher. Add distill.teacher=RUN, or a file of weights, to "
+                "the command that begins or imports the run."
+            )
 
     def check_world_size(self, ranks: int) -> None:
-        # This hook runs before training is submitted but not before sampling, so a student is refused here.
+        # This hook runs before training is submitted, but not before sampling.
         self.check_trainable()
         super().check_world_size(ranks)
 
@@ -203,9 +241,11 @@ class FlowSrConfig(Config):
         return data | self.lpips.inputs(*(net for net, is_needed in needs.items() if is_needed))
 
     def starting_inputs(self) -> dict[str, str | None]:
+        if self.fm_model.distilled:
+            return super().starting_inputs() | {"distill.teacher": self.distill.teacher}
         return {"init.path": self.init.path} if self.init.name else super().starting_inputs()
 
     def use_bucket(self, bucket: str) -> None:
         self.lpips.use_bucket(bucket)
-        if self.init.name and not self.init.path:
+        if self.init.name and not (self.init.path or self.fm_model.distilled):
             self.init.path = f"{bucket}/weights/{self.init.name}"

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from genk8s_trainers.config.files import parse_yaml
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.flowsr.config import NO_DISTILLING, NO_REALSR
 from genk8s_trainers.families.flowsr.model import FIRST_CONVOLUTION
+from genk8s_trainers.inputs import exists
 from genk8s_trainers.interop.state_dicts import Saved, took_averages
 from genk8s_trainers.interop.upstream import Original, whole_number
 from genk8s_trainers.interop.weights import Weights
@@ -29,6 +29,7 @@ _RENAMED = {
     **_moved("train", "loss", "weight_schedule reduce_mean"),
     **_moved("optim", "optim", "lr beta1 beta2 eps weight_decay"),
     **_moved("sample", "sample", "use_ode_sampler sample_N ode_tol noise_var rho rk2_r one_step_t"),
+    **_moved("boot", "distill", "t_min t_max t_step teacher_solver rk2_r lambda_distil lambda_align lambda_boundary"),
     "seed": "train.seed",
     "wandb_project": "track.wandb_project",
     "wandb_entity": "track.wandb_entity",
@@ -58,7 +59,13 @@ _UNUSED = (
     *(f"network.{key}" for key in ("num_heads", "skip_mode", "depth_per_layer", "patch_size", "window_size")),
     *("sample.eta", "ir.calc_FID"),
 )
-_ONLY = {"network.model_arch": "guided_unet", "network.in_channels": "3", "network.out_channels": "3"}
+_ONLY = {
+    "network.model_arch": "guided_unet",
+    "network.in_channels": "3",
+    "network.out_channels": "3",
+    "boot.distil_loss": "v_boot",
+}
+_NOTHING = (None, "", "null", "None", "~")
 _RELEASED = {
     (128, 362): {"model.num_res_blocks": 1, "model.attention_resolutions": [16]},
     (256, 566): {"model.num_res_blocks": 2, "model.attention_resolutions": [32, 16, 8]},
@@ -66,7 +73,7 @@ _RELEASED = {
 """The published networks, by their width and their count of tensors."""
 _REQUIRED = {
     "ir.sigma_pertubation": "the noise level, such as 0.2",
-    "ir.degradation": "sr_interp, sr_avp or noise",
+    "ir.degradation": "sr_interp, sr_avp, noise or realsr",
     "fm_model.distilled": "true for a one-step student, false for a teacher",
 }
 
@@ -77,8 +84,6 @@ def original_settings(original: Original) -> dict[str, Any]:
     words = original.take("--overrides", [])
     original.override(words if isinstance(words, list) else [words])
     settings = original.rename(_RENAMED)
-    if settings.get("ir.degradation") == "realsr":
-        raise UserError(NO_REALSR)
     for name, only in _ONLY.items():
         if (value := original.take(name, only)) != only:
             raise UserError(f"{name} is {str(value)[:80]!r}, but only {only} can be trained. Correct or remove it.")
@@ -90,6 +95,7 @@ def original_settings(original: Original) -> dict[str, Any]:
     original.drop("--out is the run's name and place", "work_dir", "expr")
     original.drop("a secret is never stored; set WANDB_API_KEY", "wandb_key")
     original.drop("progress is always logged, and results are PNG", "train.progress", "sample.file_ext")
+    original.drop("realsr has fixed ranges, and reads data.path", "degradation.*", "data.train.*", "data.val.*")
     original.drop("--weights names the checkpoint", "sample.pre_train_model", "train.resume_from")
     if original.weights:
         settings |= {"init.path": None, "init.name": None}
@@ -99,11 +105,17 @@ def original_settings(original: Original) -> dict[str, Any]:
 
 
 def _translate_student(original: Original, settings: dict[str, Any]) -> None:
-    original.drop("they only train a student", "boot.*")
-    if any(name.startswith("boot.") for name in original.dropped) or _is_true(settings.get("fm_model.distilled")):
-        if original.weights is None:
-            raise UserError(f"{NO_DISTILLING}, and this is a student's config. To use a trained one, add --weights.")
-        settings.setdefault("fm_model.distilled", True)
+    if any(key.startswith("distill.") for key in settings) or _is_true(settings.get("fm_model.distilled")):
+        # The original distils with squared errors, whatever its `train.loss_type` says.
+        settings |= {"fm_model.distilled": True, "loss.type": "l2"}
+        teacher = original.take("train.pre_train_model")
+        # A trained student can be used without its teacher, whose path is often that of another machine.
+        if teacher not in _NOTHING and (original.weights is None or exists(str(teacher))):
+            settings["distill.teacher"] = teacher
+        elif teacher not in _NOTHING:
+            original.dropped["train.pre_train_model"] = (
+                "there is no such teacher here; to train on, add distill.teacher"
+            )
     elif original.has_config:
         settings.setdefault("fm_model.distilled", False)
 
@@ -131,6 +143,8 @@ def _translate_training(original: Original, settings: dict[str, Any]) -> None:
         original.notes.append(
             f"The original's batch of {size} is for each GPU. Set train.global_batch for all of them."
         )
+    if "optim.lr" in settings:
+        settings["schedule.drop_at"] = []
     if "optim.name" in settings:
         settings["optim.name"] = str(settings["optim.name"]).lower()
     if str(settings.get("optim.clip_norm")).startswith("-"):
@@ -141,7 +155,7 @@ def _translate_training(original: Original, settings: dict[str, Any]) -> None:
     settings["train.precision"] = kind if uses_amp else "fp32"
     if "eval.every_steps" in settings:
         settings["preview.every_steps"] = settings["eval.every_steps"]
-    if settings.get("track.wandb_project") not in (None, "", "null", "None", "~"):
+    if settings.get("track.wandb_project") not in _NOTHING:
         settings |= {"track.wandb": True, "track.tensorboard": False}
     if settings.get("sample.use_ode_sampler") != "euler" and "sample.noise_var" in settings:
         settings["sample.noise_var"] = 0
@@ -149,9 +163,9 @@ def _translate_training(original: Original, settings: dict[str, Any]) -> None:
 
 def _translate_start(original: Original, settings: dict[str, Any]) -> None:
     is_fresh, warm = _is_true(original.take("network.zero_init", "true")), original.take("network.model_path")
-    if (tuned := original.take("train.pre_train_model")) not in (None, "", "null", "None", "~"):
+    if (tuned := original.take("train.pre_train_model")) not in _NOTHING:
         settings |= {"init.path": tuned, "schedule.warmup_steps": 0}
-    elif not is_fresh:
+    elif not (is_fresh or _is_true(settings.get("fm_model.distilled"))):
         if not warm:
             raise UserError("network.zero_init is off, but network.model_path is empty. Name the file, or turn it on.")
         settings["init.path"] = warm

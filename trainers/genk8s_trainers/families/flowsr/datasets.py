@@ -18,6 +18,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.flowsr.config import FlowSrConfig
 from genk8s_trainers.families.flowsr.prepare import TilePreparer, records_of
+from genk8s_trainers.families.flowsr.realsr import degraded
 
 TRAINING_PHOTOS = {
     "skimage": ("data/brick.png", "data/camera.png", "data/ihc.png", "data/motorcycle_left.png", "data/rocket.jpg"),
@@ -37,19 +38,23 @@ class Crops(RecordDataset):
     has_labels: bool
     is_scored: bool = False
     """Whether a batch also holds what `measure` needs: each image's number, and its sides without padding."""
+    realsr_scale: int | None = None
+    """If given, a batch also holds the `small` images. That degradation branches too much to run on the device."""
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         numbers = indices.tolist()
         records = dict(zip(numbers, self.records.read(numbers), strict=True))
         # A scored crop is seeded by its own number, so that it does not depend on the rest of its batch.
-        windows = [
-            self._window(number, records[number], np.random.default_rng(number) if self.is_scored else rng)
-            for number in numbers
-        ]
+        generators = [np.random.default_rng(number) if self.is_scored else rng for number in numbers]
+        windows = [self._window(number, records[number], own) for number, own in zip(numbers, generators, strict=True)]
         others = sorted({number for window in windows for number in window.corners} - records.keys())
         records |= zip(others, self.records.read(others), strict=True)
         crops = [window.cut(records) for window in windows]
-        batch = {"pixels": torch.from_numpy(np.stack([self._filled(crop) for crop in crops]))}
+        pixels = np.stack([self._filled(crop) for crop in crops])
+        batch = {"pixels": torch.from_numpy(pixels)}
+        if self.realsr_scale:
+            small = [degraded(clean, own, self.realsr_scale) for clean, own in zip(pixels, generators, strict=True)]
+            batch["small"] = torch.from_numpy(np.stack(small))
         if self.has_labels:
             batch["labels"] = torch.tensor([int(records[number]["label"]) for number in numbers])
         if self.is_scored:
@@ -91,15 +96,19 @@ class _Window:
 
 
 def training_crops(config: FlowSrConfig) -> Crops:
-    data = config.data
-    return Crops(_splits(config)[0], data.image_size, data.random_crop, config.model.num_classes is not None)
+    return _crops(config, _splits(config)[0], config.data.image_size, config.data.random_crop, is_scored=False)
 
 
 def validation_crops(config: FlowSrConfig) -> Crops:
     """With `data.val_path` no training image is needed, so that imported weights can be scored."""
     data = config.data
     tiles = _validation(config) if data.val_path else _splits(config)[1]
-    return Crops(tiles, data.val_img_size, data.random_crop_val, config.model.num_classes is not None, is_scored=True)
+    return _crops(config, tiles, data.val_img_size, data.random_crop_val, is_scored=True)
+
+
+def _crops(config: FlowSrConfig, tiles: Tiles, size: int, is_random: bool, is_scored: bool) -> Crops:
+    realsr_scale = config.ir.scale if config.ir.degradation == "realsr" else None
+    return Crops(tiles, size, is_random, config.model.num_classes is not None, is_scored, realsr_scale)
 
 
 def _splits(config: FlowSrConfig) -> tuple[Tiles, Tiles]:

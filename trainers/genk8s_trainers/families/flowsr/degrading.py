@@ -41,8 +41,11 @@ def enlarged(small: Tensor, ir: RestorationConfig, mode: str | None = None) -> T
     """Enlarge with the filter that makes the network's condition, or with `mode` if that is given."""
     if ir.scale == 1:
         return small
-    own = "nearest" if ir.degradation == "sr_avp" else ir.mode
-    return resized(small, [side * ir.scale for side in small.shape[2:]], mode or own)
+    size = [side * ir.scale for side in small.shape[2:]]
+    if ir.degradation == "realsr" and mode is None:
+        # The original takes torch's own bicubic kernel for this degradation.
+        return F.interpolate(small, size, mode="bicubic")
+    return resized(small, size, mode or ("nearest" if ir.degradation == "sr_avp" else ir.mode))
 
 
 def perturbed(condition: Tensor, noise: Tensor, ir: RestorationConfig) -> Tensor:

@@ -1,11 +1,15 @@
-"""The times at which the flow is trained, their weights, and the error at each."""
+"""The times at which the flow is trained, their weights, and the error at each; and the loss of a student."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from genk8s_trainers.families.flowsr.config import FlowConfig
+from genk8s_trainers.families.flowsr.config import DistillConfig, FlowConfig
 
 _USUAL_KAPPA = 0.03
+Velocity = Callable[[Tensor, Tensor], Tensor]
+"""Of states and their times."""
 
 
 def times_of(draws: Tensor, flow: FlowConfig) -> Tensor:
@@ -41,3 +45,27 @@ def pixel_errors(differences: Tensor, kind: str) -> Tensor:
         return differences.square()
     kappa = _USUAL_KAPPA if kind == "pseudo_huber" else float(kind.removeprefix("pseudo_huber_"))
     return (differences.square() + kappa**2).sqrt() - kappa
+
+
+def distillation_losses(
+    student: Velocity, teacher: Velocity, start: Tensor, draws: Tensor, distill: DistillConfig, kind: str
+) -> dict[str, Tensor]:
+    """The student g implies the path x_t = start + t g(start, t), which must solve the teacher's equation."""
+    times = distill.t_min + (distill.t_max - distill.t_min) * draws
+    later, first = (times + distill.t_step).clamp(max=distill.t_max), torch.full_like(times, distill.t_min)
+    now, then = times.view(-1, 1, 1, 1), later.view(-1, 1, 1, 1)
+    mean_velocity = student(start, times)
+    with torch.no_grad():
+        x = start + now * mean_velocity
+        slope = teacher(x, times)
+        if distill.teacher_solver == "rk2":
+            ahead = teacher(x + distill.rk2_r * (then - now) * slope, times.lerp(later, distill.rk2_r))
+            slope = slope + (ahead - slope) / (2 * distill.rk2_r)
+        target, first_slope = mean_velocity.lerp(slope, (then - now) / then), teacher(start, first)
+    differences = {
+        "distil_loss": (distill.lambda_distil, student(start, later) - target),
+        "align_loss": (distill.lambda_align, (1 - now) * (mean_velocity - slope)),
+        "boundary_loss": (distill.lambda_boundary, student(start, first) - first_slope),
+    }
+    terms = {name: weight * pixel_errors(each, kind).mean() for name, (weight, each) in differences.items()}
+    return {"loss": torch.stack(list(terms.values())).sum(), **terms}

@@ -1,11 +1,14 @@
 """The UNet as a velocity field, with its training loss."""
 
+import functools
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from genk8s_trainers.families.flowsr.config import FlowSrConfig
 from genk8s_trainers.families.flowsr.degrading import enlarged, mirrored, padded, perturbed, resized, shrunk
-from genk8s_trainers.families.flowsr.losses import pixel_errors, times_of, weights_of
+from genk8s_trainers.families.flowsr.losses import distillation_losses, pixel_errors, times_of, weights_of
 from genk8s_trainers.networks.guided_unet import GuidedUNet
 from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.scoring.lpips import Lpips
@@ -30,10 +33,11 @@ class Flow(GuidedUNet):
         super().__init__(sizes, sizes.img_size, 6 if config.fm_model.use_cond else 3, 6, labels)
         self.config = config
         self.lpips = Lpips(config.lpips, "vgg") if config.loss.type.startswith("lpips") else None
+        self.teacher: Flow | None = None
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return cast(nn.Linear, self.time_embed[0]).weight.device
 
     def network(self, inputs: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
         embedded = self.label_emb(labels) if self.config.model.num_classes else None
@@ -47,15 +51,26 @@ class Flow(GuidedUNet):
         outputs = self.network(padded(inputs, self.stride), _LAST_TIMESTEP * times, labels)
         return outputs[:, :3, : x.shape[2], : x.shape[3]].float()
 
-    def forward(self, pixels: Tensor, labels: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        clean = as_images(pixels)
-        across, down, down_draw, time_draw = torch.rand(4, len(clean), device=clean.device)
-        if self.training and self.config.data.use_aug:
-            clean = mirrored(clean, across < 0.5, down < 0.5, down_draw)
-        small = shrunk(clean, self.config.ir)
+    def forward(  # type: ignore[override]
+        self, pixels: Tensor, labels: Tensor | None = None, small: Tensor | None = None
+    ) -> Tensor | dict[str, Tensor]:
+        """`small` holds the degraded pixels, if the data set makes them."""
+        across, down, down_draw, time_draw = torch.rand(4, len(pixels), device=pixels.device)
+
+        def augmented(given: Tensor) -> Tensor:
+            is_flipped = self.training and self.config.data.use_aug
+            return mirrored(as_images(given), across < 0.5, down < 0.5, down_draw) if is_flipped else as_images(given)
+
+        clean = augmented(pixels)
+        small = shrunk(clean, self.config.ir) if small is None else augmented(small)
         noises = (torch.randn(like.shape, device=like.device) for like in (small, clean))
         condition, start = self.ends(small, *noises)
-        return self.loss(clean, condition, start, times_of(time_draw, self.config.fm_model), labels)
+        if self.teacher is None:
+            return self.loss(clean, condition, start, times_of(time_draw, self.config.fm_model), labels)
+        student, teacher = (
+            functools.partial(flow.velocity, condition=condition, labels=labels) for flow in (self, self.teacher)
+        )
+        return distillation_losses(student, teacher, start, time_draw, self.config.distill, self.config.loss.type)
 
     def ends(self, small: Tensor, small_noise: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The condition and the start of the flow, at the size of `noise`."""

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
 from genk8s_trainers.config.lpips import SMALLEST_SIDE
 from genk8s_trainers.data import SourceFile
 from genk8s_trainers.data.images import Pixels, ValueRange, on_white
-from genk8s_trainers.engine.batches import on_device
+from genk8s_trainers.engine.batches import on_device, scalars_in
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
@@ -24,19 +25,22 @@ from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
 from genk8s_trainers.families.flowsr.convert import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.datasets import Crops, training_crops, validation_crops
 from genk8s_trainers.families.flowsr.degrading import enlarged, shrunk
-from genk8s_trainers.families.flowsr.files import GRID_FILE, input_files, result_names
 from genk8s_trainers.families.flowsr.model import Flow
 from genk8s_trainers.families.flowsr.outputs import LARGEST_SIDE, MOST_ROWS, ComparisonGrid
 from genk8s_trainers.families.flowsr.prepare import TilePreparer
 from genk8s_trainers.families.flowsr.restoring import Restoration, noise_at
+from genk8s_trainers.families.flowsr.teacher import TEACHER_PREFIX, read_teacher, student_of
 from genk8s_trainers.families.flowsr.transparency import colours_of, with_alpha_of
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.pixels import as_images, blank_pixels
 from genk8s_trainers.scoring.fidelity import psnr, ssim
 from genk8s_trainers.scoring.lpips import Lpips
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_files
+from genk8s_trainers.viz.upscaled_files import GRID_FILE, input_files, result_names
 
 log = logging.getLogger(__name__)
+
+_NOT_EXPORTED = ("input", "prompts", "ema")
 
 
 class FlowSrTask(IndexedTask[FlowSrConfig]):
@@ -44,11 +48,21 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
     import_settings = staticmethod(original_settings)
 
     @classmethod
+    def derive(cls, config: FlowSrConfig) -> dict[str, Tensor]:
+        return read_teacher(config) if config.distill.teacher else {}
+
+    @classmethod
+    def derive_imported(cls, config: FlowSrConfig, weights: Weights) -> dict[str, Tensor]:
+        is_carried = weights.derived and weights.settings.get("distill.teacher") == config.distill.teacher
+        return dict(weights.derived) if is_carried else cls.derive(config)
+
+    @classmethod
     def made_up_data(cls, config: FlowSrConfig) -> MadeUpData | None:
         if config.data.path is None and config.data.builtin:
             return None
         labels = {} if config.model.num_classes is None else {"labels": 0}
-        return MadeUpData({"pixels": blank_pixels(config.data.image_size), **labels})
+        teacher = Flow(config).state_dict(prefix=TEACHER_PREFIX) if config.fm_model.distilled else {}
+        return MadeUpData({"pixels": blank_pixels(config.data.image_size), **labels}, teacher)
 
     @functools.cached_property
     def _train(self) -> Crops:
@@ -82,7 +96,7 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         return self._held_out or None
 
     def build_model(self) -> nn.Module:
-        return Flow(self.config)
+        return student_of(self.config, self.derived) if self.derived else Flow(self.config)
 
     def decays(self, name: str, parameter: nn.Parameter) -> bool:
         return True
@@ -91,8 +105,10 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         clean, ours = as_images(batch["pixels"]), self._restoration(model, batch)
         results = {"": ours.images(), "_bicubic": enlarged(ours.small, self.config.ir, "bicubic")}
         scores = {"nfe": torch.tensor(ours.calls)}
-        if not self.config.fm_model.distilled:
-            scores["loss"] = model(batch["pixels"], batch.get("labels"))
+        if self.derived or not self.config.fm_model.distilled:
+            scores["loss"] = scalars_in(model(batch["pixels"], batch.get("labels"), batch.get("small")))["loss"]
+        if isinstance(model.teacher, Flow):
+            scores |= _distances_to_teacher(results[""], dataclasses.replace(ours, model=model.teacher))
         if ours.calls > 1:
             one_step = dataclasses.replace(ours.sample, use_ode_sampler="one_step")
             results["_n1"] = dataclasses.replace(ours, sample=one_step).images()
@@ -114,11 +130,25 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
         """Degrade clean images, ready to restore them. Each image's noise depends on its number, not on its batch."""
         assert isinstance(model, Flow)
         seeds = [seed_of(self.config.sample.seed, number) for number in batch["numbers"].tolist()]
-        small = shrunk(as_images(batch["pixels"]), self.config.ir)
+        small = as_images(batch["small"]) if "small" in batch else shrunk(as_images(batch["pixels"]), self.config.ir)
         noise = noise_at(seeds, "small", slice(0, small.shape[2]), slice(0, small.shape[3])).to(small.device)
         return Restoration(
             model, self.config.sample, small + self.config.ir.sigma_y * noise, seeds, batch.get("labels")
         )
+
+    def load_real_pictures(self) -> Dataset:
+        return self._shown
+
+    def drawn_count(self) -> int:
+        count = super().drawn_count()
+        return count if self.config.is_unconditional else min(count, len(self._shown))
+
+    def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        assert isinstance(model, Flow)
+        # These are spread over the set, which may be sorted by class.
+        numbers = indices * len(self._shown) // self.drawn_count()
+        batch = self._shown.batch(numbers, np.random.default_rng(0)) | {"numbers": torch.tensor(indices)}
+        return self._restoration(model, on_device(batch, model.device)).pixels()
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
         assert isinstance(model, Flow)
@@ -226,6 +256,17 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
     def export(self, weights: Weights) -> Weights:
         """Also export the sampling and scoring settings, which an import would otherwise take from the main preset."""
         config = self.config
-        settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in ("input", "ema")}
+        settings = {f"sample.{key}": value for key, value in vars(config.sample).items() if key not in _NOT_EXPORTED}
         settings |= {"data.image_size": config.data.image_size, "data.val_img_size": config.data.val_img_size}
-        return Weights(weights.content, {**weights.settings, **settings, "ir.calc_LPIPS": config.ir.calc_LPIPS})
+        settings |= {"ir.calc_LPIPS": config.ir.calc_LPIPS, "distill.teacher": None, "distill.step": None}
+        return Weights(weights.content, {**weights.settings, **settings})
+
+
+def _distances_to_teacher(images: Tensor, teacher: Restoration) -> dict[str, Tensor]:
+    """How far the student's images, and the teacher's own single step, are from the teacher's full solution."""
+    solved, one_step = (
+        dataclasses.replace(teacher, sample=dataclasses.replace(teacher.sample, use_ode_sampler=name)).images()
+        for name in ("rk45", "one_step")
+    )
+    results = {"teacher_distance": images, "teacher_distance_n1": one_step}
+    return {name: (each - solved).square().mean((1, 2, 3)).sqrt().mean() for name, each in results.items()}

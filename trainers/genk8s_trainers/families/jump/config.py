@@ -65,6 +65,7 @@ class ModelConfig:
 @dataclass
 class JumpSampleConfig(SampleConfig):
     use_pred: bool = setting(False, "Give the network's last prediction, not the end of the chain.")
+    in_range: bool = setting(False, "Keep each column of a table between its least and greatest training value.")
     progress_every: int = setting(0, "Also write the prediction at every this many steps; 0 is off.", minimum=0)
     top_words: int = setting(10, "Words listed for each document.", minimum=1, maximum=1_000_000)
 

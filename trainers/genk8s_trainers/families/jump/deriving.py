@@ -3,12 +3,14 @@
 import logging
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.data_config import PUBLISHED_IMAGES
 from genk8s_trainers.families.jump.datasets import Data, RowSet
-from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, RATINGS, TABLE, DataMetadata
+from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, RANGES, RATINGS, TABLE, DataMetadata
 from genk8s_trainers.families.jump.schedules import checked_schedule
 from genk8s_trainers.interop.weights import Weights
 
@@ -18,8 +20,16 @@ _FORMS = {"20news": DOCUMENTS, "nips": DOCUMENTS, "ml_1m": RATINGS, "ml_10m": RA
 _UNET_TENSOR = "_model.in_conv.weight"
 
 
-def metadata_of_data(config: JumpConfig, with_held_out: bool = False) -> DataMetadata:
+def derived_of_data(config: JumpConfig, with_held_out: bool = False) -> dict[str, Tensor]:
     data = Data(config)
+    metadata = _metadata_of(data, config, with_held_out)
+    if metadata.form != TABLE:
+        return metadata.as_derived()
+    ranges = np.stack([ends.toarray().ravel() for ends in (data.rows.train.min(axis=0), data.rows.train.max(axis=0))])
+    return metadata.as_derived() | {RANGES: torch.from_numpy(ranges).float()}
+
+
+def _metadata_of(data: Data, config: JumpConfig, with_held_out: bool) -> DataMetadata:
     metadata = data.metadata()
     if data.has_images:
         config.check_images(metadata.shape[-1])
@@ -39,18 +49,15 @@ def metadata_of_data(config: JumpConfig, with_held_out: bool = False) -> DataMet
     return _solved(metadata, config, config.stated_signal(None) or mean)
 
 
-def metadata_of_import(config: JumpConfig, weights: Weights) -> DataMetadata:
-    """Derive the metadata for imported weights.
-
-    The original's checkpoint holds neither its data's mean nor its schedule.
-    """
+def derived_of_import(config: JumpConfig, weights: Weights) -> dict[str, Tensor]:
+    """The original's checkpoint holds neither its data's mean nor its schedule."""
     name, is_unet = config.data.name, _UNET_TENSOR in weights.around(_UNET_TENSOR).tensors
     has_data = config.data.path is not None or config.data.builtin is not None
     if name in PUBLISHED_IMAGES and not is_unet:
         raise UserError(f"{weights.source} is not a network for {name}. Give the --config or --preset that trained it.")
     if has_data:
         # The original holds nothing out.
-        return metadata_of_data(config, with_held_out=True)
+        return derived_of_data(config, with_held_out=True)
     stat = config.stated_signal(name)
     if stat is None or (is_unet and name not in PUBLISHED_IMAGES):
         raise UserError(
@@ -58,12 +65,12 @@ def metadata_of_import(config: JumpConfig, weights: Weights) -> DataMetadata:
             "Add data.path=PATH, or for rows of numbers diffusion.signal_stat=MEAN."
         )
     if name in PUBLISHED_IMAGES:
-        return metadata_of_published_images(config, name)
+        return metadata_of_published_images(config, name).as_derived()
     form, width = _FORMS.get(name or "", TABLE), weights.shape("_model.out_fc.1.weight", 2)[0]
     is_whole = config.data.binary or (form == DOCUMENTS and not config.data.tf_idf)
     metadata = DataMetadata(form, [width // (config.diffusion.bits or 1)], whole=[is_whole])
     metadata.ceiling = 1.0 if config.data.binary else None
-    return _solved(metadata, config, stat)
+    return _solved(metadata, config, stat).as_derived()
 
 
 def metadata_of_published_images(config: JumpConfig, name: str) -> DataMetadata:

@@ -42,14 +42,15 @@ class DiffusionConfig:
     psnr: bool = setting(False, "Measure log-SNR by a peak of 1, not by the mean.", fixed=True)
     pred_type: str = setting(
         "x_0",
-        "What the network predicts: the data, or a form of the noise.",
-        choices=("x_0", "eps", "eps_anscombe", "eps_freeman_tukey"),
+        "What the network predicts: the data, a form of the noise, or their `ratio` to what the count alone suggests.",
+        choices=("x_0", "eps", "eps_anscombe", "eps_freeman_tukey", "ratio"),
         fixed=True,
     )
     loss_type: str | None = setting(
         None, "Null is `kl` for jumps and `mse` for Gaussian noise.", choices=JUMP_LOSSES + GAUSSIAN_LOSSES
     )
     var_type: str = setting("fixed_small", "The Gaussian sampler's variance.", choices=("fixed_small", "fixed_large"))
+    trapezoid: bool = setting(False, "Correct every second jump for the error of the one before, at no cost.")
     z_rescale: bool = setting(False, "Give the network counts divided by their rate.", fixed=True)
     input_min: float | None = setting(None, "With `z_rescale`, the least input.", fixed=True)
     input_max: float | None = setting(None, "With `z_rescale`, the greatest input.", fixed=True)

@@ -10,6 +10,8 @@ from genk8s_trainers.utils.json_tensors import from_json_tensor, to_json_tensor
 
 FORMAT = 1
 TABLE, DOCUMENTS, RATINGS, IMAGES = "table", "documents", "ratings", "images"
+RANGES = "ranges"
+"""A table's derived tensor with the least and greatest training value of each column."""
 
 
 @dataclasses.dataclass

@@ -18,10 +18,14 @@ _SHOWN_COLUMNS = 6
 _ROWS_AT_ONCE = 1024
 
 
-def in_users_units(x: NDArray[np.float32], metadata: DataMetadata) -> Matrix:
-    """Convert samples to the data's units, clip them to the data's bounds, and round the integer columns."""
+def in_users_units(x: NDArray[np.float32], metadata: DataMetadata, ranges: NDArray[np.float32] | None = None) -> Matrix:
+    """Convert samples to the data's units, clip them to the data's bounds, and round the integer columns.
+
+    `ranges` holds each column's least and greatest value, as [2, columns].
+    """
     values = x * np.array(metadata.scales or 1, np.float32)
     values = values.clip(-np.inf if metadata.floor is None else metadata.floor, metadata.ceiling)
+    values = values if ranges is None else values.clip(*ranges)
     # A predicted rate is never exactly 0, so a few stray jumps occur. Set values below half the smallest real one to 0.
     values[np.abs(values) < np.array(metadata.gaps or 0) / 2] = 0
     return sparse.csr_array(np.where(metadata.whole or False, values.round(), values))

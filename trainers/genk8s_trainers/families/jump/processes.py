@@ -17,6 +17,7 @@ Network = Callable[[Tensor, Tensor], Tensor]
 
 _FLOOR = 1e-12
 _GREATEST_RATE = 1e18
+_GREATEST_LOG_RATIO = 20.0
 _GAUSSIAN_LOSSES: dict[str, Callable[..., Tensor]] = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.smooth_l1_loss}
 
 
@@ -113,7 +114,8 @@ class Jumps(Process):
         rates, deltas = (lbd * alphas).float(), deltas.float()
         z = guess = prediction = torch.zeros(shape, device=device)
         is_shared = self.shares_counts and shape[1:] == (1,) and not self.settings.p_self_cond
-        for index, t in self._steps():
+        for done, (index, t) in enumerate(self._steps()):
+            before = prediction
             if self.settings.p_self_cond:
                 guess = prediction.lerp(guess, self.settings.momentum)
             counts, places = z.unique(return_inverse=True) if is_shared else (z, None)
@@ -121,9 +123,16 @@ class Jumps(Process):
             output = network(self._joined(self._input(counts, rates[index]), guess), t)
             prediction = self._clipped(self._to_data(output, counts, rates[index]))
             prediction = prediction if places is None else prediction.flatten()[places]
+            jump = deltas[index] * prediction
+            if self.settings.trapezoid and done % 2:
+                # A jump takes the rate at its start. The weak trapezoidal rule (Anderson and Mattingly, 2011) makes up
+                # for that over a pair of jumps, which leaves an error of second order.
+                first, second = deltas[index + 1], deltas[index]
+                weight = ((first + second) ** 2 / (2 * first)).where(first > 0, second)
+                jump = (second * before + weight * (prediction - before)).clamp(min=0)
             # torch.poisson fails on a NaN rate. Replace it, and let `0 * prediction` carry the NaN on for the caller to
             # report.
-            z = z + torch.poisson((deltas[index] * prediction).nan_to_num(0).clamp(max=_GREATEST_RATE)) + 0 * prediction
+            z = z + torch.poisson(jump.nan_to_num(0).clamp(max=_GREATEST_RATE)) + 0 * prediction
             yield prediction, z / lbd
 
     def _input(self, z: Tensor, rate: Tensor) -> Tensor:
@@ -138,6 +147,11 @@ class Jumps(Process):
                 output = (((z + 3 / 8).sqrt() - output / 2) ** 2 - 3 / 8) / rate
             case "eps_freeman_tukey":
                 output = ((z + 1).sqrt() + z.sqrt() - output) ** 2 / (4 * rate)
+            case "ratio":
+                # This is the posterior mean under an exponential prior, whose relative spread is 1 / sqrt(z + 1).
+                # So the output is of order 1 at any count, and large counts do not drift with the network's errors.
+                plain = (z + 1) / (rate + 1 / self.schedule.solved.signal_stat)
+                output = plain * (output / (z + 1).sqrt()).clamp(max=_GREATEST_LOG_RATIO).exp()
         return output.clamp(min=0)
 
 

@@ -21,8 +21,8 @@ from genk8s_trainers.families.jump.config import JumpConfig
 from genk8s_trainers.families.jump.convert import original_settings
 from genk8s_trainers.families.jump.data_config import PUBLISHED_IMAGES, SyntheticConfig
 from genk8s_trainers.families.jump.datasets import Data, RealImages, RowSet, pixel_range
-from genk8s_trainers.families.jump.deriving import metadata_of_data, metadata_of_import, metadata_of_published_images
-from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, DataMetadata
+from genk8s_trainers.families.jump.deriving import derived_of_data, derived_of_import, metadata_of_published_images
+from genk8s_trainers.families.jump.metadata import DOCUMENTS, IMAGES, RANGES, DataMetadata
 from genk8s_trainers.families.jump.model import Model
 from genk8s_trainers.families.jump.prepare import JumpPreparer
 from genk8s_trainers.families.jump.schedules import Schedule, quantity_of
@@ -54,7 +54,7 @@ class JumpTask(IndexedTask[JumpConfig]):
 
     @classmethod
     def derive(cls, config: JumpConfig) -> dict[str, Tensor]:
-        return metadata_of_data(config).as_derived()
+        return derived_of_data(config)
 
     @classmethod
     def made_up_data(cls, config: JumpConfig) -> MadeUpData | None:
@@ -132,8 +132,9 @@ class JumpTask(IndexedTask[JumpConfig]):
             yield model.draw(min(size, count - first), settings.use_pred, progress_every)
 
     def _draw_rows(self, model: nn.Module, count: int, progress_every: int = 0) -> list[Matrix]:
+        ranges = self.derived[RANGES].numpy() if self.config.sample.in_range and RANGES in self.derived else None
         batches = [
-            [outputs.in_users_units(stage.cpu().numpy(), self.metadata) for stage in stages]
+            [outputs.in_users_units(stage.cpu().numpy(), self.metadata, ranges) for stage in stages]
             for stages in self._draw(model, count, progress_every)
         ]
         return [sparse.vstack(stage, format="csr") for stage in zip(*batches, strict=True)]
@@ -170,7 +171,7 @@ class JumpTask(IndexedTask[JumpConfig]):
 
     @classmethod
     def derive_imported(cls, config: JumpConfig, weights: Weights) -> dict[str, Tensor]:
-        return dict(weights.derived) if "about" in weights.derived else metadata_of_import(config, weights).as_derived()
+        return dict(weights.derived) if "about" in weights.derived else derived_of_import(config, weights)
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
         return weights.network(self.config.sample.ema)

@@ -1,4 +1,4 @@
-"""RandAR: class-conditional image generation in random orders (Pang et al., arXiv:2412.01827)."""
+"""RandAR: images of a class or a caption, generated in random orders (Pang et al., arXiv:2412.01827)."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from genk8s_trainers.family import Family
 
 FAMILY = Family(
     name="randar",
-    summary="Class-conditional images from a transformer that predicts codes in any order",
+    summary="Images of a class or a caption, from a transformer that predicts codes in any order",
     schema=RandarConfig,
     task="genk8s_trainers.families.randar.task:RandarTask",
     preset_folder=Path(__file__).parent / "presets",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from genk8s_trainers.config import Config, DataConfig, SampleConfig, setting
 from genk8s_trainers.config.best import WantedStep
 from genk8s_trainers.errors import UserError
+from genk8s_trainers.inputs import is_hub_name
 
 PUBLISHED_FILES = {"llamagen": "vq_ds16_c2i.pt", "maskgit": "maskgit-vqgan-imagenet-f16-256.bin"}
 PUBLISHED_VOCABULARIES = {"llamagen": 16384, "maskgit": 1024}
@@ -37,7 +38,7 @@ class ModelConfig:
     )
     num_classes: int | None = setting(None, "Classes; null takes the data's.", minimum=1, maximum=1_000_000, fixed=True)
     class_dropout_prob: float = setting(
-        0.1, "Share of labels replaced by the null class, which guidance needs.", minimum=0, maximum=1, fixed=True
+        0.1, "Share of labels or captions left out, which guidance needs.", minimum=0, maximum=1, fixed=True
     )
     position_order: str = setting("random", "The order in which codes are predicted.", choices=("random", "raster"))
     initializer_range: float = setting(0.02, "Standard deviation of the first weights.", minimum=0)
@@ -77,9 +78,22 @@ class TokenizerConfig:
 
 
 @dataclass
+class TextConfig:
+    encoder: str | None = setting(
+        None, "Draw from captions, through this frozen model such as T5: a hub name, a folder or an s3:// URL."
+    )
+    max_tokens: int = setting(120, "A caption is cut after this many of the encoder's tokens.", minimum=2, maximum=4096)
+    prefix: int = setting(
+        8, "The caption reaches the transformer as this many tokens.", minimum=1, maximum=512, fixed=True
+    )
+
+
+@dataclass
 class RandarDataConfig(DataConfig):
     builtin: str | None = setting(
-        None, "What to train on without `data.path`: MNIST digits or made-up stripes.", choices=("digits", "stripes")
+        None,
+        "What to train on without `data.path`: MNIST digits, those in colours with captions, or made-up stripes.",
+        choices=("digits", "coloured_digits", "stripes"),
     )
     image_size: int | None = setting(
         None,
@@ -98,6 +112,9 @@ class RandarDataConfig(DataConfig):
 @dataclass
 class RandarSampleConfig(SampleConfig):
     classes: list[str] = setting([], "Names or numbers of the classes to draw, in turn; empty is all of them.")
+    prompts: list[str] = setting(
+        [], "With `text.encoder`, the captions to draw, in turn; empty takes some of the data's."
+    )
     steps: int = setting(88, "Decoding steps; -1 decodes one code a step.", minimum=-1, maximum=2**20)
     cfg_scales: list[float] = setting([1.0, 4.0], "Guidance at the first and last code, or one scale; 1 is none.")
     temperature: float = setting(1.0, "Divides the logits; 0 takes the likeliest code.", minimum=0)
@@ -146,14 +163,25 @@ class RandarConfig(Config):
     sample: RandarSampleConfig = field(default_factory=RandarSampleConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    text: TextConfig = field(default_factory=TextConfig)
 
     def check(self) -> None:
         super().check()
         self.model.check()
         self.sample.check()
+        if self.sample.prompts and not self.text.encoder:
+            raise UserError(
+                "This model draws classes, and takes no prompt. Set sample.classes, or train one with text.encoder."
+            )
+        if self.text.encoder and self.sample.classes:
+            raise UserError("This model draws from captions, and has no classes. Give --prompt, not sample.classes.")
+        if self.text.encoder and not self.data.captions:
+            raise UserError("text.encoder needs the images' captions. Set data.captions=true.")
 
     def inputs(self) -> dict[str, str | None]:
         inputs = super().inputs() if self.data.builtin else {"data.path": self.data.path}
+        if self.text.encoder and not is_hub_name(self.text.encoder):
+            inputs["text.encoder"] = self.text.encoder
         return inputs | ({"tokenizer.path": self.tokenizer.path} if self.tokenizer.path else {})
 
     def use_bucket(self, bucket: str) -> None:

@@ -61,7 +61,7 @@ def decode(
     if branches == 3 and hidden is not None:
         contents[-batch:][torch.arange(batch, device=device)[:, None], hidden] = 0
 
-    cache, codes = Cache(2 * slots), [known]
+    cache, codes = Cache(model.prefix_length + 2 * slots - 1), [known]
     for step, size in enumerate(step_sizes(slots - uncounted, settings.steps, done - uncounted)):
         first = done - contents.shape[1]
         tokens, rotation = model.embed(None if step else branch_labels, slot_rotation[:, first : done + size], contents)
@@ -69,7 +69,7 @@ def decode(
         # without the codes before them, so they are overwritten.
         if step:
             tokens, rotation = tokens[:, 1:], rotation[:, 1:]
-        cache.seek(2 * first + 2 if step else 0, tokens.shape[1], device)
+        cache.seek(model.prefix_length + 2 * first + 1 if step else 0, tokens.shape[1], device)
         logits = model.output(model.norm(model.transform(tokens, rotation, cache)[:, -size:])).float()
         guided = _guide(logits.chunk(branches), settings, (done - uncounted) / (slots - uncounted))
         codes.append(_draw(probabilities(guided, settings), uniform[:, done : done + size]))

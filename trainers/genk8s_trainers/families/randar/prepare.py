@@ -1,4 +1,4 @@
-"""From images, or from the original's files of codes, to records of `codes` ([view, cell]) and `label`."""
+"""From images, or from the original's files of codes, to records of `codes` ([view, cell]), `label` and `caption`."""
 
 import base64
 import contextlib
@@ -15,6 +15,7 @@ import torch
 from genk8s_trainers.data import HELD_OUT, BrokenItem, Item, PreparedData, Preparer, Record, Source, SourceFile
 from genk8s_trainers.data.images import SOURCE_SUFFIXES, decode_image, image_files, labelled_items
 from genk8s_trainers.data.images.crops import center_crop, mirrored_pair, ten_crop
+from genk8s_trainers.data.images.layout import ClassUse
 from genk8s_trainers.data.preparer import check_settings
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.code_files import CodeFiles, packed, tokenizer_named_by
@@ -27,6 +28,7 @@ from genk8s_trainers.families.randar.metadata import (
     check_kind,
     configured_tokenizer,
 )
+from genk8s_trainers.families.randar.text import no_captions
 from genk8s_trainers.networks.tokenizers.base import Tokenizer
 from genk8s_trainers.networks.tokenizers.load import as_derived, carried_tokenizer, digest_of
 from genk8s_trainers.networks.tokenizers.patches import PatchTokenizer
@@ -59,7 +61,10 @@ class CodePreparer(Preparer):
             self._items, self._classes = self._files.items, self._files.classes
             source.classes = self._classes
         else:
-            self._items, self._classes = labelled_items(source, files)
+            use: ClassUse = "kept" if self._config.text.encoder else "needed"
+            self._items, self._classes = labelled_items(source, files, use)
+        if self._config.text.encoder and self._items[0].caption is None:
+            raise no_captions(source.location)
         # Refuse model sizes that would not fit these codes now, before any image is encoded.
         self._coding.sized(self._config.model)
         return self._items

@@ -47,6 +47,14 @@ class AdversarialConfig:
 
 
 @dataclass
+class ReseedConfig:
+    enabled: bool = setting(False, "Move codes that have fallen out of use to outputs of the encoder.", fixed=True)
+    patience: float = setting(
+        20.0, "A code is out of use when an even share would have chosen it this often, and nothing has.", minimum=1
+    )
+
+
+@dataclass
 class VqDataConfig(DataConfig):
     builtin: str | None = setting(
         None, "What to train on without `data.path`: crops of two photos, or stripes.", choices=("photos", "stripes")
@@ -69,6 +77,7 @@ class VqConfig(Config):
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     adversarial: AdversarialConfig = field(default_factory=AdversarialConfig)
+    reseed: ReseedConfig = field(default_factory=ReseedConfig)
     lpips: LpipsConfig = field(default_factory=LpipsConfig)
 
     def check(self) -> None:

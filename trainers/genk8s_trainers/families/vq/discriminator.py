@@ -32,13 +32,13 @@ class Discriminator(nn.Module):
     def begin_step(self, step: int) -> None:
         self.weight.fill_(self.config.weight if step >= self.config.start else 0)
 
-    def forward(self, images: Tensor, reconstruction: Tensor) -> dict[str, Tensor]:
-        """Return the generator's and the discriminator's losses.
+    def forward(self, images: Tensor, reconstruction: Tensor) -> Tensor:
+        """Its own loss."""
+        real, fake = self.main(images).float(), self.main(reconstruction).float()
+        loss: Tensor = self.weight * ((1 - real).relu().mean() + (1 + fake).relu().mean()) / 2
+        return loss
 
-        They can be summed, as each updates only its own network.
-        """
-        fixed = {name: parameter.detach() for name, parameter in self.main.named_parameters()}
-        fooled = torch.func.functional_call(self.main, fixed, (reconstruction,)).float()
-        real, fake = self.main(images).float(), self.main(reconstruction.detach()).float()
-        hinge = ((1 - real).relu().mean() + (1 + fake).relu().mean()) / 2
-        return {"adversarial_loss": -self.weight * fooled.mean(), "discriminator_loss": self.weight * hinge}
+    def adversarial_loss(self, reconstruction: Tensor) -> Tensor:
+        """The tokenizer's term."""
+        loss: Tensor = -self.weight * self.main(reconstruction).float().mean()
+        return loss

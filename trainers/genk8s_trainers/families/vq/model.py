@@ -8,6 +8,7 @@ from torch import Tensor
 
 from genk8s_trainers.families.vq.config import ModelConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
+from genk8s_trainers.families.vq.reseeding import Reseeder
 from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.base import nearest
 from genk8s_trainers.networks.tokenizers.llamagen import LlamaGenTokenizer
@@ -25,14 +26,19 @@ class Autoencoder(LlamaGenTokenizer):
         self.lpips_weight = 0.0
         self.lpips: Lpips | None = None
         self.discriminator: Discriminator | None = None
+        self.reseeder: Reseeder | None = None
 
-    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+    def forward(self, pixels: Tensor, phase: str = "tokenizer") -> dict[str, Tensor]:
         images = as_images(pixels)
         latents, codebook = self.to_latents(images), self.codebook()
         codes = nearest(latents, codebook)
         chosen = F.embedding(codes, codebook)
         # Straight-through estimator: the decoder sees the quantised vectors, and the gradient skips the quantisation.
         reconstruction = self.from_latents(latents + (chosen - latents).detach())
+        if self.discriminator is not None and phase == "discriminator":
+            return {"loss": self.discriminator(images, reconstruction.detach())}
+        if self.reseeder is not None and self.training:
+            self.reseeder.observe(latents.flatten(0, 2), codes.flatten())
         terms = {
             "reconstruction_loss": F.mse_loss(reconstruction.float(), images),
             "codebook_loss": F.mse_loss(chosen, latents.detach()),
@@ -42,9 +48,9 @@ class Autoencoder(LlamaGenTokenizer):
             terms["entropy_loss"] = self.entropy_weight * _entropy_term(latents.flatten(0, 2), codebook)
         if self.lpips is not None:
             terms["lpips_loss"] = self.lpips_weight * self.lpips(reconstruction, images).mean()
-        # Held-out losses leave these terms out. The discriminator keeps changing, so they are not comparable over time.
+        # Held-out losses leave this term out. The discriminator keeps changing, so it is not comparable over time.
         if self.discriminator is not None and self.training:
-            terms |= self.discriminator(images, reconstruction)
+            terms["adversarial_loss"] = self.discriminator.adversarial_loss(reconstruction)
         usage = codebook.new_zeros(self.vocab_size).index_fill_(0, codes.flatten(), 1).mean()
         return {"loss": torch.stack(list(terms.values())).sum(), **terms, "batch_usage": usage}
 

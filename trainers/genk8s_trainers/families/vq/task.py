@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from genk8s_trainers.config.settings import settings_of
 from genk8s_trainers.data import Record, Source, open_data
 from genk8s_trainers.data.images import IMAGE_SUFFIXES, PicturePreparer, Pixels, ValueRange
 from genk8s_trainers.data.images.builtin import builtin_images
@@ -20,13 +19,14 @@ from genk8s_trainers.data.images.crops import center_crop, random_crop
 from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.families import RecordDataset, RecordList
-from genk8s_trainers.families.vq.config import ModelConfig, VqConfig, VqDataConfig
+from genk8s_trainers.families.vq.config import VqConfig, VqDataConfig
+from genk8s_trainers.families.vq.convert import original_settings, original_tensors
 from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.model import Autoencoder
-from genk8s_trainers.interop.upstream import Original
+from genk8s_trainers.families.vq.reseeding import Reseeder
 from genk8s_trainers.interop.weights import Weights
 from genk8s_trainers.networks.pixels import blank_pixels
-from genk8s_trainers.networks.tokenizers.llamagen import DISCRIMINATOR, USAGE_BUFFER, llamagen_sizes, tokenizer_tensors
+from genk8s_trainers.networks.tokenizers.llamagen import TRAINING_PARTS, USAGE_BUFFER, tokenizer_tensors
 from genk8s_trainers.scoring.lpips import Lpips
 from genk8s_trainers.viz.images import GRID_IMAGES, grid, png, readable_files
 
@@ -61,6 +61,8 @@ class Crops(RecordDataset):
 
 
 class VqTask(IndexedTask[VqConfig]):
+    import_settings = staticmethod(original_settings)
+
     @classmethod
     def preparer(cls, config: VqConfig) -> PicturePreparer:
         preparer = PicturePreparer(math.ceil(config.data.image_size * config.data.crop_range))
@@ -117,11 +119,26 @@ class VqTask(IndexedTask[VqConfig]):
             model.lpips, model.lpips_weight = Lpips(config.lpips, config.loss.lpips_net), config.loss.lpips_weight
         if config.adversarial.enabled:
             model.discriminator = Discriminator(config.adversarial)
+        if config.reseed.enabled:
+            model.reseeder = Reseeder(model.raw_codebook, config.reseed.patience)
         return model
 
+    def phase_parameters(self, model: nn.Module) -> dict[str, Iterable[nn.Parameter]] | None:
+        if not isinstance(model.discriminator, Discriminator):
+            return None
+        # The engine copies the state of each phase but the last, so the small network goes first.
+        own = set(model.discriminator.parameters())
+        return {"discriminator": own, "tokenizer": set(model.parameters()) - own}
+
+    def only_trains(self, name: str) -> bool:
+        return name.startswith(TRAINING_PARTS)
+
     def begin_step(self, model: nn.Module, step: int) -> None:
-        if isinstance(model.discriminator, Discriminator):
+        assert isinstance(model, Autoencoder)
+        if model.discriminator is not None:
             model.discriminator.begin_step(step)
+        if model.reseeder is not None:
+            model.reseeder.reseed(model.raw_codebook)
 
     def measure(self, model: nn.Module, batch: Batch) -> Mapping[str, Tensor]:
         errors = (_reconstruct(model, batch["pixels"]).float() - batch["pixels"]).square().mean((1, 2, 3))
@@ -165,30 +182,13 @@ class VqTask(IndexedTask[VqConfig]):
         wanted = itertools.islice(images, indices.start, indices.stop, indices.step)
         return (center_crop(image, self.config.data.image_size) for _, image in wanted)
 
-    @classmethod
-    def import_settings(cls, original: Original) -> dict[str, object]:
-        """RandAR's YAML for training has the tokenizer under `tokenizer`, and that for extraction under `model`."""
-        sizes = llamagen_sizes(original.weights) if original.weights else {}
-        keys = {
-            f"{top}.params.{key}": f"model.{key}" for top in ("tokenizer", "model") for key in settings_of(ModelConfig)
-        }
-        settings = {f"model.{key}": value for key, value in sizes.items()} | original.rename(keys)
-        original.drop("usage is always measured", "*.params.codebook_show_usage")
-        if original.take("ar_model.target") or original.take("model.target"):
-            original.drop("they are not the tokenizer's", "[!-]*")
-        return settings
-
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
-        """The discriminator always begins anew, so an import is also the way to add one to a run, or to drop it."""
-        tensors = tokenizer_tensors(weights.network(self.config.sample.ema))
-        if self.config.adversarial.enabled:
-            tensors |= Discriminator(self.config.adversarial).state_dict(prefix=DISCRIMINATOR)
-        return tensors
+        return original_tensors(weights, self.config.sample.ema)
 
     def export(self, weights: Weights) -> Weights:
         tensors = {**tokenizer_tensors(weights.tensors), USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
-        settings = {key: value for key, value in weights.settings.items() if not key.startswith("adversarial.")}
-        return Weights(tensors, {**settings, "data.image_size": self.config.data.image_size})
+        recipe = {"data.image_size": self.config.data.image_size, "loss.lpips_weight": self.config.loss.lpips_weight}
+        return Weights(tensors, {**weights.settings, **recipe})
 
 
 def _stack(images: Iterable[Pixels]) -> Tensor:

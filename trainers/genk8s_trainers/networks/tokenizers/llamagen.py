@@ -16,8 +16,8 @@ from genk8s_trainers.networks.tokenizers.base import Tokenizer, nearest, resized
 FIRST_CONVOLUTION = "encoder.conv_in.weight"
 USAGE_BUFFER = "quantize.codebook_used"
 """A buffer in the original's checkpoints that lists recently used codes. It does not affect the output."""
-DISCRIMINATOR = "discriminator."
-"""The prefix of the discriminator's tensors in a `vq` run."""
+TRAINING_PARTS = ("discriminator.", "reseeder.")
+"""The prefixes of the tensors in a `vq` run that only its training needs."""
 
 
 class _Residual(Residual):
@@ -116,8 +116,13 @@ class LlamaGenTokenizer(Tokenizer):
     def as_pixels(images: Tensor) -> Tensor:
         return (127.5 * images.float() + 128).clamp(0, 255).byte().permute(0, 2, 3, 1)
 
+    @property
+    def raw_codebook(self) -> Tensor:
+        weight: Tensor = cast(nn.Embedding, self.quantize["embedding"]).weight
+        return weight
+
     def codebook(self) -> Tensor:
-        return self._normalise(self.quantize.get_parameter("embedding.weight"))
+        return self._normalise(self.raw_codebook)
 
     def to_latents(self, images: Tensor) -> Tensor:
         """Encode images to float32 latents [batch, row, column, codebook width], before quantisation."""
@@ -137,8 +142,8 @@ class LlamaGenTokenizer(Tokenizer):
 
 
 def tokenizer_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tokenizer's own tensors, without the usage buffer and the discriminator."""
-    return {name: t for name, t in tensors.items() if not name.startswith((USAGE_BUFFER, DISCRIMINATOR))}
+    """Return the tokenizer's own tensors, without the usage buffer and the parts for training."""
+    return {name: t for name, t in tensors.items() if not name.startswith((USAGE_BUFFER, *TRAINING_PARTS))}
 
 
 def llamagen_sizes(weights: Weights) -> dict[str, Any]:

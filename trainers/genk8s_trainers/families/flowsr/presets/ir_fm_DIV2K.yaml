@@ -1,12 +1,13 @@
-# The original's teacher for DIV2K, 4x, from scratch.
+# The original's teacher for DIV2K, 4x, from scratch. Its file sets 1e-5 and resumes a run at 1e-4, so this has both
+# stages. Where the first one ended is not published; 300,000 is our choice.
 data: {name: div2k, val_img_size: 512, workers: 16}
 model: {num_channels: 128, num_res_blocks: 1, attention_resolutions: [16]}
 ir: {sigma_pertubation: 0.2, calc_LPIPS: true}
 fm_model: {use_cond: true}
 loss: {type: l1}
 train: {steps: 400000, global_batch: 128, micro_batch: 16, seed: 42, channels_last: true}
-optim: {name: adam, lr: 0.00001}
-schedule: {name: constant_with_warmup, warmup_steps: 500}
+optim: {name: adam, lr: 0.0001}
+schedule: {name: constant_with_warmup, warmup_steps: 500, drop_at: [300000]}
 checkpoint: {every_steps: 2000, snapshot_every: 10000}
 log: {every_steps: 100}
 preview: {every_steps: 500}

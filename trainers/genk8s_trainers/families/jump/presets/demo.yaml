@@ -16,4 +16,4 @@ checkpoint: {every_seconds: 30}
 log: {every_steps: 200}
 preview: {every_steps: 2000, count: 1000}
 eval: {count: 2000, batch: 256}
-sample: {batch: 1024}
+sample: {batch: 1024, in_range: true}

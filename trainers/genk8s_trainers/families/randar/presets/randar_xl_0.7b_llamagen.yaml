@@ -1,4 +1,4 @@
-# The original's RandAR-XL on ImageNet at 256x256, with LlamaGen's VQ-16 tokenizer.
+# The released RandAR-XL on ImageNet at 256x256, with LlamaGen's VQ-16 tokenizer.
 data: {name: imagenet-llamagen-adm-256_codes, image_size: 256, workers: 2, held_out: 0}
 tokenizer: {name: llamagen}
 model: {dim: 1280, n_layer: 36, n_head: 20, vocab_size: 16384, block_size: 256, num_classes: 1000}

@@ -7,6 +7,7 @@ model:
   z_channels: 32
   codebook_size: 512
   codebook_embed_dim: 8
+reseed: {enabled: true}
 train: {steps: 2000, global_batch: 8, micro_batch: 8}
 optim: {name: adam, lr: 0.001, beta2: 0.95}
 schedule: {name: cosine, warmup_steps: 50, min_ratio: 0.05}

@@ -25,7 +25,9 @@ def input_files(location: str, scale: int) -> list[SourceFile]:
         ours = {f"{start}_x{scale}.png" for name in names.values() for start in (name, posixpath.splitext(name)[0])}
         results.update(path for path, name in names.items() if name in ours)
         sheets = {path for path, name in names.items() if name == GRID_FILE}
-        sheets = {path for path in sheets if any(result.startswith(path.removesuffix(GRID_FILE)) for result in results)}
+        # A grid is ours if it lies with results, or with the numbered samples of another run.
+        drawn = results | {path for path, name in names.items() if name == "000000.png"}
+        sheets = {path for path in sheets if any(other.startswith(path.removesuffix(GRID_FILE)) for other in drawn)}
         return [file for file in images if file.name not in results and file.name not in sheets]
 
     files = Source(location).files(IMAGE_SUFFIXES, pick)
