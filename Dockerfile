@@ -9,8 +9,9 @@ RUN sh /opt/prepare-base.sh /opt/genk8s
 ENV PATH=/opt/genk8s/bin:$PATH
 COPY images/requirements/torch.txt /opt/genk8s/requirements/
 RUN pip install --no-cache-dir --requirement /opt/genk8s/requirements/torch.txt
-COPY images/requirements/common.txt /opt/genk8s/requirements/
-RUN pip install --no-cache-dir --requirement /opt/genk8s/requirements/common.txt
+COPY images/requirements/common.txt images/without-dependencies.txt /opt/genk8s/requirements/
+RUN pip install --no-cache-dir --requirement /opt/genk8s/requirements/common.txt \
+    && pip install --no-cache-dir --no-deps --requirement /opt/genk8s/requirements/without-dependencies.txt
 
 FROM common AS family
 ARG FAMILY=randar

@@ -14,9 +14,10 @@ help: ## List the targets
 install: $(VENV) ## Install genk8s and its development tools in .venv
 
 # The lock is given as constraints, so that pip adds the CUDA libraries only beside a torch build that needs them.
-$(VENV): pyproject.toml requirements.lock
+$(VENV): pyproject.toml requirements.lock images/without-dependencies.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps --requirement images/without-dependencies.txt
 	touch $@
 
 programs: $(PROGRAMS) ## Install the servers and tools that the tests use in .tools

@@ -12,7 +12,7 @@ from tests.support.programs import genk8s
 
 SCORED_PHOTOS = {"skimage": ("data/coins.png", "data/gravel.png", "data/hubble_deep_field.jpg", "data/retina.jpg")}
 SCALE, SIDE = 4, 512
-NOISE, QUALITY = 10, 50
+NOISE, QUALITY = 20, 60
 
 
 def psnr(image, original):

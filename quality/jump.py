@@ -1,28 +1,27 @@
 """A real table of counts, scikit-learn's digits, goes through `prepare`, `run`, `sample` and `eval` as a CSV file."""
 
-import json
-
 import numpy as np
 from sklearn.datasets import load_digits
 
-from quality.bar import Bar
+from quality.bar import Bar, scores_of, trained
 from tests.support.programs import genk8s
 
 COUNT = 2000
 
 
-def settings(folder):
+def train(folder):
     digits = load_digits()
     np.savetxt(folder / "digits.csv", digits.data, "%d", ",", header=",".join(digits.feature_names), comments="")
     genk8s("prepare", "jump", folder / "digits.csv", "--out", folder / "data")
-    return [f"data.path={folder / 'data'}"]
+    return trained("jump", folder / "run", f"data.path={folder / 'data'}")
 
 
 def correlations(rows):
     return np.corrcoef(rows.T)[np.triu_indices(rows.shape[1], 1)]
 
 
-def judge(run, folder):
+def judge(folder):
+    run = train(folder)
     genk8s("sample", run, "--count", COUNT, "--out", folder / "samples")
     real, drawn = load_digits().data, np.loadtxt(folder / "samples/samples.csv", delimiter=",", skiprows=1)
     zeros = (real == 0).mean(), (drawn == 0).mean()
@@ -36,6 +35,6 @@ def judge(run, folder):
     yield Bar("correlation between the real and drawn correlations of columns", likeness, at_least=0.9)
     yield Bar(
         "W1 of a column to held-out rows",
-        json.loads(genk8s("eval", run, "--json").stdout)["scores"]["w1_held"],
+        scores_of(run)["w1_held"],
         at_most=0.7,
     )

@@ -49,11 +49,16 @@ def _objects(config, folder):
     return [*balls, f"encoder.name={folder / 'vit'}", f"lpips.folder={folder / 'lpips'}"]
 
 
+def _crops(config, folder):
+    write_lpips_files(folder / "lpips", config.loss.lpips_net)
+    return [*_images(folder, config.data.image_size), f"lpips.folder={folder / 'lpips'}"]
+
+
 _WRITERS = {
     "ebm": lambda config, folder: _images(folder, config.data.image_size, config.data.class_names),
     "flowsr": lambda config, folder: [*_images(folder, config.data.image_size), "ir.calc_LPIPS=false"],
     "jump": lambda config, folder: _images(folder, _CIFAR_SIDE),
     "mira": _objects,
     "randar": _codes,
-    "vq": lambda config, folder: _images(folder, config.data.image_size),
+    "vq": _crops,
 }

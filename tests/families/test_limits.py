@@ -8,7 +8,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
 
 # These name a step, or are caps that a large value merely lifts.
-UNBOUNDED = {"tokenizer.step", "adversarial.start", "render.chunk_points", "sample.min_size"}
+UNBOUNDED = {"tokenizer.step", "distill.step", "adversarial.start", "render.chunk_points", "sample.min_size"}
 
 
 @pytest.mark.parametrize("name", ["ebm", "flowsr", "mira", "randar", "vq"])

@@ -26,8 +26,15 @@ CASES = {
     "randar-fp16-exact": Case(
         "randar", "train.precision=fp16 train.exact=true model.n_kv_head=1 model.drop_path_rate=0.1"
     ),
-    "vq-bf16": Case("vq", "train.precision=bf16 model.entropy_loss_ratio=0.1", ("", _INPUT)),
-    "jump-bf16": Case("jump", "train.precision=bf16", ("sample.progress_every=5",)),
+    "randar-text": Case("randar", "train.precision=fp16 text.encoder=./t5", ("sample.prompts=red",)),
+    "vq-bf16": Case(
+        "vq",
+        "train.precision=bf16 model.entropy_loss_ratio=0.1 adversarial.enabled=true adversarial.layers=1",
+        ("", _INPUT),
+    ),
+    "jump-bf16": Case(
+        "jump", "train.precision=bf16 diffusion.pred_type=ratio diffusion.trapezoid=true", ("sample.progress_every=5",)
+    ),
     "jump-continuous-exact": Case("jump", "train.exact=true diffusion.continuous=true diffusion.p_self_cond=0.5"),
     "flowsr-bf16": Case(
         "flowsr",
@@ -37,6 +44,16 @@ CASES = {
             f"{_INPUT} sample.min_size=16 sample.use_ode_sampler=heun sample.sample_N=1",
             "sample.noise_var=0.01",
         ),
+    ),
+    "flowsr-student": Case(
+        "flowsr",
+        "model.use_group_norm=true model.num_channels=32 distill.teacher=flowsr-bf16 sample.ode_tol=0.1",
+    ),
+    "flowsr-realsr": Case("flowsr", "ir.degradation=realsr"),
+    "ebm-upsampler": Case(
+        "ebm",
+        "model.form=epsilon model.upscale_factor=2 sample.respacing=2",
+        (_INPUT, "sample.operation=mixture sample.labels=[0,1]"),
     ),
     "ebm-bf16": Case(
         "ebm",

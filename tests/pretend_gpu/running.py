@@ -17,6 +17,7 @@ from genk8s_trainers.runs import Run
 from tests.pretend_gpu.cases import CASES, MISTAKES, Case
 from tests.pretend_gpu.device import pretending
 from tests.support.programs import invoke
+from tests.support.text_encoder import write_text_encoder
 from tests.support.training import train, weights_of
 
 PLANTED = f"{Path(__file__).with_name('planted.py')}:Planted"
@@ -31,6 +32,7 @@ def write_inputs():
     Image.radial_gradient("L").resize((16, 16)).convert("RGB").save("input.png")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 14}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained("encoder")
+    write_text_encoder("t5")
 
 
 def command(*words):

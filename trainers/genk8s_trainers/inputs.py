@@ -52,11 +52,14 @@ def default_data_path(config: Config, bucket: str | None) -> None:
 def training_inputs(config: Config, run: Run | None = None) -> dict[str, str | None]:
     """The config's own inputs, those of evaluation during training, and the first weights unless `run` has its own."""
     starting = {} if run and config.starting_inputs() and run.has_begun() else config.starting_inputs()
-    return config.inputs() | starting | (encoder_input(config) if config.eval.every_steps else {})
+    return config.inputs() | starting | (scoring_inputs(config) if config.eval.every_steps else {})
 
 
-def encoder_input(config: Config) -> dict[str, str | None]:
-    return {"eval.encoder": config.eval.encoder} if config.eval.count and not is_hub_name(config.eval.encoder) else {}
+def scoring_inputs(config: Config) -> dict[str, str | None]:
+    settings = config.eval
+    files = {"eval.inception": settings.inception, "eval.reference": settings.reference}
+    files["eval.encoder"] = None if is_hub_name(settings.encoder or "") else settings.encoder
+    return {key: location for key, location in files.items() if location and settings.count}
 
 
 def check_inputs(config: Config, run: Run | None = None) -> None:

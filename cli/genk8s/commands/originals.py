@@ -52,9 +52,12 @@ def import_(
         typer.Option(help="A safetensors or torch file, or a folder or index of shards: a path or s3:// URL."),
     ] = None,
     preset: Annotated[str | None, typer.Option(help="Fills in what is not given; by default the main one.")] = None,
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Leave out the optimiser's state and the step, to fine-tune.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Take over an original project's config, flags or weights, as a run that samples and trains on."""
+    """Take over an original project's config, flags or checkpoint, as a run that samples and trains on."""
     found = find_family(family)
     overrides, flags = split_flags(words or ())
     if not (config_file or weights or flags):
@@ -64,9 +67,10 @@ def import_(
     from genk8s_trainers.interop.weights import read_weights
 
     original, run = Original(config_file, flags, read_weights(weights) if weights else None), Run(out)
-    import_run(run, found, original, preset, overrides)
+    step = import_run(run, found, original, preset, overrides, weights_only)
     if as_json:
-        print_json({"out": run.url, "weights": bool(weights), "ignored": original.dropped, "notes": original.notes})
+        taken = {"out": run.url, "weights": bool(weights), "step": step}
+        print_json(taken | {"ignored": original.dropped, "notes": original.notes})
         return
     for reason in dict.fromkeys(original.dropped.values()):
         names = ", ".join(name for name, why in original.dropped.items() if why == reason)
@@ -74,7 +78,7 @@ def import_(
     for note in original.notes:
         print(note)
     if weights:
-        print(f"Imported the weights as step 0. Draw from them with: {shlex.join(['genk8s', 'sample', out])}")
+        print(f"Imported the weights as step {step}. Draw from them with: {shlex.join(['genk8s', 'sample', out])}")
     print(f"Train with: {shlex.join(['genk8s', 'run', found.reference, '--out', out])}")
 
 

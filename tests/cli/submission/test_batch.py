@@ -81,6 +81,8 @@ def test_sample_and_eval_take_the_family_from_the_run(submit, bucket):
         "eval B/runs/a --step 1": "no good checkpoint of step 1",
         "eval B/runs/a eval.cont=9": r"Did you mean 'eval\.count'",
         "eval B/runs/a eval.encoder=/models/dino": "pods do not have /models/dino",
+        "eval B/runs/a eval.inception=B/weights/none.pth": "nothing at",
+        "sample B/runs/a --prompt cat": "takes no prompt",
         "eval B/runs/a --family vq": "run of randar, not of vq",
         "sample B/runs/a --input cat.png sample.box=0,0,4,4": r"pods do not have cat\.png",
     }.items():

@@ -40,6 +40,7 @@ def image_config(original):
     same += ("num_head_channels", "num_heads_upsample", "use_scale_shift_norm", "resblock_updown", "learn_sigma")
     settings = {f"model.{key}": original[key] for key in same} | {
         "model.form": original["parameterisation"],
+        "model.upscale_factor": 4 if original.get("super_res") else None,
         "data.image_size": original["image_size"],
         "diffusion.noise_schedule": original["noise_schedule"],
         "diffusion.steps": original["diffusion_steps"],

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +14,9 @@ from genk8s_trainers.families.ebm.composition import Composition, Point, Term
 from genk8s_trainers.families.ebm.mcmc import Chains
 from genk8s_trainers.families.ebm.metadata import FACTOR, DataMetadata
 from genk8s_trainers.families.ebm.model import ImageDenoiser, PlaneDenoiser
+from genk8s_trainers.families.ebm.outputs import ImageSampler
 from genk8s_trainers.families.ebm.schedule import kept_levels, levels_of
+from genk8s_trainers.families.ebm.terms import Member, mixture_turns
 from tests.families.ebm.cases import COSINE, PLANE_LEVELS, Exact, product_hits, sampling
 
 LEVEL = PLANE_LEVELS[50]
@@ -72,10 +75,7 @@ def test_with_exact_densities_hmc_finds_the_product_that_reverse_diffusion_misse
     assert float((x[:, 1] > 0).float().mean()) == pytest.approx(0.5, abs=0.07)
 
 
-def test_an_exact_mixture_has_both_parts_and_a_negation_leaves_the_hole():
-    x = exactly(["left", "right"], "mala", 500, operation="mixture", moves=3, mcmc_only=False)[:, 0]
-    assert ((x.abs() - 0.2).abs() < 0.15).float().mean() >= 0.98
-    assert float((x > 0).float().mean()) == pytest.approx(0.5, abs=0.07)
+def test_an_exact_negation_leaves_the_hole():
     x = exactly(["square", "centre"], "uhmc", 300, operation="negation", moves=3)
     assert (x.abs() < 0.3).all(1).float().mean() < 0.02
 
@@ -123,9 +123,17 @@ def test_each_operation_on_labels_and_runs_is_its_formula():
     check(2, "product", lambda none, pull: none[0] + sum(pull))
     check(4, "product", lambda none, pull: sum(none[1:]) + sum(pull))
     check(3, "negation", lambda none, pull: 1.3 * (none[0] + pull[0] + pull[1]) - 0.3 * (none[2] + pull[2]))
-    mixed = Composition(terms[1:3], sampling(guidance=1, operation="mixture"))(x, LEVEL).energy
-    parts = [-alone(*term).energy / LEVEL.sigma for term in terms[1:3]]
-    torch.testing.assert_close(-mixed / LEVEL.sigma, torch.logaddexp(*parts))
+
+
+@given(st.lists(st.integers(0, 50), min_size=2, max_size=6).filter(any), st.integers(1, 300), st.integers(0, 299))
+def test_a_mixtures_samples_have_the_shares_however_a_job_is_cut(shares, count, cut):
+    turns = mixture_turns(range(count), shares)
+    assert (
+        np.abs(np.bincount(turns, minlength=len(shares)) - count * np.array(shares) / sum(shares)).max()
+        < len(shares) / 2 + 1e-9
+    )
+    assert all(shares[turn] for turn in turns)
+    assert np.array_equal(mixture_turns(range(cut % count + 1), shares), turns[: cut % count + 1])
 
 
 @given(st.integers(2, 300), st.data())
@@ -203,3 +211,13 @@ def test_the_bound_is_the_posteriors_divergence_and_trains_only_the_variance(mon
         assert bound.item() == pytest.approx(100 * nats.mean().item() / 0.693147, rel=1e-3)
         (gradient,) = torch.autograd.grad(bound, output)
         assert not gradient[:, :3].any() and gradient[:, 3:].all()
+
+
+@pytest.mark.parametrize(("shares", "right"), [([], 100), ([3, 1], 50)])
+def test_a_mixtures_shares_ignore_the_offsets_of_its_energies(shares, right):
+    model, config = Exact("left", "right"), FAMILY.resolve("demo", None, ["sample.operation=mixture"])
+    model.shape, model.settings, unshifted = (2,), config.model, model.energy_terms
+    model.energy_terms = lambda x, outputs: unshifted(x, outputs) + 100 * torch.rand(())
+    sampler = ImageSampler(config, [Member(DataMetadata(FACTOR, [2], ["left", "right"]), model)], shares=shares)
+    x = sampler.points(200, sampler.sampler)[:, 0]
+    assert (np.abs(np.abs(x) - 0.2) < 0.15).mean() >= 0.98 and (x > 0).sum() == right

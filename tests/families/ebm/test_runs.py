@@ -110,7 +110,10 @@ def test_a_2d_composition_is_plotted_and_scored(tmp_path):
     ("line", "words"),
     [
         ("plain sample.sampler=hmc", "needs an energy, and this run"),
-        ("plain sample.operation=mixture sample.labels=0,1", "mixture needs an energy"),
+        ("plain sample.operation=mixture sample.labels=0,1 sample.mixture_sharpness=2", "sharpness needs an energy"),
+        ("plain sample.operation=mixture sample.labels=0,1 sample.shares=1", "each term, in this order: rows, columns"),
+        ("plain sample.labels=0,1 sample.shares=1,2", "needs sample.operation=mixture"),
+        ("plain --input .", "no upsampler"),
         ("plain sample.target_acceptance=0.5", "no acceptance rate"),
         ("tiny --with plain sample.sampler=mala", "needs an energy, and .*plain"),
         ("tiny --with linear", "noise_schedule=linear"),
@@ -192,8 +195,8 @@ def test_a_bare_checkpoint_must_be_told_its_form_and_noise(tmp_path):
     assert sample(tmp_path / "a", "tiny") == sample(tmp_path / "b", str(tmp_path / "run"))
     shutil.rmtree(tmp_path / "run")
     torch.save(state | {"input_blocks.0.0.weight": torch.zeros(8, 6, 3, 3)}, file)
-    with pytest.raises(UserError, match="flowsr"):
-        bring(*MEANING)
+    bring(*MEANING, "model.form=epsilon")
+    assert Run(str(tmp_path / "run")).base_config()["model"]["upscale_factor"] == 4
 
 
 def test_the_originals_command_line_becomes_a_run(tmp_path):
@@ -210,10 +213,34 @@ def test_the_originals_command_line_becomes_a_run(tmp_path):
     assert (config.data.path, config.preview.guidance, list(report["ignored"])) == ("/d", 8, ["--uncond-p"])
     config, _ = bring("defaults", "--uncond --sampler Rev_Diff")
     assert (config.model.form, config.model.label_encoder, config.optim.lr) == ("epsilon", "none", 2e-5)
+    short = "-resume a.pt -p 0.2 -adam_wd 0 -fp16 -cudnn -dev cuda -txt -prompt cube -lowres a.png"
+    config, report = bring("short", f"--uncond -upsample -upscale 2 {short}")
+    assert (config.model.upscale_factor, config.model.form, len(report["ignored"])) == (2, "epsilon", 9)
     for flags, words in {
-        "--uncond -upsample": "flowsr",
+        "--uncond -upsample --energy_mode": "needs model.form=epsilon",
         "--uncond --num_classes 3": "exclude",
         "-bs x": "whole",
     }.items():
         with pytest.raises(UserError, match=words):
             bring("refused", flags)
+
+
+def test_an_upsampler_restores_its_data_and_enlarges_another_runs_samples(tmp_path):
+    settings = "model.form=epsilon", "model.upscale_factor=2", "train.steps=60", "train.micro_batch=32"
+    train(run := tmp_path / "run", *settings, "preview.every_steps=60", family="ebm", preset="tiny")
+    assert Run(str(run)).previews()[60] and set(samples(run, indices=range(1))) == {"000000.png", "grid.png"}
+    sample(tmp_path / "small", "tiny")
+    for name, colour in {"red": (220, 50, 40), "blue": (40, 80, 220)}.items():
+        Image.new("RGB", (5, 3), colour).save(tmp_path / f"small/{name}.png")
+    files = command("sample", run, "--input", tmp_path / "small", "--out", tmp_path / "large")["files"]
+    assert len(files) == 3 + 2 + 1 and Image.open(tmp_path / "large/000000_x2.png").size == (16, 16)
+    red, blue = (np.asarray(Image.open(tmp_path / f"large/{name}_x2.png"), float) for name in ("red", "blue"))
+    assert red.shape == (6, 10, 3) and (red - blue).mean((0, 1))[0] > 50 > -50 > (red - blue).mean((0, 1))[2]
+    Image.new("RGB", (100, 100)).save(tmp_path / "large.png")
+    with pytest.raises(UserError, match="Shrink it, or train flowsr"):
+        command("sample", run, "--input", tmp_path / "large.png", "--out", tmp_path / "none")
+
+
+def test_a_mixture_of_labels_needs_no_energy_and_each_sample_is_of_its_term():
+    mixed = samples("plain", "sample.operation=mixture", "sample.labels=rows,checks", "sample.shares=0,1")
+    np.testing.assert_equal(mixed["000003.png"], samples("plain", "sample.labels=checks")["000003.png"])

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from genk8s_trainers.families.ebm import FAMILY
 from genk8s_trainers.families.ebm.annealing import clean_guess, reverse_step
@@ -9,12 +8,10 @@ from genk8s_trainers.families.ebm.mcmc import Chains
 from genk8s_trainers.families.ebm.metadata import DataMetadata
 from genk8s_trainers.families.ebm.model import ImageDenoiser
 from genk8s_trainers.families.ebm.schedule import levels_of
-from genk8s_trainers.networks.guided_unet import GuidedUNet
 from tests.families.ebm.cases import (
     COSINE,
     PLANE_LEVELS,
     EbmVector,
-    image_config,
     image_model,
     plane_model,
     sampling,
@@ -97,15 +94,13 @@ def test_unets(name):
     check_pass(vector, network, seen, losses.get("mse", losses["loss"]))
 
 
-def test_the_upsamplers_network():
-    """The family refuses to train it, but its trunk is the one that flowsr uses."""
+def test_the_upsampler():
     vector = EbmVector("upsampler")
-    network = GuidedUNet(image_config(vector.config).model, 8, 6, 6)
-    network.load_state_dict(vector.weights())
-    seen = watch(vector, network)
-    output = network(torch.cat([vector["x_t"], F.interpolate(vector["low_res"], 8, mode="bilinear")], 1), vector["t"])
-    vector.check("output", output)
-    check_pass(vector, network, seen, F.mse_loss(output[:, :3], vector["noise"]))
+    model = image_model(vector)
+    seen = watch(vector, model.network)
+    losses = model.losses(vector["x0"], vector["noise"], vector["t"], None, None, vector["low_res"])
+    vector.check("output", seen["f"])
+    check_pass(vector, model.network, seen, losses["mse"])
 
 
 def test_blender64_has_the_originals_tensors():

@@ -14,6 +14,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.flowsr import FAMILY
 from genk8s_trainers.families.flowsr.convert import original_tensors
 from genk8s_trainers.families.flowsr.model import Flow
+from genk8s_trainers.families.flowsr.task import FlowSrTask
 from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.inputs import check_inputs, default_data_path
 from genk8s_trainers.interop.weights import Weights, read_weights
@@ -255,7 +256,7 @@ def test_a_checkpoint_without_its_settings_is_refused(checkpoint, tmp_path, word
     assert not (tmp_path / "run").exists()
 
 
-def test_a_student_samples_in_one_step_and_does_not_train(checkpoint, tmp_path):
+def test_an_imported_student_samples_in_one_step_and_does_not_train_without_a_teacher(checkpoint, tmp_path):
     command(
         "import", "flowsr", "--weights", checkpoint, "--out", run := tmp_path / "run", *TOLD, "fm_model.distilled=1"
     )
@@ -289,12 +290,6 @@ def test_presets_say_where_to_get_the_files_that_they_need(tmp_path):
     assert config.starting_inputs() == {"init.path": "s3://bucket/weights/ffhq_10m.pt"}
 
 
-@pytest.mark.parametrize(("preset", "message"), [("dis_fm_ffhq", "student.*--weights"), ("realsr", "Real-ESRGAN")])
-def test_presets_that_are_left_out_say_why(preset, message):
-    with pytest.raises(UserError, match=message):
-        FAMILY.resolve(preset)
-
-
 def imported(tmp_path, text, *flags):
     (file := tmp_path / "original.yml").write_text(text)
     command("import", "flowsr", "--out", tmp_path / "run", "--", "--opt", file, *flags)
@@ -313,8 +308,7 @@ def test_the_originals_overrides_win_and_its_key_is_not_stored(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("boot: {t_min: 0.01}", "distilled student is not supported"),
-        ("ir: {degradation: realsr}\nblur_kernel_size: 21", "Real-ESRGAN"),
+        ("boot: {distil_loss: pinn}", "only v_boot"),
         ("network: {model_arch: SongUNet}", "only guided_unet"),
         ("train: {max_step: 5}", "Did you mean 'train.max_steps'"),
         ("dataset: {batch_size: many}", "whole number"),
@@ -330,5 +324,28 @@ def test_the_originals_config_is_our_preset(tmp_path):
     ours, theirs = dataclasses.asdict(FAMILY.resolve("ir_fm_DIV2K")), imported(tmp_path, ORIGINAL.read_text())
     ours["data"] |= {"path": "../DIV2K_train_HR", "val_path": "../DIV2K_valid_HR"}
     ours["train"]["global_batch"], ours["model"]["channel_mult"] = 32, [1, 1, 2, 2, 4, 4]
+    # The file is the second of the preset's two stages.
+    ours["optim"]["lr"], ours["schedule"]["drop_at"] = 1e-5, []
     ours["track"] |= {"tensorboard": True, "wandb_entity": theirs.track.wandb_entity}
     assert dataclasses.asdict(theirs) == ours
+
+
+def test_the_div2k_preset_has_both_stages():
+    config = FAMILY.resolve("ir_fm_DIV2K")
+    rates = [config.optim.lr * FlowSrTask(config, {}).lr_factor(step, 400_000) for step in (500, 299_999, 300_000)]
+    assert rates == pytest.approx([1e-4, 1e-4, 1e-5])
+
+
+def test_a_students_config_names_its_teacher(tmp_path):
+    text = (
+        "boot: {t_step: 0.1, distil_loss: v_boot}\ntrain: {pre_train_model: t.pth, loss_type: l1}\noptim: {warmup: 9}"
+    )
+    config = imported(tmp_path, text + "\nnetwork: {zero_init: False, model_path: warm.pt}")
+    assert (config.distill.teacher, config.distill.t_step, config.loss.type) == ("t.pth", 0.1, "l2")
+    assert (config.starting_inputs(), config.schedule.warmup_steps) == ({"distill.teacher": "t.pth"}, 9)
+
+
+def test_restorations_are_scored_against_their_originals(run):
+    report = command("eval", run, "eval.count=100", "eval.held_out_count=0", "eval.resolution=14")
+    assert report["counts"]["drawn"] == report["counts"]["real"] == 16
+    assert report["scores"]["fd_dinov2"] > 0

@@ -157,3 +157,25 @@ def test_degrees_do_not_depend_on_how_many_users_were_drawn():
     real = sparse.csr_array(np.array([[1.0, 0, 1], [1, 1, 0]]))
     scores = statistics("ratings", real, sparse.vstack([real] * 3, format="csr"))
     assert scores["emd_deg"] == scores["mean_gap"] == 0
+
+
+@pytest.mark.parametrize(("trapezoid", "least", "most"), [(False, 0.015, 0.03), (True, 0, 0.005)])
+def test_the_trapezoidal_rule_gives_the_modes_their_shares(trapezoid, least, most):
+    """The data are 0 or 4, with equal chances, and the network is the true posterior mean."""
+    torch.manual_seed(0)
+    settings = DiffusionConfig(timesteps=100, decay_schedule="logsnr_linear", lbd=None, logsnr_start=6, logsnr_end=-7)
+    settings.trapezoid = trapezoid
+    process = Jumps(schedule := checked_schedule(settings, 2.0))
+
+    def network(z, t):
+        return torch.where(z > 0, 4, 4 * torch.sigmoid(-4 * schedule.solved.lbd * process.alphas[t + 1].float()))
+
+    *_, (_, samples) = process.chain(network, (100_000, 1))
+    assert least <= abs(float((samples > 0).float().mean()) - 0.5) < most
+
+
+def test_a_ratio_of_one_draws_the_exponential_distribution():
+    torch.manual_seed(0)
+    settings = FAMILY.resolve("demo").diffusion
+    *_, (_, samples) = Jumps(checked_schedule(settings, 3.0)).chain(lambda y, _: torch.zeros_like(y), (20_000, 1))
+    assert stats.kstest(samples.ravel(), stats.expon(scale=3).cdf).statistic < 0.015

@@ -195,3 +195,17 @@ def test_the_preset_for_images_refuses_a_table_whose_samples_it_would_cut_off(tm
     (table := tmp_path / "counts.csv").write_text("a,b\n" + "".join(f"{n % 7},{n % 30}\n" for n in range(100)))
     with pytest.raises(UserError, match=r"off at 1\. Add --preset demo"):
         train(tmp_path / "run", f"data.path={table}", "train.steps=1", family="jump", preset="main")
+
+
+def test_samples_stay_within_each_columns_range(tmp_path):
+    rng = np.random.default_rng(0)
+    real = np.stack([rng.integers(1, 6, 200), rng.uniform(20, 30, 200).round(2), np.full(200, 7)], 1)
+    np.savetxt(tmp_path / "a.csv", real, "%g", ",", header="stars,warmth,days", comments="")
+
+    def drawn(*settings):
+        content = samples(load_trained(Run(str(tmp_path / "run")), None, settings), 500)["samples.csv"]
+        return np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1)
+
+    trained(tmp_path / "run", f"data.path={tmp_path / 'a.csv'}", "data.held_out=0")
+    assert np.array_equal([drawn().min(0), drawn().max(0)], [real.min(0), real.max(0)])
+    assert (drawn("sample.in_range=false").max(0) > real.max(0)).all()

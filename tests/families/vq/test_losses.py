@@ -14,15 +14,16 @@ from genk8s_trainers.families.vq.config import AdversarialConfig
 from genk8s_trainers.families.vq.discriminator import Discriminator
 from genk8s_trainers.families.vq.task import VqTask
 from genk8s_trainers.inputs import check_inputs, default_data_path
-from genk8s_trainers.interop.weights import read_weights
+from genk8s_trainers.interop.weights import Weights, read_weights
 from genk8s_trainers.networks.pixels import as_images
 from genk8s_trainers.networks.tokenizers.load import digest_of, frozen_tokenizer
+from genk8s_trainers.runs import Run
 from tests.families.using import command, samples
 from tests.support.lpips import write_lpips_files
 from tests.support.training import train, weights_of
 
 ADVERSARIAL = ["adversarial.enabled=true", "adversarial.width=4", "adversarial.layers=1", "adversarial.start=2"]
-SHORT = ["train.steps=4", "train.global_batch=4", "checkpoint.keep_steps=1,2,3"]
+SHORT = ["train.steps=4", "train.global_batch=4", "checkpoint.keep_steps=1,2,3", "reseed.enabled=false"]
 
 
 def train_tiny(out, *settings):
@@ -61,9 +62,11 @@ def test_the_discriminator_is_the_usual_patch_network():
     assert discriminator.main(torch.zeros(1, 3, 64, 64)).shape == (1, 1, 6, 6)
 
 
-def test_one_loss_gives_each_side_the_gradient_that_two_optimisers_would(with_lpips):
+def test_each_phase_has_llamagens_gradient(with_lpips):
     model, pixels = built(*ADVERSARIAL, *with_lpips)
-    model(pixels)["loss"].backward()
+    ours = {}
+    for phase, parameters in VqTask(FAMILY.resolve("tiny"), {}).phase_parameters(model).items():
+        ours |= zip(parameters, torch.autograd.grad(model(pixels, phase)["loss"], list(parameters)), strict=True)
 
     plain, _ = built("data.image_size=16")
     critic, outputs = copy.deepcopy(model.discriminator.main), []
@@ -76,7 +79,7 @@ def test_one_loss_gives_each_side_the_gradient_that_two_optimisers_would(with_lp
         for name, gradient in zip(
             named, torch.autograd.grad(objective, named.values(), retain_graph=True), strict=True
         ):
-            torch.testing.assert_close(model.get_parameter(prefix + name).grad, gradient, rtol=1e-4, atol=1e-6)
+            torch.testing.assert_close(ours[model.get_parameter(prefix + name)], gradient, rtol=1e-4, atol=1e-6)
 
 
 def test_neither_side_feels_the_other_before_the_start(run, tmp_path):
@@ -97,7 +100,9 @@ def test_a_resume_on_either_side_of_the_start_changes_nothing(run, tmp_path, ste
 def test_the_export_and_randar_get_only_the_tokenizer(run, tmp_path):
     command("export", run, "--out", file := tmp_path / "vq.safetensors")
     assert not [name for name in safetensors.torch.load_file(file) if "discriminator" in name]
-    assert not [key for key in read_weights(str(file)).settings if "adversarial" in key]
+    command("import", "vq", "--weights", file, "--out", tmp_path / "again")
+    again = FAMILY.restore(Run(str(tmp_path / "again")).base_config())
+    assert (again.adversarial.enabled, again.adversarial.width, again.loss.lpips_weight) == (True, 4, 0)
     assert digest_of(frozen_tokenizer(read_weights(run))) == digest_of(frozen_tokenizer(read_weights(str(file))))
 
 
@@ -124,7 +129,7 @@ def test_both_terms_compile_to_one_graph_that_outlasts_the_start(with_lpips):
     torch.testing.assert_close(compiled(pixels), eager)
     model.discriminator.begin_step(0)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert compiled(pixels)["discriminator_loss"] == 0 < eager["discriminator_loss"]
+        assert compiled(pixels)["adversarial_loss"] == 0 != eager["adversarial_loss"]
 
 
 def test_missing_lpips_files_are_named_in_the_client_with_where_to_get_them(with_lpips, tmp_path):
@@ -147,4 +152,22 @@ def test_crops_too_small_for_a_term_are_refused(setting, side):
 
 def test_the_smallest_crops_for_the_discriminator_work():
     discriminator, images = Discriminator(AdversarialConfig(width=2)), torch.zeros(1, 3, 24, 24)
-    assert all(term.isfinite() for term in discriminator(images, images).values())
+    assert discriminator(images, images).isfinite()
+
+
+@pytest.mark.parametrize("preset", ["vq16", "vq8"])
+def test_the_full_size_presets_have_llamagens_recipe(preset):
+    config = FAMILY.resolve(preset)
+    assert (config.loss.lpips_weight, config.loss.lpips_net) == (1, "vgg")
+    assert (config.adversarial.enabled, config.adversarial.weight, config.adversarial.start) == (True, 0.5, 20000)
+
+
+def test_each_side_is_clipped_and_logged_by_itself(run):
+    assert {"tokenizer/adversarial_loss", "discriminator/loss"} <= Run(run).history()[-1].keys()
+
+
+def test_an_export_that_names_no_recipe_keeps_the_plain_one(tmp_path):
+    tensors = built("reseed.enabled=false")[0].state_dict()
+    (file := tmp_path / "vq.safetensors").write_bytes(Weights(tensors, {"data.image_size": 8}).as_safetensors())
+    command("import", "vq", "--weights", file, "--out", tmp_path / "run")
+    assert FAMILY.restore(Run(str(tmp_path / "run")).base_config()).inputs() == {"data.path": None}

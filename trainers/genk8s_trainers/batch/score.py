@@ -9,7 +9,7 @@ from typing import Any
 from genk8s_trainers.batch.shared_job import Report, SharedJob, StoredModel
 from genk8s_trainers.data.format import digest_of
 from genk8s_trainers.distributed.work_sharing import Sharing
-from genk8s_trainers.engine.evaluation import DISTANCE, Evaluator
+from genk8s_trainers.engine.evaluation import Evaluator
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.inference.load import Trained
 from genk8s_trainers.inputs import RETRY_SECONDS
@@ -20,7 +20,15 @@ from genk8s_trainers.utils.progress import LoggedProgress, Progress
 
 log = logging.getLogger(__name__)
 
-_TITLES = {DISTANCE: "FD-DINOv2", "loss": "held-out loss"}
+_TITLES = {
+    "loss": "held-out loss",
+    "fd_dinov2": "FD-DINOv2",
+    "fid": "FID",
+    "sfid": "sFID",
+    "inception_score": "IS",
+    "inception_precision": "FID precision",
+    "inception_recall": "FID recall",
+}
 
 
 @dataclasses.dataclass
@@ -37,6 +45,8 @@ class Score:
         )
 
     def _score(self, trained: Trained, sharing: Sharing, progress: Progress) -> Report:
+        if (settings := trained.task.config.eval).inception and not settings.count:
+            log.warning("eval.count is 0, so no image is drawn for FID. Set it, as in eval.count=50000.")
         cache = open_store(self.cache, RETRY_SECONDS) if self.cache else None
         result = Evaluator(trained.task, trained.model, trained.world.device, sharing, progress, cache).run()
         run, config = Run(self.model.run, RETRY_SECONDS), dataclasses.asdict(trained.task.config)
@@ -72,7 +82,7 @@ class Score:
         lines = [f"Step {report['step']}{', on ' if used else ''}{', '.join(used)}:"]
         lines += [_row([_TITLES.get(name, name), value]) for name, value in report["scores"].items()]
         if report["sweep"]:
-            names = ("guidance", DISTANCE, "precision", "recall")
+            names = sorted(report["sweep"][0], key=lambda name: name != "guidance")
             lines += ["", _row([_TITLES.get(name, name) for name in names])]
             lines += [_row([row[name] for name in names]) for row in report["sweep"]]
         return "\n".join(lines + ([f"Stored in {report['out']}"] if report["out"] else []))

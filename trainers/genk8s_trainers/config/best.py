@@ -10,7 +10,20 @@ BEST: Final = "best"
 WantedStep = int | Literal["best"] | None
 """A checkpoint's step, the one that `checkpoint.keep_best` has kept, or None for the newest."""
 
-_HIGHER_IS_BETTER = {"acc", "accuracy", "f1", "hit", "iou", "precision", "psnr", "recall", "reward", "ssim", "usage"}
+_HIGHER_IS_BETTER = {
+    "acc",
+    "accuracy",
+    "f1",
+    "hit",
+    "inception",
+    "iou",
+    "precision",
+    "psnr",
+    "recall",
+    "reward",
+    "ssim",
+    "usage",
+}
 
 
 def parse_step(text: str) -> int | Literal["best"]:

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from genk8s_trainers.config.settings import setting
+from genk8s_trainers.errors import UserError
+
+INCEPTION_ADVICE = (
+    "Set eval.inception to weights-inception-2015-12-05-6726825d.pth, which comes with release v0.2.0 of "
+    "github.com/toshas/torch-fidelity."
+)
 
 
 @dataclass
@@ -53,9 +59,26 @@ def with_implied(stored: Mapping[str, Any]) -> dict[str, Any]:
 @dataclass
 class EvalConfig:
     every_steps: int | None = setting(None, "Evaluate at multiples of this step and at the end; 0 is off.", minimum=0)
-    count: int = setting(1024, "Images drawn for FD-DINOv2, precision and recall; 0 is off.", minimum=0, maximum=10**6)
+    count: int = setting(1024, "Images drawn for FD-DINOv2, FID and their like; 0 is off.", minimum=0, maximum=10**6)
     held_out_count: int = setting(4096, "Most held-out samples that are measured.", minimum=0)
     batch: int = setting(32, "Samples in one forward pass of an evaluation.", minimum=1, maximum=2**20)
     guidance: list[float] = setting([], "Guidance scales to score, each with the same noise; empty takes the config's.")
-    encoder: str = setting("facebook/dinov2-small", "The DINOv2 model: a hub name, a folder or an s3:// URL.")
+    encoder: str | None = setting(
+        "facebook/dinov2-small", "The DINOv2 model: a hub name, a folder or an s3:// URL; null is off."
+    )
     resolution: int = setting(224, "Side to which images are resized for the encoder.", minimum=14, maximum=1024)
+    inception: str | None = setting(None, "Also score FID, sFID and IS, with these weights: a path or an s3:// URL.")
+    reference: str | None = setting(None, "A reference batch of ADM's evaluator (.npz), in place of the real images.")
+
+    def check(self) -> None:
+        if 0 < self.count < 4:
+            raise UserError("Precision and recall need 4 images or more. Raise eval.count, or set it to 0.")
+        if self.reference and not self.inception:
+            raise UserError(f"eval.reference is for FID, which needs Inception's weights.\n{INCEPTION_ADVICE}")
+        if self.count and not (self.encoder or self.inception):
+            raise UserError(
+                "Nothing would score the drawn images. Set eval.encoder or eval.inception, or eval.count=0."
+            )
+
+    def advice(self, name: str) -> str | None:
+        return INCEPTION_ADVICE if name == "inception" else None

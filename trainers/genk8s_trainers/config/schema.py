@@ -229,8 +229,7 @@ class Config:
                 "checkpoint.keep_best compares the scores of evaluations, and there are none.\n"
                 "Set eval.every_steps, or checkpoint.keep_best=null."
             )
-        if 0 < self.eval.count < 4:
-            raise UserError("Precision and recall need 4 images or more. Raise eval.count, or set it to 0.")
+        self.eval.check()
 
     def inputs(self) -> dict[str, str | None]:
         """The paths or URLs that training reads, by key; None for one that is needed but not set."""

@@ -23,12 +23,12 @@ from genk8s_trainers.engine.previews import evaluating
 from genk8s_trainers.engine.seeding import seed_all, seed_of
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.errors import Genk8sError, UserError
-from genk8s_trainers.scoring.distances import FEWEST, coverage, frechet_distance
-from genk8s_trainers.scoring.encoder import Encoder, load_encoder
+from genk8s_trainers.scoring.distances import FEWEST
+from genk8s_trainers.scoring.judge import Judge, distance_at, main_distance, picture_scores
+from genk8s_trainers.scoring.reference import Reference
 from genk8s_trainers.store import Store, open_store
 from genk8s_trainers.utils.cache_dir import cache_folder
 
-DISTANCE = "fd_dinov2"
 Indices = NDArray[np.int64]
 
 
@@ -46,12 +46,10 @@ def evaluator_of(task: Task[Any], model: nn.Module, world: World, on_progress: C
 
 def evaluate(task: Task[Any], model: nn.Module, world: World, on_progress: Callable[[], None]) -> dict[str, float]:
     """Evaluate during training. All ranks must call this together."""
-    result = evaluator_of(task, model, world, on_progress).run()
-    return result.scores | {_distance_at(row["guidance"]): row[DISTANCE] for row in result.sweep}
-
-
-def _distance_at(guidance: float) -> str:
-    return f"{DISTANCE}_at_{guidance:g}"
+    result, settings = evaluator_of(task, model, world, on_progress).run(), task.config.eval
+    return result.scores | {
+        distance_at(settings, row["guidance"]): row[main_distance(settings)] for row in result.sweep
+    }
 
 
 class Evaluator:
@@ -75,8 +73,12 @@ class Evaluator:
         """The held-out samples and the real images."""
         held_out = load_held_out(self._task) if self._settings.held_out_count else None
         seed_all(self._seed, "evaluation")
-        real = self._open(self._task.load_real_pictures) if self._settings.count else None
-        if real is not None and min(len(real), self._settings.count) < FEWEST:
+        settings, real = self._settings, None
+        if settings.count:
+            real = Reference(settings.reference) if settings.reference else self._open(self._task.load_real_pictures)
+        if settings.count and settings.inception and real is None:
+            raise UserError("This family has no real images for FID. Add eval.reference, or set eval.inception=null.")
+        if real is not None and len(real) < FEWEST and (len(real) or not settings.reference):
             raise UserError(f"Scoring needs {FEWEST} real images, not {len(real)}. Add some, or set eval.count=0.")
         return held_out, real
 
@@ -84,9 +86,14 @@ class Evaluator:
         return None if (given := hook()) is None else as_dataset(given, self._task.collate, hook.__name__)
 
     def load_inputs(self) -> None:
-        """Open the data and fetch the encoder."""
-        if self._sets[1]:
-            load_encoder(self._settings.encoder, self._settings.resolution)
+        """Open the data and fetch the networks that score images."""
+        if self._sets[1] is not None:
+            _ = self._judge
+
+    @functools.cached_property
+    def _judge(self) -> Judge:
+        real = self._sets[1]
+        return Judge(self._settings, real if isinstance(real, Reference) else None)
 
     def try_one_batch(self, wanted: str = "") -> set[str]:
         """Run the family's hooks once, on this process alone, and return the names of the scores.
@@ -98,10 +105,10 @@ class Evaluator:
             if held_out:
                 indices = np.arange(min(len(held_out), self._settings.batch))
                 names.update(self._task.measure(self._model, on_device(_batch(held_out, indices), self._device)))
-            if real:
-                with self._encoder() as encoder:
-                    self._drawn_features(encoder, None, np.arange(min(self._task.drawn_count(), self._settings.batch)))
-                names.update((DISTANCE, "precision", "recall", *map(_distance_at, self._settings.guidance)))
+            if real is not None:
+                with self._judging():
+                    self._drawn_features(None, np.arange(min(self._task.drawn_count(), self._settings.batch)))
+                names.update(picture_scores(self._settings))
             if wanted and wanted not in names:
                 names.update(json.loads(self._score(0)))
         return names
@@ -110,16 +117,16 @@ class Evaluator:
         task, settings, (held_out, real) = self._task, self._settings, self._sets
         counts = {
             "held_out": 0 if held_out is None else min(len(held_out), settings.held_out_count),
-            "real": 0 if real is None else min(len(real), settings.count),
+            "real": 0 if real is None else len(real) if settings.reference else min(len(real), settings.count),
             "drawn": 0 if real is None else task.drawn_count(),
         }
         sizes = [counts["held_out"], counts["real"], *[counts["drawn"]] * (len(settings.guidance) or 1)]
         self._total = sum(-(-size // settings.batch) for size in sizes)
         with evaluating(self._model):
             scores = self._measure(held_out, counts["held_out"]) if held_out else {}
-            rows = self._compare(real, counts["real"], counts["drawn"]) if real else []
+            rows = self._compare(real, counts["real"], counts["drawn"]) if real is not None else []
             scores |= json.loads(self._sharing.map("score", 1, self._score)[0])
-        best = min(rows, key=lambda row: row[DISTANCE]) if rows else {}
+        best = min(rows, key=lambda row: row[main_distance(settings)]) if rows else {}
         return Evaluation(scores | best, rows if settings.guidance else [], counts)
 
     def _measure(self, dataset: Dataset, count: int) -> dict[str, float]:
@@ -138,53 +145,53 @@ class Evaluator:
 
     def _compare(self, dataset: Dataset, real_count: int, drawn_count: int) -> list[dict[str, float]]:
         rows = []
-        with self._encoder() as encoder:
-            work = functools.partial(self._real_features, encoder, dataset)
-            real = self._map("real", "real", _spread(dataset, real_count), work)
+        with self._judging():
+            work = functools.partial(self._real_features, dataset)
+            real = self._map("real", "real", _spread(dataset, real_count), work) if real_count else []
             for number, guidance in enumerate(self._settings.guidance or [None]):
-                work = functools.partial(self._drawn_features, encoder, guidance)
+                work = functools.partial(self._drawn_features, guidance)
                 drawn = self._map(f"drawn-{number}", "drawn", np.arange(drawn_count), work)
                 (row,) = self._sharing.map(f"distance-{number}", 1, functools.partial(self._distances, real, drawn))
                 rows.append(json.loads(row) | ({} if guidance is None else {"guidance": guidance}))
         return rows
 
     @contextlib.contextmanager
-    def _encoder(self) -> Iterator[Encoder]:
-        encoder = load_encoder(self._settings.encoder, self._settings.resolution)
+    def _judging(self) -> Iterator[None]:
+        self._judge.to(self._device)
         try:
-            yield encoder.to(self._device)
+            yield
         finally:
             # Training goes on, and needs the GPU's memory.
-            encoder.cpu()
+            self._judge.cpu()
 
-    def _real_features(self, encoder: Encoder, dataset: Dataset, indices: Indices) -> bytes:
+    def _real_features(self, dataset: Dataset, indices: Indices) -> bytes:
         pixels = _checked(_batch(dataset, indices)["pixels"], len(indices), "load_real_pictures").cpu().contiguous()
         # The key is a digest of the pixels, so no change of data, crop or tokenizer can bring back the wrong features.
         digest = xxhash.xxh3_128_hexdigest(pixels.numpy().data)
-        key = f"v1-{encoder.identity}/{digest}-{'x'.join(map(str, pixels.shape))}.safetensors"
+        key = f"v1-{self._judge.identity}/{digest}-{'x'.join(map(str, pixels.shape))}.safetensors"
         with contextlib.suppress(Genk8sError, safetensors.SafetensorError):
             safetensors.torch.load(content := self._cache.read(key))
             return content
-        content = self._features(encoder, pixels)
+        content = self._features(pixels)
         with contextlib.suppress(Genk8sError):
             self._cache.write(key, content)
         return content
 
-    def _drawn_features(self, encoder: Encoder, guidance: float | None, indices: Indices) -> bytes:
+    def _drawn_features(self, guidance: float | None, indices: Indices) -> bytes:
         pixels = self._task.draw_pictures(self._model, indices, guidance)
-        return self._features(encoder, _checked(pixels, len(indices), "draw_pictures"))
+        return self._features(_checked(pixels, len(indices), "draw_pictures"))
 
-    def _features(self, encoder: Encoder, pixels: Tensor) -> bytes:
-        return safetensors.torch.save({"features": encoder(pixels.to(self._device)).cpu().contiguous()})
+    def _features(self, pixels: Tensor) -> bytes:
+        features = self._judge(pixels.to(self._device))
+        return safetensors.torch.save({kind: values.cpu().contiguous() for kind, values in features.items()})
 
-    def _distances(self, real_batches: list[bytes], drawn_batches: list[bytes], _: int) -> bytes:
-        real, drawn = (
-            torch.cat([safetensors.torch.load(batch)["features"] for batch in batches]).to(self._device)
-            for batches in (real_batches, drawn_batches)
-        )
-        distance = frechet_distance(real, drawn)
-        scores = {DISTANCE: distance, "precision": coverage(drawn, real), "recall": coverage(real, drawn)}
-        return json.dumps(scores).encode()
+    def _distances(self, real: list[bytes], drawn: list[bytes], _: int) -> bytes:
+        return json.dumps(self._judge.scores(self._joined(real), self._joined(drawn))).encode()
+
+    def _joined(self, stored: list[bytes]) -> dict[str, Tensor]:
+        batches = list(map(safetensors.torch.load, stored))
+        kinds = batches[0] if batches else ()
+        return {kind: torch.cat([batch[kind] for batch in batches]).to(self._device) for kind in kinds}
 
     def _map(self, name: str, noise: str, indices: Indices, work: Callable[[Indices], bytes]) -> list[bytes]:
         """`work` on each batch of `indices`. Calls with the same `noise` draw the same random numbers."""

@@ -12,7 +12,6 @@ from genk8s_trainers.config import Config
 from genk8s_trainers.distributed.world import World, pick_device
 from genk8s_trainers.engine.batches import on_device, over_phases, run_model, scalars_in
 from genk8s_trainers.engine.datasets import Dataset
-from genk8s_trainers.engine.evaluation import DISTANCE
 from genk8s_trainers.engine.held_out import load_held_out
 from genk8s_trainers.engine.previews import evaluating
 from genk8s_trainers.engine.setup import Training, set_up
@@ -20,6 +19,7 @@ from genk8s_trainers.engine.task import Task
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.scores import DURING_TRAINING, OF_EVERY_RUN, full_name
+from genk8s_trainers.scoring.judge import picture_scores
 
 _SAMPLES = 2
 
@@ -49,12 +49,13 @@ def find_score(task_type: type[Task[Any]], config: Config, wanted: str) -> Found
     if name := has(_of_training(training, world.device), prefix=""):
         return FoundScore(name)
     with evaluating(model):
-        has_pictures = bool(config.eval.count) and task.load_real_pictures() is not None
+        has_pictures = bool(config.eval.count) and (
+            bool(config.eval.reference) or task.load_real_pictures() is not None
+        )
         held_out = load_held_out(task) if config.eval.held_out_count else None
         if held_out and (name := has(task.measure(model, _batch_of(held_out, world.device)))):
             return FoundScore(name, has_pictures)
-        by_scale = [f"{DISTANCE}_at_{scale:g}" for scale in config.eval.guidance]
-        if name := has([DISTANCE, "precision", "recall", *by_scale] * has_pictures) or has(task.score(model)):
+        if name := has(picture_scores(config.eval) * has_pictures) or has(task.score(model)):
             return FoundScore(name)
     raise UnknownScoreError(str(unknown("score", wanted, known)))
 

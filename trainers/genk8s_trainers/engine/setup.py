@@ -122,7 +122,10 @@ def origin_for(run: Run, config: Config, dataset: Dataset, saved: Manifest) -> D
             f"The data are not those that {run.url} has trained on.\n"
             "Point data.path at the same data, or go on with these by adding data.allow_change=true."
         )
-    origin = with_order(origin_after(saved.origin, saved.step, config.train, len(dataset)), dataset, saved.step)
+    # An import may be past step 0, but it has seen no data here, so its order is still open.
+    is_imported = saved.data_fingerprint is None and saved.origin.set_size is None
+    origin = origin_after(saved.origin, saved.step, config.train, len(dataset))
+    origin = with_order(origin, dataset, 0 if is_imported else saved.step)
     if config.train.epochs:
         check_length(run, config, saved, planned_steps(config.train, len(dataset), origin))
     return origin

@@ -19,6 +19,7 @@ from genk8s_trainers.engine.frozen import Frozen, saved_weights
 from genk8s_trainers.engine.task import Companion, Task
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import Family, find_stored_family
+from genk8s_trainers.inference.continuing import Progress
 from genk8s_trainers.inference.sample_input import FLAGS, check_takes
 from genk8s_trainers.runs import Run
 from genk8s_trainers.runs.attempts import Attempt
@@ -124,9 +125,12 @@ def create_run(
     weights: Mapping[str, Tensor],
     derived: Mapping[str, Tensor],
     frozen: Frozen | None = None,
+    progress: Progress | None = None,
 ) -> None:
-    """Begin a run whose step 0 has these weights. It samples at once, and trains on with a fresh optimiser."""
+    """Begin a run with these weights. It samples at once. Without `progress` it is at step 0, with a new optimiser."""
+    step, groups = progress or Progress(0, {})
     attempt, train = begin_seeded_run(run, family, config), config.train
     writer = Writer(run, attempt.number, config, train.steps, None, DataOrigin(train.global_batch), train.seed)
-    writer.write_alone(Position(frozen=frozen), {"model": dict(weights), "derived": dict(derived)})
+    position = Position(step, step * train.global_batch, frozen, keep=True)
+    writer.write_alone(position, {"model": dict(weights), **groups, "derived": dict(derived)})
     attempt.end(Cause.IMPORTED)

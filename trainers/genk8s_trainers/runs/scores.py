@@ -22,7 +22,7 @@ REPORTS, REPORT_FORMAT = "evaluations/", 1
 REPORT_KEY = re.compile(r"evaluations/\d{10}-\w{8}\.json")
 NOT_SCORES = frozenset({"step", "time", "attempt"})
 """The fields of a row of the history that say when it was logged."""
-MAIN_SCORES = ("eval/fd_dinov2", "eval/loss", "scored/fd_dinov2", "scored/loss", "loss")
+MAIN_SCORES = ("eval/fid", "eval/fd_dinov2", "eval/loss", "scored/fid", "scored/fd_dinov2", "scored/loss", "loss")
 """Those that say most about a model, in that order."""
 OF_EVERY_RUN = frozenset({"loss", "lr", "grad_norm", "step_seconds"})
 

@@ -1,6 +1,8 @@
 """Comparing two sets of features, each [count, width]."""
 
+import statistics
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,30 @@ FEWEST = NEIGHBOUR + 1
 _BLOCK_DISTANCES = 2**24
 
 
-def frechet_distance(first: Tensor, second: Tensor) -> float:
-    """Return the Fréchet distance of Gaussians with the sets' means and unbiased covariances (Heusel et al., 2017)."""
-    (mean_a, factor_a), (mean_b, factor_b) = _gaussian(first), _gaussian(second)
+class Gaussian(NamedTuple):
+    mean: Tensor
+    factor: Tensor
+    """A matrix A for which AᵀA is the covariance."""
+
+    @classmethod
+    def fitted(cls, features: Tensor) -> "Gaussian":
+        """With the unbiased covariance."""
+        features = features.double()
+        mean = features.mean(0)
+        return cls(mean, torch.linalg.qr(features - mean, mode="r").R / (len(features) - 1) ** 0.5)
+
+    @classmethod
+    def of(cls, mean: Tensor, covariance: Tensor) -> "Gaussian":
+        variances, axes = torch.linalg.eigh(covariance.double())
+        return cls(mean.double(), (axes * variances.clamp(min=0).sqrt()).T)
+
+
+def frechet_distance(first: Tensor | Gaussian, second: Tensor) -> float:
+    """Return the Fréchet distance of Gaussians that are fitted to the sets (Heusel et al., 2017)."""
+    mean_a, factor_a = (
+        each.to(second.device) for each in (first if isinstance(first, Gaussian) else Gaussian.fitted(first))
+    )
+    mean_b, factor_b = Gaussian.fitted(second)
     # The trace of the root of AᵀA·BᵀB is the sum of the singular values of ABᵀ. Unlike a matrix root, that stays real
     # and exact when there are fewer images than features.
     shared = torch.linalg.svdvals(factor_a @ factor_b.T).sum()
@@ -21,11 +44,12 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
     return max(float(distance), 0.0)
 
 
-def _gaussian(features: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean, and a matrix A for which AᵀA is the covariance."""
-    features = features.double()
-    mean = features.mean(0)
-    return mean, torch.linalg.qr(features - mean, mode="r").R / (len(features) - 1) ** 0.5
+def inception_score(logits: Tensor, chunk: int = 5000) -> float:
+    """Average exp of the mean KL from an image's classes to its chunk's over the chunks (Salimans et al., 2016)."""
+    # The images may be sorted by class, which would make each chunk look less varied than the whole.
+    order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(0)).to(logits.device)
+    chunks = logits[order].double().softmax(1).tensor_split(max(1, len(logits) // chunk))
+    return statistics.fmean(float((p.xlogy(p) - p.xlogy(p.mean(0))).sum(1).mean().exp()) for p in chunks)
 
 
 def coverage(points: Tensor, by: Tensor) -> float:

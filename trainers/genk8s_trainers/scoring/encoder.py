@@ -13,14 +13,18 @@ _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CHOICES = "Set eval.encoder to a DINOv2 model's hub name, folder or s3:// URL, or do without it by eval.count=0."
 
 
+def identity_of(network: nn.Module, settings: str = "") -> str:
+    digest = xxhash.xxh3_128(settings.encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.hexdigest()
+
+
 class Encoder(nn.Module):
     def __init__(self, network: nn.Module, resolution: int) -> None:
         super().__init__()
         self.network, self.resolution = network, resolution
-        digest = xxhash.xxh3_128(str(resolution).encode())
-        for tensor in network.state_dict().values():
-            digest.update(tensor.contiguous().numpy().data)
-        self.identity = digest.hexdigest()
+        self.identity = identity_of(network, str(resolution))
         """A hash of the weights and the resolution, which together determine the features."""
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ from genk8s_trainers.inputs import (
     advice_on,
     check_first_weights,
     default_data_path,
-    encoder_input,
     exists,
+    scoring_inputs,
     training_inputs,
 )
 from genk8s_trainers.runs import Run
@@ -181,7 +181,7 @@ def _model_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _In
             if other := stored(location, "--with"):
                 config.check_companion(other, location)
         return config, others | ({"--input": source} if (source := getattr(config.sample, "input", None)) else {})
-    return config, {key: location for key, location in (config.inputs() | encoder_input(config)).items() if location}
+    return config, {key: location for key, location in (config.inputs() | scoring_inputs(config)).items() if location}
 
 
 def _check_exists(key: str, location: str, advice: str | None) -> None:

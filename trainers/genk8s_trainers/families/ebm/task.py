@@ -170,6 +170,8 @@ class EbmTask(IndexedTask[EbmConfig]):
         return {f"hit_{name}": hit_rate(sampler.points(count, name), sampler.names, operation) for name in samplers}
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        if self.config.is_plane:
+            raise UserError("This run draws 2D points, and no images. Leave out eval.reference.")
         sampler = self.sampler(model) if guidance is None else self.sampler(model, guidance=guidance)
         if self.config.model.upscale_factor:
             return Upsampler(self.config, sampler).of_batch(self._shown(indices.tolist()), indices.tolist())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from genk8s_trainers.errors import UserError, unknown
 from genk8s_trainers.families.ebm.composition import Term
@@ -68,6 +68,8 @@ def mixture_turns(numbers: Sequence[int], shares: Sequence[float]) -> NDArray[np
     take turns in Sainte-Laguë's order, in which every first few samples have the shares as nearly as they can.
     """
     weights, count = np.array(shares) / sum(shares), max(numbers) + 1
-    due = [(np.arange(math.ceil(weight * count) + len(weights)) + 0.5) / weight if weight else [] for weight in weights]
-    owners = np.repeat(np.arange(len(due)), [len(times) for times in due])
+    due: list[ArrayLike] = [
+        (np.arange(math.ceil(weight * count) + len(weights)) + 0.5) / weight if weight else [] for weight in weights
+    ]
+    owners = np.repeat(np.arange(len(due)), [np.size(times) for times in due])
     return owners[np.argsort(np.concatenate(due), kind="stable")][list(numbers)]

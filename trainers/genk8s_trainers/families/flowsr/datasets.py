@@ -40,6 +40,7 @@ class Crops(RecordDataset):
     """Whether a batch also holds what `measure` needs: each image's number, and its sides without padding."""
     realsr_scale: int | None = None
     """If given, a batch also holds the `small` images. That degradation branches too much to run on the device."""
+    swaps_colours: bool = False
 
     def batch(self, indices: NDArray[np.int64], rng: np.random.Generator) -> Batch:
         numbers = indices.tolist()
@@ -51,6 +52,8 @@ class Crops(RecordDataset):
         records |= zip(others, self.records.read(others), strict=True)
         crops = [window.cut(records) for window in windows]
         pixels = np.stack([self._filled(crop) for crop in crops])
+        if self.swaps_colours:
+            pixels = np.stack([crop[..., rng.permutation(3)] for crop in pixels])
         batch = {"pixels": torch.from_numpy(pixels)}
         if self.realsr_scale:
             small = [degraded(clean, own, self.realsr_scale) for clean, own in zip(pixels, generators, strict=True)]
@@ -108,7 +111,8 @@ def validation_crops(config: FlowSrConfig) -> Crops:
 
 def _crops(config: FlowSrConfig, tiles: Tiles, size: int, is_random: bool, is_scored: bool) -> Crops:
     realsr_scale = config.ir.scale if config.ir.degradation == "realsr" else None
-    return Crops(tiles, size, is_random, config.model.num_classes is not None, is_scored, realsr_scale)
+    has_labels, swaps_colours = config.model.num_classes is not None, config.data.swap_colours and not is_scored
+    return Crops(tiles, size, is_random, has_labels, is_scored, realsr_scale, swaps_colours)
 
 
 def _splits(config: FlowSrConfig) -> tuple[Tiles, Tiles]:

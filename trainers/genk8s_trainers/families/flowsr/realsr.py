@@ -23,7 +23,6 @@ from genk8s_trainers.data.images import Pixels
 Array = NDArray[np.floating]
 
 _YCBCR = np.array([[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]])
-_QUALITIES = (30, 95)
 
 
 class _Pass(NamedTuple):
@@ -45,7 +44,7 @@ def degraded(pixels: Pixels, rng: Generator, scale: int) -> Pixels:
     whole = np.pad(pixels, [(0, -pixels.shape[0] % scale), (0, -pixels.shape[1] % scale), (0, 0)], "edge")
     sides = np.array(whole.shape[:2])
     image = blurred(whole.transpose(2, 0, 1) / 255, _random_kernel(_FIRST, rng))
-    image = jpeg(_resized_and_noisy(image, sides, _FIRST, rng), rng.uniform(*_QUALITIES))
+    image = _compressed(_resized_and_noisy(image, sides, _FIRST, rng), rng)
     if rng.random() < 0.5:
         image = blurred(image, _random_kernel(_SECOND, rng)) if rng.random() < 0.8 else image
         image = _resized_and_noisy(image, sides / scale, _SECOND, rng)
@@ -54,10 +53,10 @@ def degraded(pixels: Pixels, rng: Generator, scale: int) -> Pixels:
         image, size = _resized(image, sides // scale, rng), _odd_size(_SECOND, rng)
         return blurred(image, sinc_kernel(size, rng.uniform(math.pi / 3, math.pi))) if rng.random() < 0.8 else image
 
-    endings: list[Callable[[Array], Array]] = [ringing, lambda each: jpeg(each.clip(0, 1), rng.uniform(*_QUALITIES))]
+    endings: list[Callable[[Array], Array]] = [ringing, functools.partial(_compressed, rng=rng)]
     for number in rng.permutation(2):
         image = endings[number](image)
-    return np.rint(255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+    return np.ascontiguousarray(np.rint(255 * image.clip(0, 1)).transpose(1, 2, 0), np.uint8)
 
 
 def blur_kernel(
@@ -96,6 +95,13 @@ def jpeg(image: Array, quality: float) -> Array:
     planes = [_quantised(luma - 128, luma_steps) + 128]
     planes += [_quantised(half, chroma_steps).repeat(2, 0).repeat(2, 1) for half in halves]
     return np.asarray(np.einsum("ij,jhw->ihw", np.linalg.inv(_YCBCR), planes).clip(0, 255)[:, :height, :width] / 255)
+
+
+def _compressed(image: Array, rng: Generator) -> Array:
+    # A real encoder repeats the edges, where the original pads with black. On small crops that is most of the image.
+    height, width = image.shape[1:]
+    whole = np.pad(image.clip(0, 1), [(0, 0), (0, -height % 16), (0, -width % 16)], "edge")
+    return jpeg(whole, rng.uniform(30, 95))[:, :height, :width]
 
 
 def _quantised(plane: Array, steps: Array) -> Array:

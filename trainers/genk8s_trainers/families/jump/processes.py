@@ -148,9 +148,9 @@ class Jumps(Process):
             case "eps_freeman_tukey":
                 output = ((z + 1).sqrt() + z.sqrt() - output) ** 2 / (4 * rate)
             case "ratio":
-                # This is the posterior mean under an exponential prior, whose relative spread is 1 / sqrt(z + 1).
-                # So the output is of order 1 at any count, and large counts do not drift with the network's errors.
-                plain = (z + 1) / (rate + 1 / self.schedule.solved.signal_stat)
+                # The plain guess is the data's mean before any count, and soon the count over its rate, whose relative
+                # error is 1 / sqrt(z + 1). So the output is of order 1, and large counts do not drift with its errors.
+                plain = (z + 1) / (rate + 1 / (self.schedule.solved.signal_stat * (z + 1).square()))
                 output = plain * (output / (z + 1).sqrt()).clamp(max=_GREATEST_LOG_RATIO).exp()
         return output.clamp(min=0)
 

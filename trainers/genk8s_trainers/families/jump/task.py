@@ -117,6 +117,8 @@ class JumpTask(IndexedTask[JumpConfig]):
         return scores | {name: value for name, value in held.items() if name not in scores}
 
     def draw_pictures(self, model: nn.Module, indices: NDArray[np.int64], guidance: float | None) -> Tensor:
+        if self.metadata.form != IMAGES:
+            raise UserError("This run draws rows of numbers, and no images. Leave out eval.reference.")
         if guidance is not None:
             raise UserError("The jump family has no classes, and so no guidance. Leave out eval.guidance.")
         return torch.cat([self._pixels(stages[-1]) for stages in self._draw(model, len(indices))]).expand(-1, -1, -1, 3)

@@ -45,7 +45,7 @@ class CaptionTokenizer:
         return tokenizer
 
     def __call__(self, captions: Sequence[str]) -> Tensor:
-        rows = [self._encoded(caption).ids if caption.strip() else [] for caption in captions]
+        rows: list[list[int]] = [self._encoded(caption).ids if caption.strip() else [] for caption in captions]
         length = self._tokenizer.truncation["max_length"] if self.has_one_length else max(1, *map(len, rows))
         return torch.tensor([row + [NO_TOKEN] * (length - len(row)) for row in rows])
 

@@ -3,9 +3,12 @@ data: {builtin: digits, rescale: true}
 diffusion:
   decay_schedule: logsnr_linear
   lbd: null
-  logsnr_start: 6
+  logsnr_start: 9
   logsnr_end: -7
-  loss_type: kl_simple
+  timesteps: 200
+  trapezoid: true
+  pred_type: ratio
+  loss_type: kl_alpha
   z_rescale: true
 model: {base_dim: 256, num_layers: 2, temb_dim: 64, transform: log}
 train: {steps: 4000, global_batch: 256, micro_batch: 256}

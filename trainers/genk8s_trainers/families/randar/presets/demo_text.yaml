@@ -11,7 +11,7 @@ model:
   token_dropout_p: 0
   resid_dropout_p: 0
   ffn_dropout_p: 0
-train: {steps: 2000, global_batch: 32, micro_batch: 32}
+train: {steps: 1200, global_batch: 32, micro_batch: 32}
 optim: {lr: 0.004, beta2: 0.95, weight_decay: 0.05}
 schedule: {name: cosine, warmup_steps: 50, min_ratio: 0.05}
 checkpoint: {every_seconds: 30}
