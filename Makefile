@@ -54,7 +54,7 @@ bench: $(VENV) $(PROGRAMS) $(MODELS) ## Run the benchmarks and write docs/benchm
 	$(BIN)/pip install --quiet --no-deps litdata==0.2.78
 	$(BIN)/python -m benchmarks $(ONLY)
 
-quality: $(VENV) $(MODELS) ## Train each family's demo and check its quality threshold (ONLY="family ..." picks some)
+quality: $(VENV) $(MODELS) ## Train each demo and check its quality threshold (ONLY="name ..." picks some of quality/)
 	$(BIN)/python -m quality $(ONLY)
 
 lint: $(VENV) ## Check style, types and import rules

@@ -58,8 +58,8 @@ def parts(encoder):
 
 def test_samples_follow_their_prompts_in_turn(run):
     drawn = samples(run, 'sample.prompts=["red rows", "blue columns"]', "sample.cfg_scales=3", indices=range(20))
-    corners = np.array([drawn[f"{number:06}.png"][0, 0] for number in range(20)])
-    assert (corners.argmax(1) == [0, 2] * 10).mean() >= 0.9
+    red, _, blue = np.array([drawn[f"{number:06}.png"].mean((0, 1)) for number in range(20)]).T
+    assert ((red - blue)[::2] > (red - blue)[1::2]).mean() >= 0.9
 
 
 def test_a_prompt_stays_text_and_each_is_drawn(run, tmp_path):

@@ -149,7 +149,7 @@ def _sweep_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _In
 def _preparing_inputs(spec: JobSpec, access: StoreAccess, bucket: str | None) -> _Inputs:
     config = settings.resolve(spec, None)
     default_data_path(config, bucket)
-    unread = ("data.path", "lpips.")
+    unread = ("data.path", "lpips.", "text.")
     others = {key: location for key, location in config.inputs().items() if location and not key.startswith(unread)}
     sources = {f"SOURCE {number}": location for number, location in enumerate(spec.more_sources, 2)}
     return config, {"SOURCE": spec.source} | sources | others

@@ -122,7 +122,9 @@ class FlowSrDataConfig(DataConfig):
     random_crop: bool = setting(True, "Train on random crops, and not on the middle.")
     random_crop_val: bool = setting(False, "Validate on crops that are random but always the same.")
     use_aug: bool = setting(True, "Mirror half of the crops, and turn 6% upside down.")
-    swap_colours: bool = setting(False, "Shuffle each crop's channels, so that a few images teach no favourite colours.")
+    swap_colours: bool = setting(
+        False, "Shuffle each crop's channels, so that a few images teach no favourite colours."
+    )
 
 
 @dataclass

@@ -42,7 +42,7 @@ class DiffusionConfig:
     psnr: bool = setting(False, "Measure log-SNR by a peak of 1, not by the mean.", fixed=True)
     pred_type: str = setting(
         "x_0",
-        "What the network predicts: the data, a form of the noise, or their `ratio` to what the count alone suggests.",
+        "What the network predicts: the data, or a form of the noise. `ratio` is the data, for jumps over a plain guess.",
         choices=("x_0", "eps", "eps_anscombe", "eps_freeman_tukey", "ratio"),
         fixed=True,
     )
@@ -79,7 +79,7 @@ class DiffusionConfig:
         losses = JUMP_LOSSES if self.is_jump else GAUSSIAN_LOSSES
         if self.loss not in losses:
             raise UserError(f"diffusion.type={self.type} has no loss {self.loss}. Choose from: {', '.join(losses)}.")
-        if not self.is_jump and self.pred_type not in ("x_0", "eps"):
+        if not self.is_jump and self.pred_type.startswith("eps_"):
             raise UserError(f"diffusion.pred_type={self.pred_type} is for jumps only. Choose x_0 or eps.")
         if self.normalize and (len(self.normalize) != 2 or self.normalize[1] <= 0):
             raise UserError("diffusion.normalize must be a mean and a deviation above 0, such as [0, 10].")

@@ -162,7 +162,7 @@ class Gaussian(Process):
         noise = torch.randn_like(x)
         z = alpha * x + sigma * noise
         output = network(self._self_conditioned(network, z, t, lambda out: self._to_data(out, z, alpha, sigma)), t)
-        target = x if self.settings.pred_type == "x_0" else noise
+        target = noise if self.settings.pred_type == "eps" else x
         return _GAUSSIAN_LOSSES[self.settings.loss](output, target, reduction="none").flatten(1).mean(1)
 
     def tables(self) -> dict[str, Tensor]:
@@ -192,7 +192,7 @@ class Gaussian(Process):
             yield prediction, z
 
     def _to_data(self, output: Tensor, z: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
-        return output if self.settings.pred_type == "x_0" else (z - sigma * output) / alpha
+        return (z - sigma * output) / alpha if self.settings.pred_type == "eps" else output
 
 
 def _per_sample(values: Tensor, like: Tensor) -> Tensor:

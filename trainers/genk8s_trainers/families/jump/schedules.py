@@ -162,7 +162,7 @@ def checked_schedule(settings: DiffusionConfig, signal_stat: float) -> Schedule:
         raise UserError(f"The signal rises along the schedule {name}, and must fall. Correct {ends}.")
     if not settings.is_jump and alphas[1] >= 1:
         raise UserError(f"The first step of the schedule {name} adds no noise. Correct diffusion.{quantity}_start.")
-    divides = settings.pred_type != "x_0" or (settings.is_jump and settings.z_rescale)
+    divides = settings.pred_type.startswith("eps") or (settings.is_jump and settings.z_rescale)
     if alphas[-1 if divides else -2] < 1e-30:
         raise UserError(f"The schedule {name} reaches no signal at all, by which a step divides. Choose another.")
     if schedule.last_logsnr > HIGHEST_END:
