@@ -149,7 +149,7 @@ def test_respacing_keeps_both_ends_and_the_noise_of_each_level(count, data):
 def test_training_reaches_every_level_and_hides_its_share_of_labels(monkeypatch):
     model = tiny_model("model.label_dropout=0.05")
     monkeypatch.setattr(model, "losses", lambda *arguments: arguments)
-    _, _, t, _, is_kept = model(torch.zeros(10_000, 1, 1, 3, dtype=torch.uint8), None)
+    _, _, t, _, is_kept, _ = model(torch.zeros(10_000, 1, 1, 3, dtype=torch.uint8), None)
     assert set(t.tolist()) == set(range(100))
     assert float(is_kept.float().mean()) == pytest.approx(0.95, abs=0.01)
 

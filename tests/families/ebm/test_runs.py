@@ -229,11 +229,13 @@ def test_an_upsampler_restores_its_data_and_enlarges_another_runs_samples(tmp_pa
     settings = "model.form=epsilon", "model.upscale_factor=2", "train.steps=60", "train.micro_batch=32"
     train(run := tmp_path / "run", *settings, "preview.every_steps=60", family="ebm", preset="tiny")
     assert Run(str(run)).previews()[60] and set(samples(run, indices=range(1))) == {"000000.png", "grid.png"}
-    sample(tmp_path / "small", "tiny")
+    sample(tmp_path / "drawn", "tiny")
+    files = command("sample", run, "--input", tmp_path / "drawn", "--out", tmp_path / "enlarged")["files"]
+    assert len(files) == 3 + 1 and Image.open(tmp_path / "enlarged/000000_x2.png").size == (16, 16)
+    (tmp_path / "small").mkdir()
     for name, colour in {"red": (220, 50, 40), "blue": (40, 80, 220)}.items():
         Image.new("RGB", (5, 3), colour).save(tmp_path / f"small/{name}.png")
-    files = command("sample", run, "--input", tmp_path / "small", "--out", tmp_path / "large")["files"]
-    assert len(files) == 3 + 2 + 1 and Image.open(tmp_path / "large/000000_x2.png").size == (16, 16)
+    command("sample", run, "--input", tmp_path / "small", "--out", tmp_path / "large")
     red, blue = (np.asarray(Image.open(tmp_path / f"large/{name}_x2.png"), float) for name in ("red", "blue"))
     assert red.shape == (6, 10, 3) and (red - blue).mean((0, 1))[0] > 50 > -50 > (red - blue).mean((0, 1))[2]
     Image.new("RGB", (100, 100)).save(tmp_path / "large.png")

@@ -174,8 +174,9 @@ def test_the_trapezoidal_rule_gives_the_modes_their_shares(trapezoid, least, mos
     assert least <= abs(float((samples > 0).float().mean()) - 0.5) < most
 
 
-def test_a_ratio_of_one_draws_the_exponential_distribution():
-    torch.manual_seed(0)
-    settings = FAMILY.resolve("demo").diffusion
-    *_, (_, samples) = Jumps(checked_schedule(settings, 3.0)).chain(lambda y, _: torch.zeros_like(y), (20_000, 1))
-    assert stats.kstest(samples.ravel(), stats.expon(scale=3).cdf).statistic < 0.015
+def test_a_ratio_of_one_is_the_mean_before_any_count_and_then_the_count_over_its_rate():
+    process = Jumps(checked_schedule(FAMILY.resolve("demo").diffusion, 3.0))
+    z, rates = torch.tensor([0.0, 99, 9999]), torch.tensor([1e-6, 0.01, 100])
+    plain, raised = (process._to_data(torch.full_like(z, output), z, rates) for output in (0.0, 1.0))
+    assert plain.tolist() == pytest.approx([3, 10_000, 100], rel=0.01)
+    assert (raised / plain).log().tolist() == pytest.approx([1, 0.1, 0.01], rel=1e-3)

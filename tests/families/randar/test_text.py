@@ -42,7 +42,14 @@ def train_tiny(out, *settings):
 
 @pytest.fixture(scope="module")
 def run(encoder, tmp_path_factory):
-    train_tiny(folder := tmp_path_factory.mktemp("text"), encoder, "train.steps=150", "preview.every_steps=150")
+    larger = (
+        "model.dim=32",
+        "model.initializer_range=0.1",
+        *(f"model.{at}_dropout_p=0" for at in ("token", "resid", "ffn")),
+    )
+    train_tiny(
+        folder := tmp_path_factory.mktemp("text"), encoder, *larger, "train.steps=250", "preview.every_steps=250"
+    )
     return folder
 
 
@@ -58,8 +65,8 @@ def parts(encoder):
 
 def test_samples_follow_their_prompts_in_turn(run):
     drawn = samples(run, 'sample.prompts=["red rows", "blue columns"]', "sample.cfg_scales=3", indices=range(20))
-    red, _, blue = np.array([drawn[f"{number:06}.png"].mean((0, 1)) for number in range(20)]).T
-    assert ((red - blue)[::2] > (red - blue)[1::2]).mean() >= 0.9
+    corners = np.array([drawn[f"{number:06}.png"][0, 0] for number in range(20)])
+    assert (corners.argmax(1) == [0, 2] * 10).mean() >= 0.9
 
 
 def test_a_prompt_stays_text_and_each_is_drawn(run, tmp_path):
@@ -72,7 +79,7 @@ def test_a_prompt_stays_text_and_each_is_drawn(run, tmp_path):
 def test_without_prompts_it_draws_and_previews_the_datas_captions(run):
     turns = load_trained(Run(str(run))).task._turns
     assert set(turns.names(turns.labels(range(16)))) <= set(STRIPES.captions) and len(turns) > 8
-    assert len(Run(str(run)).previews()[150]) == 3
+    assert len(Run(str(run)).previews()[250]) == 3
     assert command("eval", run, "eval.count=4", "eval.resolution=14")["scores"]["fd_dinov2"] > 0
 
 

@@ -55,7 +55,7 @@ def original_settings(original: Original) -> dict[str, Any]:
         if weights is None:
             settings["model.form"] = "energy_dae"
             original.notes.append("--energy_mode is taken as model.form=energy_dae. Its newest meaning is energy_l2.")
-    settings |= _upsampler_settings(original)
+    settings = _upsampler_settings(original) | settings
     if "train.global_batch" in settings:
         batch = whole_number(settings["train.global_batch"], "--batch_size")
         settings |= {"train.global_batch": batch * whole_number(ranks or 1, "--world_size"), "train.micro_batch": batch}

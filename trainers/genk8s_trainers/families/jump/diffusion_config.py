@@ -42,7 +42,7 @@ class DiffusionConfig:
     psnr: bool = setting(False, "Measure log-SNR by a peak of 1, not by the mean.", fixed=True)
     pred_type: str = setting(
         "x_0",
-        "What the network predicts: the data, or a form of the noise. `ratio` is the data, for jumps over a plain guess.",
+        "What the network predicts: the data, a form of the noise, or for jumps the data's `ratio` to a plain guess.",
         choices=("x_0", "eps", "eps_anscombe", "eps_freeman_tukey", "ratio"),
         fixed=True,
     )

@@ -183,12 +183,14 @@ class VqTask(IndexedTask[VqConfig]):
         return (center_crop(image, self.config.data.image_size) for _, image in wanted)
 
     def import_weights(self, weights: Weights) -> Mapping[str, Tensor]:
-        return original_tensors(weights, self.config.sample.ema)
+        return original_tensors(weights, self.config.sample.ema) | dict(weights.derived)
 
     def export(self, weights: Weights) -> Weights:
         tensors = {**tokenizer_tensors(weights.tensors), USAGE_BUFFER: torch.zeros(_USAGE_BUFFER_LENGTH)}
         recipe = {"data.image_size": self.config.data.image_size, "loss.lpips_weight": self.config.loss.lpips_weight}
-        return Weights(tensors, {**weights.settings, **recipe})
+        # Re-seeding's state is small, and in the metadata the original never sees it.
+        state = {name: tensor for name, tensor in weights.tensors.items() if name.startswith("reseeder.")}
+        return Weights(tensors, {**weights.settings, **recipe}, derived=state)
 
 
 def _stack(images: Iterable[Pixels]) -> Tensor:
