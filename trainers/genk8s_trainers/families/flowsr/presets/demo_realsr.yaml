@@ -3,7 +3,7 @@ data: {builtin: photos, image_size: 48, val_img_size: 256, swap_colours: true}
 # A third level lets it see past the noise of the small image.
 model:
   img_size: 48
-  num_channels: 24
+  num_channels: 16
   channel_mult: [1, 1, 1]
   num_res_blocks: 1
   resblock_updown: false
@@ -11,10 +11,10 @@ model:
   use_attention: false
   dropout: 0
 # So small a network has room only for the flow's first step. For the whole flow, use the preset realsr.
-ir: {degradation: realsr, sigma_pertubation: 0.01}
+ir: {degradation: realsr, sigma_pertubation: 0.02}
 fm_model: {flow_t_schedule: t0}
 loss: {type: l1}
-train: {steps: 2500, global_batch: 8, micro_batch: 8, channels_last: true}
+train: {steps: 1500, global_batch: 8, micro_batch: 8, channels_last: true}
 optim: {name: adam, lr: 0.002, beta2: 0.99}
 schedule: {name: cosine, warmup_steps: 50, min_ratio: 0.02}
 ema: {decay: 0.99}
