@@ -100,7 +100,8 @@ def test_vq_takes_the_discriminator_and_both_optimisers(tmp_path):
     theirs = {name.removeprefix("discriminator."): run.model[name] for name in (*critic, bias)}
     content = {"model": tokenizer, "optimizer": run.optimizer(tokenizer), "steps": 2}
     content |= {"discriminator": {"main.3.running_mean": torch.ones(8), **theirs}}
-    assert "discriminator begins anew" in run.bring(content, out="half")["notes"][-1]
+    assert "discriminator begins anew" in " ".join(run.bring(content, out="half")["notes"])
+    assert "Left out the discriminator" in " ".join(run.bring(content, "adversarial.width=2", out="other")["notes"])
     run.bring(content | {"optimizer_disc": run.optimizer([*critic, bias])})
     assert run.goes_on_alike()
 
@@ -113,3 +114,16 @@ def test_a_state_that_does_not_fit_is_left_out_and_named(tmp_path):
     for number, (state, words) in enumerate([*cases, (run.optimizer(names), ("optim.name=sgd",))]):
         report = run.bring({"model": run.model, "optimizer": state}, *words, out=str(number))
         assert report["step"] == 0 and "Left out the optimiser's state" in report["notes"][-1]
+
+
+def test_names_beat_the_order_and_other_settings_are_named(tmp_path):
+    run = Stopped(tmp_path, "jump")
+    state = run.optimizer(names := list(reversed(run.model)))
+    state["param_groups"][0] |= {
+        "param_names": [f"module.{n}" for n in names],
+        "betas": (0.8, 0.999),
+        "weight_decay": 0.1,
+    }
+    notes = " ".join(run.bring({"model": run.model, "optimizer": state})["notes"])
+    assert "optim.beta1=0.8 optim.weight_decay=0.1 optim.name=adam " in notes and "rate is 0.001" in notes
+    assert "no names" not in notes and run.goes_on_alike()

@@ -183,3 +183,16 @@ def test_the_papers_recipe_differs_from_the_released_one_in_rate_and_crops(size)
     paper, released = (FAMILY.resolve(f"randar_{size}_{kind}") for kind in ("paper", "llamagen"))
     assert (paper.schedule.name, paper.data.crop) == ("constant", "ten-crop")
     assert (paper.model, paper.optim, paper.train) == (released.model, released.optim, released.train)
+
+
+def test_what_the_encoder_cannot_read_is_refused_in_captions_and_named_in_prompts(run, encoder, tmp_path, caplog):
+    write_captioned(tmp_path / "in", "txt")
+    for file in (tmp_path / "in").glob("*.txt"):
+        file.write_text("红色的方块 red")
+    with pytest.raises(UserError, match="cannot read 62% of the captions"):
+        train_tiny(tmp_path / "run", encoder, f"data.path={tmp_path / 'in'}")
+    samples(run, "sample.prompts=red,猫,red red red", "text.max_tokens=2")
+    assert [record.args for record in caplog.records if record.levelname == "WARNING"] == [
+        ("'猫'",),
+        ("'red red red'",),
+    ]

@@ -75,6 +75,10 @@ def copy_weights(
     # A part is taken whole or not at all, since half of a trained network is of no use.
     if anew := {name.partition(".")[0] for name, _ in ours.items() ^ theirs.items()}:
         left = {name for name in ours | theirs if name.partition(".")[0] in anew}
+        if dropped := sorted(anew & {name.partition(".")[0] for name in theirs}):
+            origin.notes.append(
+                f"Left out the {' and the '.join(dropped)} of {origin.source}, which does not fit these settings."
+            )
         wanted, tensors = ({n: t for n, t in each.items() if n not in left} for each in (wanted, tensors))
     check_shapes({name: tuple(tensor.shape) for name, tensor in tensors.items()}, wanted, origin.source)
     # Only the first name of tied weights has an average, so that one is copied last.

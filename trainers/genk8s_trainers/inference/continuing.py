@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from genk8s_trainers.config.schema import OptimConfig
 from genk8s_trainers.engine.optimizers import ConfiguredOptimizer
 from genk8s_trainers.engine.task import Task
 from genk8s_trainers.engine.task_optimizers import parameters_by_phase
@@ -46,14 +48,17 @@ def take_progress(weights: Weights, task: Task[Any], model: nn.Module) -> Progre
                 f"{task.config.optim.name} for this model's parameters."
             )
             return None
-        notes += [] if taken else [f"The optimiser of the phase {phase} begins anew."]
+        if taken is None:
+            notes.append(f"The optimiser of the phase {phase} begins anew.")
+        elif not only_trains:
+            notes += _caveats(taken, task.config.optim)
         state, step = state | tensors, step or (taken.updates if taken else 0)
     if not step:
         weights.notes.append("Left out the optimiser's state, as the file does not tell its step.")
         return None
     trainable = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
     averages = {name: tensor.clone() for name, tensor in trainable.items()}
-    copy_weights(raw, model, weights, task)
+    copy_weights(raw, model, dataclasses.replace(weights, notes=[]), task)
     weights.notes += [f"Took the optimiser's state and step {step:,}. To fine-tune from step 0, add --weights-only."]
     weights.notes += notes
     if all(tensor.equal(averages[name]) for name, tensor in trainable.items()):
@@ -61,6 +66,16 @@ def take_progress(weights: Weights, task: Task[Any], model: nn.Module) -> Progre
     kept = "" if task.config.ema.decay else " Without ema.decay, it drops the averages."
     weights.notes.append(f"Samples come from the averaged weights, and training goes on from the trained ones.{kept}")
     return Progress(step, {"optimizer": state, "ema": averages})
+
+
+def _caveats(saved: SavedOptimizer, optim: OptimConfig) -> Iterator[str]:
+    if not saved.names:
+        yield "That state has no names, so it is taken to be in the order of the model's parameters."
+    if others := [f"optim.{key}={value}" for key, value in saved.settings().items() if value != getattr(optim, key)]:
+        yield f"The file's optimiser had other settings than this run. To keep them, import with: {' '.join(others)}"
+    rate = saved.options[0].get("initial_lr", saved.options[0].get("lr"))
+    if isinstance(rate, float) and not math.isclose(rate, optim.lr):
+        yield f"The file's rate is {rate:g}. This run follows its own schedule, from optim.lr={optim.lr:g}."
 
 
 def _fill(

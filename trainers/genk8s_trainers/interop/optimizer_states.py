@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from genk8s_trainers.inputs import exists, fetch
+from genk8s_trainers.interop.state_dicts import unwrapped
 from genk8s_trainers.interop.weights import Weights, read_weights
 
 _BESIDE = ("optimizer.bin", "optimizer.pt")
@@ -23,6 +24,22 @@ class SavedOptimizer:
     """For each parameter of each group, its state. That of a parameter which was never updated is empty."""
     is_with_weights: bool
     """If so, the file lists the weights in the order of the parameters."""
+    options: list[Mapping[str, Any]]
+    """Each group's rate and so on."""
+
+    @property
+    def names(self) -> list[str]:
+        """Torch records them only if the optimiser was given `named_parameters()`."""
+        return [str(name) for group in self.options for name in group.get("param_names", ())]
+
+    def settings(self) -> dict[str, object]:
+        """What its first group was set to, under our keys."""
+        group = self.options[0]
+        found = dict(zip(("beta1", "beta2"), group.get("betas", [group.get("momentum")]), strict=False))
+        found |= {"eps": group.get("eps"), "weight_decay": max(each.get("weight_decay", 0) for each in self.options)}
+        if found["weight_decay"] and "decoupled_weight_decay" in group and "amsgrad" in group:
+            found["name"] = "adamw" if group["decoupled_weight_decay"] else "adam"
+        return {key: value for key, value in found.items() if isinstance(value, int | float | str)}
 
     @property
     def updates(self) -> int:
@@ -30,7 +47,7 @@ class SavedOptimizer:
         return max(filter(None, map(_count, counts)), default=0)
 
     def by_name(self, shapes: Mapping[str, torch.Size], may_have_more: bool) -> dict[str, Mapping[str, Any]] | None:
-        """Name the states, which torch only numbers. `shapes` are those of the parameters, in their order.
+        """Name the states, which torch seldom does. `shapes` are those of the parameters, in their order.
 
         There is one group, or one for the matrices and one for the rest. With None, the states are of other parameters.
         """
@@ -39,6 +56,10 @@ class SavedOptimizer:
         states = [state for group in self.groups for state in group]
         if len(states) < len(shapes) or (len(states) > len(shapes) and not may_have_more):
             return None
+        if len(self.names) == len(states):
+            named = unwrapped(dict(zip(self.names, states, strict=True)))
+            if named.keys() >= shapes.keys():
+                return named
         sizes = [len(group) for group in self.groups if group]
         for groups in ([list(shapes)], [matrices, others], [others, matrices]):
             named = dict(zip((name for group in groups for name in group), states, strict=False))
@@ -71,7 +92,7 @@ def _optimizers_in(value: object, is_with_weights: bool, depth: int = 0) -> list
             groups = [[dict(state.get(number, {})) for number in group["params"]] for group in value["param_groups"]]
         except (KeyError, TypeError, ValueError):
             return []
-        return [SavedOptimizer(list(map(list, groups)), is_with_weights)] if state else []
+        return [SavedOptimizer(list(map(list, groups)), is_with_weights, list(value["param_groups"]))] if state else []
     parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
     return [each for part in parts if depth < _DEEPEST for each in _optimizers_in(part, is_with_weights, depth + 1)]
 

@@ -21,7 +21,7 @@ from genk8s_trainers.engine.datasets import Dataset
 from genk8s_trainers.engine.seeding import seed_of
 from genk8s_trainers.engine.task import Batch, File, IndexedTask, MadeUpData
 from genk8s_trainers.errors import UserError
-from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig
+from genk8s_trainers.families.flowsr.config import SMALLEST_SCORED, FlowSrConfig, FlowSrSampleConfig
 from genk8s_trainers.families.flowsr.convert import original_settings, original_tensors
 from genk8s_trainers.families.flowsr.datasets import Crops, training_crops, validation_crops
 from genk8s_trainers.families.flowsr.degrading import enlarged, shrunk
@@ -53,6 +53,8 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
 
     @classmethod
     def derive_imported(cls, config: FlowSrConfig, weights: Weights) -> dict[str, Tensor]:
+        if config.fm_model.distilled and not config.distill.teacher:
+            weights.notes.append("This student can sample. To train it too, import it with distill.teacher=RUN.")
         is_carried = weights.derived and weights.settings.get("distill.teacher") == config.distill.teacher
         return dict(weights.derived) if is_carried else cls.derive(config)
 
@@ -174,6 +176,11 @@ class FlowSrTask(IndexedTask[FlowSrConfig]):
 
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         assert isinstance(model, Flow)
+        dial = self.config.sample.one_step_t
+        if self.config.fm_model.distilled:
+            log.info("A student takes one step, at sample.one_step_t=%g, whatever the sampler's settings.", dial)
+        elif dial != FlowSrSampleConfig().one_step_t:
+            log.warning("sample.one_step_t has no effect, as this model is no student.")
         if self.config.sample.input is not None:
             return self._of_input(model, indices)
         if self.config.is_unconditional:

@@ -51,9 +51,12 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def warn_of_cuts(self) -> None:
-        for prompt in filter(self.tokenizer.is_cut, self.prompts):
-            log.warning("The prompt %s is longer than text.max_tokens, so its end is left out.", quoted(prompt))
+    def warn_of_losses(self) -> None:
+        for prompt in self.prompts:
+            if self.tokenizer.is_cut(prompt):
+                log.warning("The prompt %s is longer than text.max_tokens, so its end is left out.", quoted(prompt))
+            if self.tokenizer.unknown_share([prompt]):
+                log.warning("The text encoder cannot read some letters of the prompt %s.", quoted(prompt))
 
     def labels(self, numbers: Sequence[int]) -> Tensor:
         if not self.prompts:

@@ -141,9 +141,14 @@ class RandarTask(IndexedTask[RandarConfig]):
     def usual_count(self) -> int:
         return max(super().usual_count(), len(self.config.sample.prompts))
 
+    def sample(self, model: nn.Module, count: int) -> Iterator[File]:
+        if count < (prompts := len(self.config.sample.prompts)):
+            log.warning("Drawing only the first %d of %d prompts. For more, raise --count.", count, prompts)
+        return super().sample(model, count)
+
     def sample_part(self, model: nn.Module, indices: range) -> Iterator[File]:
         if isinstance(self._turns, Prompts) and self.config.sample.prompts and indices.start == 0:
-            self._turns.warn_of_cuts()
+            self._turns.warn_of_losses()
         return self._sampler(model).samples(indices)
 
     def preview(self, model: nn.Module, batch: Batch) -> Iterator[File]:
@@ -222,6 +227,7 @@ def _captions_of(config: RandarConfig, data: PreparedData) -> dict[str, Tensor]:
         log.info("The images have captions. To draw from those and not from classes, begin a run with text.encoder.")
         return {}
     shown = StoredCodes(data.held_out or data.train)
+    CaptionTokenizer(config.text).check(StoredCodes(data.train).captions(_some_of(len(data.train))))
     return _kept(shown.captions(_some_of(len(shown))))
 
 

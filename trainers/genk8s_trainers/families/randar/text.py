@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families.randar.config import ModelConfig, TextConfig
 from genk8s_trainers.networks.pretrained import Pretrained
 from genk8s_trainers.utils.json_tensors import from_json_tensor, to_json_tensor
+
+log = logging.getLogger(__name__)
 
 NO_TOKEN = -1
 """Pads a row of token numbers. A row of nothing else is the null caption, which guidance compares with."""
@@ -55,6 +58,24 @@ class CaptionTokenizer:
 
     def is_cut(self, caption: str) -> bool:
         return bool(self._encoded(caption).overflowing)
+
+    def unknown_share(self, captions: Sequence[str]) -> float:
+        """The share of the letters for which the encoder has no token, as T5 has none for Chinese."""
+        unknown, lengths = {self._tokenizer.token_to_id(name) for name in ("<unk>", "[UNK]")}, [0, 0]
+        for encoded in map(self._encoded, captions):
+            for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
+                lengths[token in unknown] += end - start
+        return lengths[True] / max(1, sum(lengths))
+
+    def check(self, captions: Sequence[str]) -> None:
+        """Judge a sample of the training captions."""
+        if (share := self.unknown_share(captions)) > 0.5:
+            raise UserError(
+                f"{self.config.encoder} cannot read {share:.0%} of the captions' letters, so the model would not learn "
+                "from them. Set text.encoder to a model of their language."
+            )
+        if cut := sum(map(self.is_cut, captions)):
+            log.warning("About %.0f%% of the captions are cut at text.max_tokens.", 100 * cut / len(captions))
 
     def _encoded(self, caption: str) -> Any:
         # A stray book among the captions must not hold up its batch.
