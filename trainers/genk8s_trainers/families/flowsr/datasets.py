@@ -18,7 +18,7 @@ from genk8s_trainers.errors import UserError
 from genk8s_trainers.families import RecordDataset, RecordList
 from genk8s_trainers.families.flowsr.config import FlowSrConfig
 from genk8s_trainers.families.flowsr.prepare import TilePreparer, records_of
-from genk8s_trainers.families.flowsr.realsr import degraded
+from genk8s_trainers.utils.extras import needing_extra
 
 TRAINING_PHOTOS = {
     "skimage": ("data/brick.png", "data/camera.png", "data/ihc.png", "data/motorcycle_left.png", "data/rocket.jpg"),
@@ -56,6 +56,10 @@ class Crops(RecordDataset):
             pixels = np.stack([crop[..., rng.permutation(3)] for crop in pixels])
         batch = {"pixels": torch.from_numpy(pixels)}
         if self.realsr_scale:
+            # Only this degradation needs SciPy.
+            with needing_extra("flowsr"):
+                from genk8s_trainers.families.flowsr.realsr import degraded
+
             small = [degraded(clean, own, self.realsr_scale) for clean, own in zip(pixels, generators, strict=True)]
             batch["small"] = torch.from_numpy(np.stack(small))
         if self.has_labels:

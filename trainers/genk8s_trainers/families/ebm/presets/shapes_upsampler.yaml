@@ -13,11 +13,11 @@ model:
   use_group_norm: false
   dropout: 0
 diffusion: {steps: 100}
-train: {steps: 1000, global_batch: 8, micro_batch: 8}
+train: {steps: 2500, global_batch: 8, micro_batch: 8}
 optim: {name: adam, lr: 0.003, beta2: 0.99}
 schedule: {name: cosine, warmup_steps: 50, min_ratio: 0.05}
 ema: {decay: 0.99}
 checkpoint: {every_seconds: 30}
 log: {every_steps: 100}
 preview: {every_steps: 500}
-sample: {respacing: 40}
+sample: {respacing: 40, variance: fixed_small}
