@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from genk8s_trainers.data import PreparedData
+from genk8s_trainers.families.randar.text import KeptCaptions
 from genk8s_trainers.inference.import_export import exported
 from genk8s_trainers.inference.load import load_trained
 from genk8s_trainers.runs import Run
@@ -88,3 +89,8 @@ def test_a_run_with_phases_and_its_own_optimisers_resumes(tmp_path):
     assert resumed.restored.step == 6
     whole = train(tmp_path / "whole", family=family).training
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_the_captions_in_a_checkpoint_of_version_1_open():
+    stored = torch.frombuffer(bytearray((FOLDER / "captions-v1.json").read_bytes()), dtype=torch.uint8)
+    assert KeptCaptions.of({"captions": stored}).captions == ["a red seven", "été"]
