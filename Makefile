@@ -46,8 +46,9 @@ test-gpu: $(VENV) ## Run the tests that need a GPU, and time each main preset (O
 test-install: $(VENV) $(PROGRAMS) ## Install the wheel and a git URL outside the checkout, and use them (DEMO="family ..." adds demos)
 	$(BIN)/pytest tests/install/check.py $(PYTEST_FLAGS)
 
-chaos: $(VENV) $(PROGRAMS) $(MODELS) ## Run every fault case, and random schedules of faults
+chaos: $(VENV) $(PROGRAMS) $(MODELS) ## Run every fault case, random schedules of faults, and the other long cases
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not cluster' tests/faults
+	$(BIN)/pytest --numprocesses 2 -m 'chaos and not cluster' --ignore tests/faults --ignore tests/drill
 
 bench: $(VENV) $(PROGRAMS) $(MODELS) ## Run the benchmarks and write docs/benchmarks.md and the README's table (ONLY="name ..." picks some)
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[bench]'

@@ -25,7 +25,7 @@ push: ## Build the images and push them to REGISTRY
 image-requirements: ## Pin the images' requirements from pyproject.toml and the lock
 	$(BIN)/python images/pin.py
 
-test-cluster: $(VENV) $(PROGRAMS) ## Train in real pods, on a throwaway local Kubernetes (needs root)
+test-cluster: $(VENV) $(PROGRAMS) ## Train in real pods, on a throwaway local Kubernetes (needs root; PYTEST_FLAGS="-m cluster" adds the long cases)
 	k8s/test-cluster/run.sh $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'cluster and not chaos' tests/cluster $(PYTEST_FLAGS)
 
 test-drill: $(VENV) $(PROGRAMS) ## Run `genk8s drill` for each kind of job, and with parts broken on purpose (needs root)

@@ -25,7 +25,9 @@ def undisturbed(api, tmp_path_factory):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("kind", "route"), [("pytorchjob", "torchx"), ("job", "helm")])
+@pytest.mark.parametrize(
+    ("kind", "route"), [("pytorchjob", "torchx"), pytest.param("job", "helm", marks=pytest.mark.chaos)]
+)
 def test_a_job_that_is_disturbed_in_every_way_ends_with_the_same_weights(
     researcher, needs_kind, brake, undisturbed, kind, route
 ):

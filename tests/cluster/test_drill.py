@@ -28,6 +28,7 @@ def drill(bare_researcher, tmp_path):
     assert list(store.sizes()) == ["runs/drill-theirs/run.json"]
 
 
+@pytest.mark.chaos
 def test_it_passes_with_one_pod(drill):
     assert_passed(drill(*ONE_POD), "driver", "shrink", "grow")
 

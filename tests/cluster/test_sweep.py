@@ -2,7 +2,7 @@ import pytest
 
 from genk8s_trainers.runs import Run
 from tests.cluster.researcher import SMALL
-from tests.support.programs import invoke
+from tests.support.programs import invoke, wait_for
 
 pytestmark = pytest.mark.cluster
 
@@ -31,6 +31,11 @@ def test_a_sweep_survives_a_deleted_pod_and_is_scaled(bare_researcher, brake):
     (pod,) = researcher.pods("rates")
     researcher.api.delete("pods", researcher.namespace, pod["metadata"]["name"])
     invoke("scale", "rates", 2)
+    # Until it has left, the deleted pod's trial counts as running too.
+    wait_for(
+        lambda: pod["metadata"]["uid"] not in [each["metadata"]["uid"] for each in researcher.pods("rates")],
+        "it to leave",
+    )
     researcher.wait("rates", lambda status: training(status) == (2, True))
     assert "trials:      2 running, 1 waiting" in invoke("status", "rates").stdout
     brake.set()

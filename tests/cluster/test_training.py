@@ -20,7 +20,7 @@ def scrape(pod):
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 
-@pytest.mark.parametrize("kind", ["pytorchjob", "job"])
+@pytest.mark.parametrize("kind", [pytest.param("pytorchjob", marks=pytest.mark.chaos), "job"])
 def test_the_demo_trains_in_two_pods_and_cancel_saves_it(researcher, needs_kind, kind):
     needs_kind(kind)
     researcher.submit(

@@ -75,7 +75,11 @@ def count_reads(proxy):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 1)])
-def test_an_epoch_through_a_tenth_of_the_room_reads_each_block_once(remote, folder, proxy, tmp_path, ranks, workers):
+def test_an_epoch_through_a_tenth_of_the_room_reads_each_block_once(
+    remote, folder, proxy, tmp_path, monkeypatch, ranks, workers
+):
+    # On a busy machine the fetcher starts late, and a reader that tires of waiting reads its records one by one.
+    monkeypatch.setattr("genk8s_trainers.data.streaming.cache.WAIT_SECONDS", 120)
     size, reads, seen = PreparedData(folder).train.size, count_reads(proxy), []
     for shares in zip(*(numbers(remote, EPOCH, 0.1, rank, ranks, workers) for rank in range(ranks)), strict=True):
         seen.append([number for share in shares for number in share])

@@ -85,6 +85,7 @@ def test_it_finds_a_node_that_computes_wrongly():
     assert_failed(result, "nodes", "multiplies matrices wrongly")
 
 
+@pytest.mark.chaos
 def test_it_finds_steps_that_are_lost():
     result = genk8s(*DRILL, "--nodes", "1", check=False, env=broken("memory"))
     rows = assert_failed(result, "kill a worker", "had to be trained again")

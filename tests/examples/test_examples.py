@@ -46,6 +46,7 @@ def test_the_lora_learns_samples_and_loads_in_peft(tmp_path):
     assert after.equal(loaded.model(tokens).logits) and not after.equal(before)
 
 
+@pytest.mark.chaos
 def test_the_gans_samples_come_to_resemble_the_digits(tmp_path):
     trained("gan", tmp_path / "run", "train.steps=1200", "ema.decay=0.9")
     loaded = genk8s.load(tmp_path / "run")

@@ -8,14 +8,8 @@ from tests.support.training import weights_of
 SMALL = ("train.exact=true", "train.global_batch=6", "train.micro_batch=2", "log.every_steps=1", "metrics.port=null")
 
 
-@pytest.mark.parametrize(
-    ("name", "steps"),
-    [
-        ("gan", 200),
-        pytest.param("ddpm", 40, marks=pytest.mark.chaos),
-        pytest.param("lora", 16, marks=pytest.mark.chaos),
-    ],
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize(("name", "steps"), [("gan", 200), ("ddpm", 40), ("lora", 16)])
 def test_a_kill_and_a_resize_change_nothing(name, steps, new_job, tmp_path):
     family, recipe = f"{ROOT}/examples/{name}.py:{name.capitalize()}", (*SMALL, f"train.steps={steps}")
     # With MIN at 2 the job may begin before its third node, which then joins.

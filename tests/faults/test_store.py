@@ -10,7 +10,7 @@ import pytest
 
 from genk8s_trainers.runs import Run
 from tests.support.job import RECIPE, causes
-from tests.support.programs import genk8s, wait_for
+from tests.support.programs import genk8s, invoke, wait_for
 from tests.support.proxy import RESET, refusal
 
 chaos = pytest.mark.chaos
@@ -101,13 +101,14 @@ def test_a_changed_byte_is_reported_and_each_file_is_read_by_one_rank(new_job, o
 
 
 def test_a_full_store_is_loud_and_training_goes_on(new_job, out, proxy):
+    invoke("--help")  # The job gives up on a store that stays full, so the command is loaded beforehand.
     full = refusal(507, "XMinioStorageFull")
     proxy.rule = lambda exchange: full if exchange.writes_checkpoint and "/optimizer-" in exchange.path else None
     job = new_job(out, "checkpoint.every_steps=3", "checkpoint.retry_seconds=0.3", "metrics.port=0")
     node = job.add_node(procs=2)
     job.wait_for_output("CHECKPOINT OF STEP 3 FAILED")
     wait_for(lambda: job.summary()["checkpoint_failures"], "the record")
-    assert "XMinioStorageFull" in genk8s("inspect", out).stdout
+    assert "XMinioStorageFull" in invoke("inspect", out).stdout
     assert node.metrics()["genk8s_checkpoint_failures_total"][0].value >= 1
     assert job.summary()["step"] is None
     proxy.rule = lambda exchange: None

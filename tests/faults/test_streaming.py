@@ -1,5 +1,7 @@
 """Faults while the data are streamed from S3 through a cache of a tenth of their size."""
 
+import pytest
+
 from genk8s_trainers.runs import Run
 from tests.data.preparing import prepare
 from tests.support.job import causes
@@ -9,6 +11,7 @@ from tests.support.training import train, weights_of
 RECIPE = ("train.exact=true", "train.steps=400")
 
 
+@pytest.mark.chaos
 def test_a_kill_and_a_resize_give_the_weights_of_a_run_from_a_folder(
     new_job, out, bucket, proxy, tmp_path, monkeypatch
 ):

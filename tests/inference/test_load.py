@@ -16,7 +16,7 @@ from genk8s_trainers.config.schema import TrainConfig
 from genk8s_trainers.distributed.torch_setup import configured_for_now
 from genk8s_trainers.errors import UserError
 from genk8s_trainers.family import find_family
-from genk8s_trainers.inference.sample_input import check_takes_input
+from genk8s_trainers.inference.sample_input import check_takes
 from genk8s_trainers.interop.weights import read_weights
 from tests.inference import own
 from tests.support.programs import invoke
@@ -126,7 +126,7 @@ def test_an_input_that_would_be_ignored_is_refused(tmp_path):
         with pytest.raises(UserError, match=f"{name} takes no input"):
             invoke("submit", "sample", "s3://b/run", "--family", name, "--input", "s3://b/a.png", "--dry-run")
     for name in ("flowsr", "mira", "randar", "vq", PLAIN):
-        check_takes_input(find_family(name))
+        check_takes(find_family(name), "input")
 
 
 def test_submit_passes_an_input_to_a_task_of_ones_own():

@@ -155,7 +155,7 @@ def test_checkpointed_activations_give_the_same_gradient():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("ir.degradation=realsr", "Real-ESRGAN"),
+        ("ir.degradation=realsr ir.sigma_y=0.1", "noise of its own"),
         ("ir.degradation=noise", "Nothing degrades"),
         ("loss.type=pseudo_huber_0", "is unknown"),
         ("fm_model.flow_t_schedule=0", "is unknown"),

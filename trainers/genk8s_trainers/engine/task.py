@@ -212,7 +212,9 @@ class Task(ABC, Generic[C]):
 
         If `guidance` is None, use the config's.
         """
-        raise UserError(f"{type(self).__name__} has no `draw_pictures` to score. Write it, or set eval.count=0.")
+        raise UserError(
+            f"{type(self).__name__} has images to score against but no `draw_pictures`. Write it, or set eval.count=0."
+        )
 
     @classmethod
     def import_settings(cls, original: "Original") -> Mapping[str, Any]:

@@ -61,7 +61,9 @@ def _execute(path: Path, module_name: str) -> None:
     # As for a script, the files beside it can be imported; and as for `python -m`, packages in the project's folder.
     project = Path(os.environ.get(CODE_VARIABLE, "")).resolve()
     if path.is_relative_to(project) and str(project) not in sys.path:
-        sys.path.append(str(project))
+        # After the standard library, but ahead of wheels, as some install a stray `tests` or `utils` package.
+        installed = (place for place, folder in enumerate(sys.path) if folder.endswith("-packages"))
+        sys.path.insert(next(installed, len(sys.path)), str(project))
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     try:

@@ -124,7 +124,7 @@ class EbmConfig(Config):
     def check(self) -> None:
         super().check()
         if self.sample.input is not None and not self.model.upscale_factor:
-            raise UserError("This run takes no input, as it is no upsampler. Leave out --input and sample.input.")
+            raise UserError("ebm takes no input unless it is an upsampler. Leave out --input and sample.input.")
         model, diffusion = self.model, self.diffusion
         if diffusion.noise_schedule == "linear" and diffusion.steps <= 20:
             raise UserError(
