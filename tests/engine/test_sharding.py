@@ -128,6 +128,7 @@ def test_activation_checkpointing_keeps_less_and_changes_no_bit(tmp_path):
     assert weights_of(tmp_path / "again") == weights_of(tmp_path / "plain")
 
 
+@pytest.mark.chaos
 def test_a_full_device_is_explained_by_what_fills_it(tmp_path, monkeypatch):
     training = train(tmp_path / "fits", "train.steps=1", family=STACKED).training
     by_activations = describe_full_device(training.config.train, training, 2**33)

@@ -107,3 +107,11 @@ def test_a_pod_finds_the_family_and_its_packages(bucket, tmp_path):
     open_store(bucket).write(url.removeprefix(f"{bucket}/"), pack_code(tmp_path).archive)
     with pytest.raises(UserError, match="not the code that was submitted"):
         use_code(url)
+
+
+def test_a_projects_package_hides_an_installed_one_but_not_the_standard_library(tmp_path):
+    family = "from genk8s_trainers import config, family\nfrom pytest import NAME\nfrom colorsys import rgb_to_hsv\n"
+    family += "F = family.Family(NAME, '', config.Config, '', None, '')"
+    write_files(tmp_path, {"models/f.py": family.encode(), "pytest/__init__.py": b"NAME = 'mine'", "colorsys.py": b""})
+    script = "from genk8s_trainers.family import find_family; print(find_family('./models/f.py:F').name)"
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True, cwd=tmp_path) == "mine\n"

@@ -77,6 +77,7 @@ def test_the_writer_is_killed_at_each_request_of_an_upload(new_job, out, proxy, 
     assert minio.unfinished_uploads(out) == []
 
 
+@chaos
 def test_a_changed_byte_is_reported_and_each_file_is_read_by_one_rank(new_job, out, proxy):
     job = new_job(out, "checkpoint.every_steps=10")
     job.switch("slow").unlink()

@@ -123,9 +123,10 @@ def test_an_input_that_would_be_ignored_is_refused(tmp_path):
     for name in ("jump", "ebm"):
         with pytest.raises(UserError, match=f"{name} takes no input"):
             find_family(name).resolve("tiny", None, ["sample.input=a.png"])
-        with pytest.raises(UserError, match=f"{name} takes no input"):
-            invoke("submit", "sample", "s3://b/run", "--family", name, "--input", "s3://b/a.png", "--dry-run")
-    for name in ("flowsr", "mira", "randar", "vq", PLAIN):
+    with pytest.raises(UserError, match="jump takes no input"):
+        invoke("submit", "sample", "s3://b/run", "--family", "jump", "--input", "s3://b/a.png", "--dry-run")
+    # Whether an ebm run is an upsampler shows only in its stored config.
+    for name in ("ebm", "flowsr", "mira", "randar", "vq", PLAIN):
         check_takes(find_family(name), "input")
 
 
