@@ -18,6 +18,7 @@ $(VENV): pyproject.toml requirements.lock images/without-dependencies.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint requirements.lock --editable '.[dev]'
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps --requirement images/without-dependencies.txt
+	rm -rf .venv/lib/python3*/site-packages/tests # torch-fidelity's own tests, which would hide ours
 	touch $@
 
 programs: $(PROGRAMS) ## Install the servers and tools that the tests use in .tools
