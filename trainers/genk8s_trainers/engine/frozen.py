@@ -139,7 +139,8 @@ def check_frozen(model: nn.Module, frozen: Mapping[str, str] | None, source: str
     if names := differing(model, frozen):
         raise UserError(
             f"The frozen weights here are not those of {source}, in {some_of(names)}.\n"
-            "Let build_model load the same ones. To train on with these instead, start a new run with init.path."
+            "A pretrained part, such as an encoder, has changed or is another one. Restore the files or the setting "
+            "that it was loaded from. To train on with these weights instead, start a new run with init.path."
         )
 
 
