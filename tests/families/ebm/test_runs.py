@@ -113,7 +113,7 @@ def test_a_2d_composition_is_plotted_and_scored(tmp_path):
         ("plain sample.operation=mixture sample.labels=0,1 sample.mixture_sharpness=2", "sharpness needs an energy"),
         ("plain sample.operation=mixture sample.labels=0,1 sample.shares=1", "each term, in this order: rows, columns"),
         ("plain sample.labels=0,1 sample.shares=1,2", "needs sample.operation=mixture"),
-        ("plain --input .", "no upsampler"),
+        ("plain --input .", "no input unless it is an upsampler"),
         ("plain sample.target_acceptance=0.5", "no acceptance rate"),
         ("tiny --with plain sample.sampler=mala", "needs an energy, and .*plain"),
         ("tiny --with linear", "noise_schedule=linear"),
