@@ -38,20 +38,27 @@ class Nodes:
             folder.restore(run.output, base.files)
         self.uploaders = [Uploader(run.store, f, base, node, threading.Event()) for node, f in enumerate(self.folders)]
         self.committer, self.clock = Committer(run.output, base, count, 300), 0
+        self.watchers = [Watcher(0, folder.scan(), 0) for folder in self.folders]
 
     def write(self, files, node=0):
         for name, content in files.items():
             (path := self.folders[node].path / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
             self.clock += 1
-            os.utime(path, ns=(self.clock, self.clock))
+            os.utime(path, (self.clock, self.clock))
 
     def remove(self, name, node=0):
         shutil.rmtree(path) if (path := self.folders[node].path / name).is_dir() else path.unlink(missing_ok=True)
 
+    def look(self, unfinished=()):
+        self.clock += 1
+        for folder, watcher in zip(self.folders, self.watchers, strict=True):
+            watcher.look(self.clock, folder.scan(), dict.fromkeys(unfinished, False), True)
+
     def store(self, unfinished=(), has_finished=False):
-        for folder, uploader in zip(self.folders, self.uploaders, strict=True):
-            assert uploader.upload(Look(folder.scan(), set(unfinished), set(), Rest(0, 0)))
+        self.look(unfinished)
+        for watcher, uploader in zip(self.watchers, self.uploaders, strict=True):
+            assert uploader.upload(Look(watcher.stamps, set(unfinished), set(), Rest(0, 0), emptied=watcher.emptied))
         self.committer.commit([NodeReport([(u.number, 0, 0)], has_finished, has_finished) for u in self.uploaders])
         return sorted(self.committer.version.files)
 
@@ -79,7 +86,7 @@ def test_every_node_gets_back_what_all_wrote(location, tmp_path):
     for folder in Nodes(run, tmp_path, 2, count=2).folders:
         assert contents(folder.path) == wanted
         assert (folder.path / "latest").readlink() == Path("ckpt") and not (folder.path / "outside").exists()
-        assert (folder.path / "ckpt/rng_0.pkl").stat().st_mtime_ns == 2
+        assert (folder.path / "ckpt/rng_0.pkl").stat().st_mtime == 2
 
 
 def test_unchanged_and_renamed_files_are_not_uploaded_again_and_old_ones_are_deleted(run, tmp_path):
@@ -118,6 +125,38 @@ def test_half_a_save_does_not_replace_a_whole_one(run, tmp_path):
     assert "step_11/model.pt" in smaller.store()
     smaller.write({"step_12/model.pt": b"12"})
     assert "step_12/model.pt" in smaller.store(has_finished=True)
+
+
+@pytest.mark.parametrize("has_rested", [True, False])
+def test_a_checkpoint_that_comes_and_goes_between_two_uploads_leaves_no_share_behind(run, tmp_path, has_rested):
+    nodes = Nodes(run, tmp_path, 1, count=2)
+    for step in range(1, 5):
+        nodes.write({f"step_{step}/model.pt": b"%d" % step})
+        nodes.write({f"step_{step}/rng_1.pkl": b"%d" % step}, node=1)
+        nodes.remove(f"step_{step - 1}")
+        nodes.look([] if has_rested else [f"step_{step}/model.pt"])
+    assert nodes.store() == ["step_4/model.pt", "step_4/rng_1.pkl"]
+
+
+def test_a_share_that_is_written_just_after_its_folder_was_deleted_is_kept(run, tmp_path):
+    nodes = Nodes(run, tmp_path, 1, count=2)
+    nodes.write({"latest/share_0.pt": b"old"})
+    nodes.write({"latest/share_1.pt": b"old", "latest/extra.pt": b"old"}, node=1)
+    nodes.store()
+    nodes.remove("latest")
+    nodes.write({"latest/share_1.pt": b"new"}, node=1)
+    nodes.store()
+    nodes.write({"latest/share_0.pt": b"new"})
+    assert nodes.store() == ["latest/share_0.pt", "latest/share_1.pt"]
+
+
+def test_renaming_a_temporary_folder_drops_no_share_of_another_node(run, tmp_path):
+    nodes = Nodes(run, tmp_path, 1, count=2)
+    for node in range(2):
+        nodes.write({f"tmp-step_1/share_{node}.pt": b"new"}, node)
+    nodes.look(["tmp-step_1/share_0.pt"])
+    (nodes.folders[0].path / "tmp-step_1").rename(nodes.folders[0].path / "step_1")
+    assert nodes.store() == ["step_1/share_0.pt", "tmp-step_1/share_1.pt"]
 
 
 def test_only_a_moment_at_which_all_nodes_rested_is_stored(run, tmp_path):

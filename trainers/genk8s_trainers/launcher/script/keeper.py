@@ -112,7 +112,7 @@ class OutputKeeper:
             if not has_finished:
                 logs = filter(is_text_log, cut & watcher.appended_to)
                 cut -= {path for path in logs if self._folder.drop_partial_line(path)}
-            self._last_look = Look(self._folder.scan(), cut, set(), rest, is_confirmed=True)
+            self._last_look = Look(self._folder.scan(), cut, set(), rest, is_confirmed=True, emptied=watcher.emptied)
         else:
             self._last_look = watcher.latest
 

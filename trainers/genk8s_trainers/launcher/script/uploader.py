@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import threading
-import time
-from collections.abc import Iterable
 from typing import Any
 
 from genk8s_trainers.errors import Genk8sError
@@ -20,7 +18,6 @@ from genk8s_trainers.runs.output import (
     digest_in,
     digest_of,
     files_from_json,
-    folders_of,
     read_parts,
 )
 from genk8s_trainers.store import Store
@@ -37,7 +34,7 @@ class Changes:
     written: Files = dataclasses.field(default_factory=dict)
     removed: list[str] = dataclasses.field(default_factory=list)
     emptied: dict[str, int] = dataclasses.field(default_factory=dict)
-    """The folders that have lost all their files, each with the time in nanoseconds when that was seen."""
+    """As in `Look`."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Changes":
@@ -58,7 +55,7 @@ class Uploader:
         self.number = 0
         """Of the latest upload. Upload 0 is the folder as it was restored."""
         self._store, self._folder, self._base, self._node, self._given_up = store, folder, base, node, given_up
-        self._files, self._changes, self._is_listed = base.files, Changes(), True
+        self._changes, self._is_listed = Changes(), True
         self._parts = _by_digest(base.files)
         self._waiting: dict[str, bytes] = {}
 
@@ -71,7 +68,7 @@ class Uploader:
         """Store the folder as it was at `look`. False if the script has changed a file of that save meanwhile."""
         self._list()
         known, changed = dict(self._folder.known), self.differences(look)
-        if not changed:
+        if not changed and look.emptied == self._changes.emptied:
             return True
         self._waiting = {}
         # Small files come first, as they are the likeliest to be written again while the large ones are sent.
@@ -84,13 +81,12 @@ class Uploader:
                 return False
         self._send()
         files = {path: file for path, (_, file) in known.items()}
-        gone = _folders(self._files) - _folders(look.stamps)
         self._changes = Changes(
             written={path: file for path, file in files.items() if file != self._base.files.get(path)},
             removed=sorted(self._base.files.keys() - files.keys()),
-            emptied=self._changes.emptied | dict.fromkeys(gone, time.time_ns()),
+            emptied=look.emptied,
         )
-        self._folder.known, self._files, self._parts = known, files, _by_digest(self._base.files) | _by_digest(files)
+        self._folder.known, self._parts = known, _by_digest(self._base.files) | _by_digest(files)
         self.number, self._is_listed = self.number + 1, False
         self._list()
         return True
@@ -134,7 +130,3 @@ class Uploader:
 
 def _by_digest(files: Files) -> dict[str, str]:
     return {digest_in(part): part for file in files.values() for part in file.parts}
-
-
-def _folders(paths: Iterable[str]) -> set[str]:
-    return {folder for path in paths for folder in folders_of(path)}

@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from genk8s_trainers.launcher.script.file_kinds import is_log, is_weights, without_numbers
+from genk8s_trainers.runs.output import folders_of
 
 LOOK_SECONDS = 0.1
 LONG_OPEN, PATIENCE = 10, 100
@@ -45,6 +46,8 @@ class Look:
     rest: Rest
     is_confirmed: bool | None = None
     """Whether the script was still well a moment later. A file that a dying process has closed looks whole."""
+    emptied: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The folders that the script has deleted in this attempt, each with a time in nanoseconds before it did."""
 
 
 class Watcher:
@@ -55,7 +58,8 @@ class Watcher:
         """Whether no save is under way."""
         self.appended_to: set[str] = set()
         """The files that have been open for appending, or for as long as only a log is."""
-        self._rested_at = now
+        self.emptied: dict[str, int] = {}
+        self._rested_at = self._looked_at = now
         self._settle, self.stamps = settle_seconds, stamps
         self._opened: dict[str, float] = {}
         self._changed: dict[str, float] = {}
@@ -71,6 +75,9 @@ class Watcher:
                 self.rest = None
         changed = {path for path, _ in stamps.items() ^ self.stamps.items()} | (writing.keys() ^ self._opened.keys())
         is_impatient = now - self._rested_at > PATIENCE * self._settle
+        if removed := self.stamps.keys() - stamps.keys():
+            self._note_deletions(removed, stamps)
+        self._looked_at = now
         self.stamps, self._opened = stamps, {path: self._opened.get(path, now) for path in writing}
         for path in changed & stamps.keys():
             self._changed[path] = now
@@ -93,12 +100,21 @@ class Watcher:
         if self.is_quiet and is_sound:
             self.rest = self.rest or Rest(now, now)
             self.rest.until = self._rested_at = now
-            self.latest = Look(stamps, set(writing), set(self._incidental), self.rest)
+            self.latest = Look(stamps, set(writing), set(self._incidental), self.rest, emptied=self.emptied)
         self._incidental &= stamps.keys() | writing.keys()
         self.appended_to &= stamps.keys()
 
     def is_incidental(self, path: str) -> bool:
         return path in self._incidental or is_log(path)
+
+    def _note_deletions(self, removed: Iterable[str], left: Iterable[str]) -> None:
+        """A checkpoint may come and go between two uploads, and the other nodes' shares must go with it."""
+        present, rested = _folders(left), _folders(self.latest.stamps)
+        series = set(map(without_numbers, present))
+        # Any other folder may be a temporary one that was renamed, and the other nodes' shares are then still needed.
+        gone = (each for each in _folders(removed) - present if each in rested or without_numbers(each) in series)
+        # Another node may write the folder anew at once, and its clock may be a little behind.
+        self.emptied = self.emptied | dict.fromkeys(gone, int((self._looked_at - LOOK_SECONDS) * 1e9))
 
     def _note_save(self, path: str, size: int, now: float, is_impatient: bool) -> None:
         # Weights that grow are being written in pieces, and files that differ by a number may be shards of one save.
@@ -117,6 +133,10 @@ class Watcher:
                 first, second, third = saves
                 pauses.append(max(second - first, third - second) / 3)
         return min(pauses) if min(pauses) >= LOOK_SECONDS else 0.0
+
+
+def _folders(paths: Iterable[str]) -> set[str]:
+    return {folder for path in paths for folder in folders_of(path)}
 
 
 def _three() -> collections.deque[float]:
