@@ -30,7 +30,8 @@ _FROM_HOST = {torch.tensor, torch.Tensor.new_tensor}
 def stepping(out, family, preset, *overrides):
     """Gives the loop, and a function that makes one update on a batch that is loaded already."""
     found = find_family(family)
-    config = found.resolve(preset, None, overrides)
+    # The loop would draw a trial preview first, which takes a full-size model far longer than a step on a CPU.
+    config = found.resolve(preset, None, ("preview.every_steps=0", *overrides))
     configure_torch(config.train)
     run = Run(str(out))
     attempt = begin_attempt(run, found.name, config, "stepping", 1, time.time())
